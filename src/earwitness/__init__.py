@@ -1,0 +1,72 @@
+"""Speaker verification with i-vectors and PLDA.
+
+    import earwitness as ew
+
+    system = ew.train("corpus/")
+    print(ew.evaluate(system.score("eval.tsv", trials="trials.txt", enroll="enroll.txt")))
+
+Each name below is imported when first used, so that a command loads only the libraries it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from earwitness.demo import run_demo as run_demo
+    from earwitness.errors import EarwitnessError as EarwitnessError
+    from earwitness.evaluation.metrics import Costs as Costs
+    from earwitness.evaluation.metrics import Roc as Roc
+    from earwitness.evaluation.report import write_report as write_report
+    from earwitness.evaluation.summary import Evaluation as Evaluation
+    from earwitness.evaluation.summary import evaluate as evaluate
+    from earwitness.features.front_end import FrontEnd as FrontEnd
+    from earwitness.io.audio import Audio as Audio
+    from earwitness.io.corpus import read_corpus as read_corpus
+    from earwitness.io.embeddings import Embeddings as Embeddings
+    from earwitness.io.embeddings import read_embeddings as read_embeddings
+    from earwitness.io.recording import Recording as Recording
+    from earwitness.io.scores import Scores as Scores
+    from earwitness.io.scores import read_scores as read_scores
+    from earwitness.io.trials import read_trials as read_trials
+    from earwitness.recipe import Recipe as Recipe
+    from earwitness.recipe import load_recipe as load_recipe
+    from earwitness.system.model import System as System
+    from earwitness.system.storage import load as load
+    from earwitness.system.training import train as train
+
+_HOMES = {
+    "Audio": "io.audio",
+    "Costs": "evaluation.metrics",
+    "EarwitnessError": "errors",
+    "Embeddings": "io.embeddings",
+    "Evaluation": "evaluation.summary",
+    "FrontEnd": "features.front_end",
+    "Recipe": "recipe",
+    "Recording": "io.recording",
+    "Roc": "evaluation.metrics",
+    "Scores": "io.scores",
+    "System": "system.model",
+    "evaluate": "evaluation.summary",
+    "load": "system.storage",
+    "load_recipe": "recipe",
+    "read_corpus": "io.corpus",
+    "read_embeddings": "io.embeddings",
+    "read_scores": "io.scores",
+    "read_trials": "io.trials",
+    "run_demo": "demo",
+    "train": "system.training",
+    "write_report": "evaluation.report",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'earwitness' has no attribute {name!r}")
+    return getattr(import_module(f"earwitness.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,63 @@
+"""Centring, LDA and WCCN, folded into one affine map, and length normalisation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from earwitness.arrays import Fitted, Floats
+from earwitness.backend.scatter import Scatter, diagonalise, shrunk, whitener
+from earwitness.progress import log
+
+
+@dataclass(frozen=True, eq=False)
+class Projection(Fitted):
+    """x ↦ Aᵀ (x − centre), with ``centre`` (D,) and A = ``matrix`` (D, K)."""
+
+    centre: Floats
+    matrix: Floats
+
+    def __call__(self, vectors: Floats) -> Floats:
+        return (vectors - self.centre) @ self.matrix
+
+
+def train_projection(
+    scatter: Scatter, lda: int = 0, wccn: bool = False, prior_speakers: float = 0
+) -> Projection:
+    """Centre, reduce to ``lda`` dimensions unless that is 0, and whiten the within-speaker covariance."""
+    weight = scatter.shrinkage(prior_speakers)
+    matrix = _supported_directions(scatter)
+    if lda:
+        matrix = matrix @ lda_matrix(scatter.through(matrix), lda, weight)
+    if wccn:
+        matrix = matrix @ wccn_matrix(scatter.through(matrix), weight)
+    return Projection(scatter.centre, matrix)
+
+
+def lda_matrix(scatter: Scatter, size: int, shrinkage: float = 0) -> Floats:
+    """The leading solutions of B a = λ W a, each of unit length: (D, size)."""
+    most = min(len(scatter.counts) - 1, scatter.means.shape[1])
+    if size > most:
+        log.warning(f"LDA keeps {most} dimensions, not {size}: the data have no more that separate speakers")
+    directions = diagonalise(scatter.between, shrunk(scatter.within, shrinkage))[1][:, : min(size, most)]
+    return directions / np.linalg.norm(directions, axis=0)
+
+
+def wccn_matrix(scatter: Scatter, shrinkage: float = 0) -> Floats:
+    """A (D, D) with Aᵀ W A = I."""
+    return whitener(shrunk(scatter.within, shrinkage))
+
+
+def length_normalise(vectors: Floats) -> Floats:
+    """x / |x| along the last axis. A vector of zeros stays as it is."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(lengths > 0, lengths, 1)
+
+
+def _supported_directions(scatter: Scatter) -> Floats:
+    """The principal directions that the data fill, and no more of them than W has degrees of freedom."""
+    variances, directions = np.linalg.eigh(scatter.between + scatter.within)
+    size = min(int((variances > 1e-10 * variances[-1]).sum()), scatter.freedom)
+    if size == len(variances):
+        return np.eye(size)
+    log.warning(f"the back end keeps {size} of {len(variances)} dimensions: the recordings support no more")
+    return directions[:, -size:]

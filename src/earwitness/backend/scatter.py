@@ -1,0 +1,99 @@
+"""Statistics of labelled vectors, and the covariance algebra that LDA, WCCN and PLDA share."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from earwitness.arrays import Floats, Integers
+from earwitness.errors import DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """All that a Gaussian back end needs to know of N vectors from S speakers.
+
+    counts     (S,)     recordings of each speaker
+    means      (S, D)   each speaker's mean
+    residual   (D, D)   Σᵢ (xᵢ − its speaker's mean)(xᵢ − its speaker's mean)ᵀ
+    """
+
+    counts: Integers
+    means: Floats
+    residual: Floats
+
+    @classmethod
+    def of(cls, vectors: Floats, speakers: ArrayLike) -> Self:
+        _, labels, counts = np.unique(speakers, return_inverse=True, return_counts=True)
+        if len(labels) != len(vectors):
+            raise DataError(f"there are {len(vectors)} vectors but {len(labels)} speaker labels")
+        check_speakers(counts)
+        means = group_means(vectors, labels, counts)
+        deviations = vectors - means[labels]
+        if not np.abs(deviations).max() > 1e-6 * np.abs(means).max():
+            raise DataError(
+                "each speaker's recordings are copies of one another, so nothing shows how a voice varies"
+            )
+        return cls(counts, means, deviations.T @ deviations)
+
+    @property
+    def freedom(self) -> int:
+        """N − S, the degrees of freedom within speakers."""
+        return int(self.counts.sum()) - len(self.counts)
+
+    @property
+    def centre(self) -> Floats:
+        """The mean over speakers, so that one with many recordings does not outweigh the rest."""
+        return self.means.mean(axis=0)
+
+    @property
+    def within(self) -> Floats:
+        return self.residual / self.freedom
+
+    @property
+    def between(self) -> Floats:
+        offsets = self.means - self.centre
+        return offsets.T @ offsets / len(offsets)
+
+    def through(self, matrix: Floats) -> Self:
+        """The statistics of ``vectors @ matrix``."""
+        return type(self)(self.counts, self.means @ matrix, matrix.T @ self.residual @ matrix)
+
+    def shrinkage(self, prior_speakers: float) -> float:
+        """α = κ / (κ + S): the weight of a prior that is worth κ speakers."""
+        return prior_speakers / (prior_speakers + len(self.counts))
+
+
+def check_speakers(counts: Integers) -> None:
+    if len(counts) < 2:
+        raise DataError("training needs two speakers or more, to learn how voices differ")
+    if counts.max() < 2:
+        raise DataError(
+            "every speaker has one recording, so nothing shows how a voice varies; "
+            "add recordings, or list segments of each with a manifest's start and end columns"
+        )
+
+
+def group_means(vectors: Floats, groups: Integers, counts: Integers) -> Floats:
+    """The mean, in float64, of the rows in each of the groups 0, 1, ..., none of them empty."""
+    ordered = vectors[np.argsort(groups, kind="stable")]
+    return np.add.reduceat(ordered, np.cumsum(counts) - counts, dtype=np.float64) / counts[:, None]
+
+
+def shrunk(covariance: Floats, weight: float) -> Floats:
+    """(1 − α) Σ + α (tr Σ / D) I. At least 1e-9 of the identity is mixed in, so the result can be inverted."""
+    weight, size = max(weight, 1e-9), len(covariance)
+    return (1 - weight) * covariance + weight * np.trace(covariance) / size * np.eye(size)
+
+
+def whitener(covariance: Floats) -> Floats:
+    """A with Aᵀ Σ A = I."""
+    return np.linalg.inv(np.linalg.cholesky(covariance)).T
+
+
+def diagonalise(between: Floats, within: Floats) -> tuple[Floats, Floats]:
+    """ψ (D,), falling, and A (D, D) with Aᵀ W A = I and Aᵀ B A = diag(ψ)."""
+    white = whitener(within)
+    spread, rotation = np.linalg.eigh(white.T @ between @ white)
+    return np.maximum(spread[::-1], 0), white @ rotation[:, ::-1]

@@ -1,0 +1,66 @@
+"""Scorers. Each prepares both sides once, so that a trial's score is one dot product."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from earwitness.arrays import Floats, Integers
+from earwitness.backend.plda import Plda
+from earwitness.backend.projection import length_normalise
+
+_DENSE_GAIN = 60  # how many entries of a matrix product cost as much as one gathered dot product
+_BLOCK = 1 << 23  # entries of the score matrix held at a time
+
+
+@dataclass(frozen=True, eq=False)
+class Sides:
+    """``models`` (M, F) and ``tests`` (T, F), such that the score of trial (m, t) is their rows' product."""
+
+    models: Floats
+    tests: Floats
+
+    def matrix(self) -> Floats:
+        """Every model against every test: (M, T)."""
+        return self.models @ self.tests.T
+
+    def pairs(self, models: Integers, tests: Integers) -> Floats:
+        """The listed trials only, at a cost that follows the list's length however sparse it is."""
+        scores = np.empty(len(models))
+        if len(models) * _DENSE_GAIN < len(self.models) * len(self.tests):
+            for at in range(0, len(models), 256):
+                part = slice(at, at + 256)
+                scores[part] = np.vecdot(self.models[models[part]], self.tests[tests[part]])
+            return scores
+        height = max(1, _BLOCK // len(self.tests))
+        for top in range(0, len(self.models), height):
+            inside = (models >= top) & (models < top + height) if height < len(self.models) else slice(None)
+            scores[inside] = (self.models[top : top + height] @ self.tests.T)[
+                models[inside] - top, tests[inside]
+            ]
+        return scores
+
+
+def cosine_sides(models: Floats, tests: Floats) -> Sides:
+    return Sides(length_normalise(models), length_normalise(tests))
+
+
+def plda_sides(plda: Plda, models: Floats, tests: Floats, counts: Integers | int = 1) -> Sides:
+    """Log-likelihood ratios for models (M, D) that are each the mean of ``counts`` recordings.
+
+    In PLDA's diagonal space, n recordings with mean ū leave the speaker at N(m, p) in each dimension:
+
+        p = ψ / (1 + n ψ)        m = n p ū
+        score = Σ log N(t; m, 1 + p) − log N(t; 0, 1 + ψ)
+
+    This is exact for any n, and it is linear in [t, t², 1].
+    """
+    spread, basis = plda.diagonal
+    enrolled, tested = (models - plda.mean) @ basis, (tests - plda.mean) @ basis
+    recordings = np.broadcast_to(counts, len(models))[:, None]
+    uncertainty = spread / (1 + recordings * spread)
+    centres, same, different = recordings * uncertainty * enrolled, 1 + uncertainty, 1 + spread
+    constant = (np.log(different / same) - centres**2 / same).sum(axis=1, keepdims=True) / 2
+    return Sides(
+        np.hstack([centres / same, (1 / different - 1 / same) / 2, constant]),
+        np.hstack([tested, tested**2, np.ones((len(tests), 1))]),
+    )

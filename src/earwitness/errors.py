@@ -1,0 +1,33 @@
+"""Errors that a user can mend. Each message is one line that names the file and the cause."""
+
+from collections.abc import Sequence
+
+
+class EarwitnessError(ValueError):
+    """Base of every error that earwitness raises for bad input."""
+
+
+class AudioError(EarwitnessError):
+    """A recording cannot be read as asked."""
+
+
+class ListError(EarwitnessError):
+    """A manifest, trial list, enrolment list or score file is malformed, or does not fit the data."""
+
+
+class ModelError(EarwitnessError):
+    """A model or embeddings file is damaged, foreign, or does not fit its counterpart."""
+
+
+class RecipeError(EarwitnessError):
+    """A recipe or one of its settings is invalid."""
+
+
+class DataError(EarwitnessError):
+    """The data are readable, but cannot support what was asked."""
+
+
+def first_few(names: Sequence[object], shown: int = 5) -> str:
+    """List names for a message: ``a, b, c, d, e and 7 more``."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + rest

@@ -1,0 +1,60 @@
+"""Plots of evaluations, as Matplotlib figures that touch no global state."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy.special import ndtri
+
+from earwitness.evaluation.summary import Evaluation
+
+_PERCENT_TICKS = np.array([0.01, 0.1, 0.5, 2, 5, 10, 20, 40, 60])
+_DRAWN_STEP = 0.004  # in normal deviates: finer than a screen shows, and independent of the number of trials
+
+
+def det_curves(evaluations: Mapping[str, Evaluation]) -> Figure:
+    """Misses against false alarms on normal-deviate axes, with each minDCF point marked."""
+    figure, axes = _blank(5.4, 5.2)
+    limits = ndtri([0.0001, 0.7])
+    lines = []
+    for evaluation in evaluations.values():
+        roc = evaluation.roc
+        points = ndtri(np.clip([roc.false_alarms, roc.misses], 1e-6, 1 - 1e-6))
+        moved = np.diff(np.round(points / _DRAWN_STEP), prepend=np.inf).any(axis=0)
+        lines += axes.plot(*points[:, moved], linewidth=1.6)
+        best = evaluation.costs.normalised(roc.misses, roc.false_alarms).argmin()
+        axes.plot(*np.clip(points[:, best], *limits), "o", color=lines[-1].get_color(), clip_on=False)
+    axes.plot(limits, limits, ":", color="0.6", linewidth=1)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_ticks(ndtri(_PERCENT_TICKS / 100), [f"{tick:g}" for tick in _PERCENT_TICKS])
+    axes.set(xlim=limits, ylim=limits, xlabel="False alarms (%)", ylabel="Misses (%)", aspect="equal")
+    axes.grid(color="0.92")
+    for text in axes.legend(lines, list(evaluations), loc="upper right").get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def score_distributions(name: str, evaluation: Evaluation) -> Figure:
+    """Histograms of both kinds of trial, each of unit area, with the Bayes threshold if it is in range."""
+    figure, axes = _blank(5.4, 3.0)
+    roc = evaluation.roc
+    edges = np.histogram_bin_edges(roc.thresholds[[0, -1]], bins=80)
+    for label, scores, colour in (("Non-targets", roc.nontargets, "C3"), ("Targets", roc.targets, "C0")):
+        density = np.histogram(scores, edges, density=True)[0]
+        axes.stairs(density, edges, fill=True, alpha=0.55, color=colour, label=label)
+    if edges[0] < evaluation.costs.threshold < edges[-1]:
+        axes.axvline(
+            evaluation.costs.threshold, color="0.2", linestyle="--", linewidth=1, label="Bayes threshold"
+        )
+    axes.set(xlabel="Score", ylabel="Density")
+    axes.set_title(name, parse_math=False, fontsize="medium")
+    axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def _blank(width: float, height: float) -> tuple[Figure, Axes]:
+    figure = Figure((width, height), layout="constrained")
+    axes = figure.add_subplot()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes

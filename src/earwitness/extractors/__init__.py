@@ -1,0 +1,1 @@
+"""From frames to embeddings: Gaussian mixtures, their statistics, and subspace models."""

@@ -1,0 +1,72 @@
+"""MAP adaptation of a UBM's means, and GMM-UBM scoring."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from earwitness.arrays import Floats, Integers
+from earwitness.compiled import compiled
+from earwitness.extractors.gmm import Gmm, GmmSums
+
+PRUNING = 1e-4  # wider than for statistics, since adaptation reorders a frame's components
+
+
+def adapt(ubm: Gmm, sums: GmmSums, relevance: float = 16) -> Gmm:
+    """μ̂꜀ = (Σₜ γₜ꜀ xₜ + r μ꜀) / (n꜀ + r), from ``ubm.sums`` of the speaker's frames."""
+    first = sums.monomials[:, 1 : 1 + len(ubm.centre)]
+    return replace(
+        ubm, means=ubm.centre + (first + relevance * ubm.offsets) / (sums.counts[:, None] + relevance)
+    )
+
+
+def tilts(ubm: Gmm, speaker: Gmm) -> Floats:
+    """How adaptation changes each component's log-likelihood, as coefficients of [1, x]: (C, 1 + D).
+
+    With δ = μ̂ − μ:  log N(x; μ̂, Σ) − log N(x; μ, Σ) = (x − μ − δ / 2)ᵀ Σ⁻¹ δ
+    """
+    shifts = speaker.means - ubm.means
+    slopes = ubm.solve(shifts)
+    return np.column_stack([-np.vecdot(ubm.offsets + shifts / 2, slopes), slopes])
+
+
+def frame_llrs(
+    ubm: Gmm, frames: Floats, speakers: Floats, chosen: Integers, pruning: float = PRUNING
+) -> Floats:
+    """The mean over frames of log p(x | speaker) − log p(x | UBM), for each of ``speakers[chosen]``.
+
+    ``speakers`` (M, C, 1 + D) holds tilts. A frame's ratio is Σ꜀ γ꜀ exp(tilt꜀ · [1, x]), with γ the UBM's
+    posteriors, so the frames are aligned once for all the speakers.
+    """
+    if speakers.shape[1:] != (len(ubm.weights), 1 + len(ubm.centre)):
+        raise ValueError(f"tilts of shape {speakers.shape} do not belong to this UBM")
+    chosen, totals = np.arange(len(speakers))[chosen], np.zeros(len(chosen))
+    for monomials, (offsets, components, posteriors, _) in ubm.align(frames, pruning):
+        _add_llrs(offsets, components, posteriors, monomials, speakers, chosen, totals)
+    return totals / max(len(frames), 1)
+
+
+@compiled
+def _add_llrs(
+    offsets: Integers,
+    components: Integers,
+    posteriors: Floats,
+    monomials: Floats,
+    speakers: Floats,
+    chosen: Integers,
+    totals: Floats,
+) -> None:
+    exponents = np.empty(speakers.shape[1], monomials.dtype)
+    for m in range(len(chosen)):
+        speaker = speakers[chosen[m]]
+        for t in range(len(monomials)):
+            start, count, frame = offsets[t], offsets[t + 1] - offsets[t], monomials[t]
+            largest = -np.inf
+            for k in range(count):
+                tilt, exponent = speaker[components[start + k]], monomials.dtype.type(0)
+                for d in range(len(tilt)):
+                    exponent += tilt[d] * frame[d]
+                exponents[k], largest = exponent, max(largest, exponent)
+            ratio = 0.0
+            for k in range(count):
+                ratio += posteriors[start + k] * np.exp(exponents[k] - largest)
+            totals[m] += largest + np.log(ratio)

@@ -1,0 +1,208 @@
+"""Gaussian mixtures with diagonal or full covariances.
+
+log p(x, c) is linear in the monomials of x, [1, xᵢ, xᵢ xⱼ]. So the likelihoods of a block of frames are one
+matrix product, and EM's statistics are posterior-weighted sums of the same monomials. The two kinds of
+mixture differ only in which products xᵢ xⱼ they keep. Frames are taken about the mixture's mean, which
+keeps float32 accurate.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+
+from earwitness.arrays import Fitted, Floats, Sums
+from earwitness.compiled import compiled
+from earwitness.errors import DataError
+from earwitness.extractors.alignment import Alignment, accumulate, prune
+
+_BLOCK = 512  # frames whose likelihoods stay in the processor's cache
+
+
+@dataclass(frozen=True, eq=False)
+class GmmSums(Sums):
+    """``monomials`` (C, 1 + D + products) is Σₜ γₜ꜀ [1, xᵢ, xᵢ xⱼ], with x about the mixture's mean."""
+
+    monomials: Floats
+    log_likelihood: float
+
+    @property
+    def counts(self) -> Floats:
+        return self.monomials[:, 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Gmm(Fitted, ABC):
+    """``weights`` (C,), ``means`` (C, D), and ``covariances`` (C, D) or (C, D, D)."""
+
+    weights: Floats
+    means: Floats
+    covariances: Floats
+
+    full: ClassVar[bool]
+
+    @cached_property
+    def centre(self) -> Floats:
+        return (self.weights @ self.means).astype(np.float32)
+
+    @cached_property
+    def offsets(self) -> Floats:
+        """The means about ``centre``."""
+        return self.means - self.centre
+
+    def align(self, frames: Floats, pruning: float = 0) -> Iterator[tuple[Floats, Alignment]]:
+        """For each block of the frames (T, D), its monomials and its pruned posteriors.
+
+        The arithmetic is float64 for float64 frames, and float32 otherwise.
+        """
+        if frames.ndim != 2 or frames.shape[1] != len(self.centre):
+            raise DataError(
+                f"the frames have shape {frames.shape}, but the GMM takes (T, {len(self.centre)})"
+            )
+        coefficients = self._coefficients if frames.dtype == np.float64 else self._coefficients32
+        for at in range(0, len(frames), _BLOCK):
+            centred = np.subtract(frames[at : at + _BLOCK], self.centre, dtype=coefficients.dtype, order="C")
+            monomials = np.empty((len(centred), len(coefficients)), coefficients.dtype)
+            _expand(centred, self.full, monomials)
+            yield monomials, prune(monomials @ coefficients, pruning)
+
+    def log_likelihoods(self, frames: Floats) -> Floats:
+        """log p(xₜ) for each frame: (T,). Components below the rounding error are pruned."""
+        pruning = float(np.finfo(np.result_type(frames, np.float32)).eps)
+        return np.concatenate(
+            [np.empty(0), *(part.log_likelihoods for _, part in self.align(frames, pruning))]
+        )
+
+    def sums(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmSums:
+        """The E-step, summed in float64."""
+        width = len(self._coefficients) if second_order else 1 + len(self.centre)
+        totals, log_likelihood = np.zeros((len(self.weights), width)), 0.0
+        for monomials, (offsets, components, posteriors, log_likelihoods) in self.align(frames, pruning):
+            accumulate(offsets, components, posteriors, monomials, totals)
+            log_likelihood += float(log_likelihoods.sum(dtype=np.float64))
+        return GmmSums(totals, log_likelihood)
+
+    def updated(self, sums: GmmSums, variance_floor: Floats, least_count: float = 0) -> Self:
+        """The M-step, with no variance below ``variance_floor`` (D,). Components with too few frames go."""
+        kept = sums.monomials[(sums.counts > least_count) | (sums.counts == sums.counts.max())]
+        counts, size = kept[:, 0], len(self.centre)
+        offsets, products = np.hsplit(kept[:, 1:] / counts[:, None], [size])
+        covariances = self._covariances_from(offsets, products, variance_floor)
+        return type(self)(counts / counts.sum(), self.centre + offsets, covariances)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Floats:
+        components = rng.choice(len(self.weights), count, p=self.weights)
+        noise = rng.standard_normal((count, len(self.centre), 1))
+        return self.means[components] + (self.roots()[components] @ noise)[..., 0]
+
+    @cached_property
+    def _coefficients(self) -> Floats:
+        """log p(x, c) = [1, xᵢ, xᵢ xⱼ] · column c, from log w − ½ log|2πΣ| − ½ (x − μ)ᵀ Σ⁻¹ (x − μ)."""
+        linear, (log_determinants, quadratic) = self.solve(self.offsets), self._precision_terms()
+        normaliser = len(self.centre) * np.log(2 * np.pi) + log_determinants + np.vecdot(linear, self.offsets)
+        return np.vstack([np.log(self.weights) - normaliser / 2, linear.T, quadratic.T]).copy()
+
+    @cached_property
+    def _coefficients32(self) -> Floats:
+        return self._coefficients.astype(np.float32)
+
+    @abstractmethod
+    def roots(self) -> Floats:
+        """The Cholesky factor of each covariance: (C, D, D)."""
+
+    @abstractmethod
+    def whiten(self, vectors: Floats) -> Floats:
+        """Σ꜀^−½ v꜀ for one vector a component: (C, D)."""
+
+    @abstractmethod
+    def solve(self, vectors: Floats) -> Floats:
+        """Σ꜀⁻¹ v꜀ for one vector a component: (C, D)."""
+
+    @abstractmethod
+    def _precision_terms(self) -> tuple[Floats, Floats]:
+        """log|Σ| (C,), and the coefficients of xᵢ xⱼ in −½ xᵀ Σ⁻¹ x."""
+
+    @abstractmethod
+    def _covariances_from(self, offsets: Floats, products: Floats, floor: Floats) -> Floats:
+        """Floored covariances from E[x] and E[xᵢ xⱼ]."""
+
+
+class DiagonalGmm(Gmm):
+    full = False
+
+    def roots(self) -> Floats:
+        return np.sqrt(self.covariances)[:, None] * np.eye(len(self.centre))
+
+    def whiten(self, vectors: Floats) -> Floats:
+        return vectors * self._whiteners
+
+    def solve(self, vectors: Floats) -> Floats:
+        return vectors / self.covariances
+
+    def as_full(self) -> "FullGmm":
+        return FullGmm(self.weights, self.means, self.roots() ** 2)
+
+    @cached_property
+    def _whiteners(self) -> Floats:
+        return self.covariances**-0.5
+
+    def _precision_terms(self) -> tuple[Floats, Floats]:
+        return np.log(self.covariances).sum(axis=1), -0.5 / self.covariances
+
+    def _covariances_from(self, offsets: Floats, products: Floats, floor: Floats) -> Floats:
+        return np.maximum(products - offsets**2, floor)
+
+
+class FullGmm(Gmm):
+    full = True
+
+    def roots(self) -> Floats:
+        return np.linalg.cholesky(self.covariances)
+
+    def whiten(self, vectors: Floats) -> Floats:
+        return (self._whiteners @ vectors[..., None])[..., 0]
+
+    def solve(self, vectors: Floats) -> Floats:
+        return (self.whiten(vectors)[:, None] @ self._whiteners)[:, 0]
+
+    @cached_property
+    def _whiteners(self) -> Floats:
+        return np.linalg.inv(self.roots())
+
+    def _precision_terms(self) -> tuple[Floats, Floats]:
+        rows, columns = np.triu_indices(len(self.centre))
+        quadratic = (self._whiteners.mT @ self._whiteners)[:, rows, columns] * np.where(
+            rows == columns, -0.5, -1
+        )
+        return np.linalg.slogdet(self.covariances)[1], quadratic
+
+    def _covariances_from(self, offsets: Floats, products: Floats, floor: Floats) -> Floats:
+        """In units of the floor, eigenvalues below 1 are raised to it."""
+        rows, columns = np.triu_indices(len(floor))
+        moments = np.empty((len(offsets), len(floor), len(floor)))
+        moments[:, rows, columns] = moments[:, columns, rows] = products
+        units = np.sqrt(np.outer(floor, floor))
+        values, vectors = np.linalg.eigh((moments - offsets[:, None] * offsets[..., None]) / units)
+        return (vectors * np.maximum(values, 1)[:, None]) @ vectors.mT * units
+
+
+@compiled
+def _expand(frames: Floats, full: bool, out: Floats) -> None:
+    size = frames.shape[1]
+    for t in range(len(frames)):
+        frame, linear, products = frames[t], out[t, 1:], out[t, 1 + size :]
+        out[t, 0] = 1
+        for i in range(size):
+            linear[i] = frame[i]
+        if full:
+            for i in range(size):
+                tail = frame[i:]
+                for j in range(len(tail)):
+                    products[j] = frame[i] * tail[j]
+                products = products[len(tail) :]
+        else:
+            for i in range(size):
+                products[i] = frame[i] * frame[i]

@@ -1,0 +1,86 @@
+"""The i-vector extractor, and training its total-variability subspace."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from pydantic import Field
+
+from earwitness.arrays import Floats
+from earwitness.extractors import packed
+from earwitness.extractors.gmm import Gmm
+from earwitness.extractors.statistics import Statistics
+from earwitness.extractors.subspace import Subspace, SubspaceSums, maximise, standardise
+from earwitness.parallel import sum_shards
+from earwitness.progress import Advance, stage, unwatched
+from earwitness.settings import Settings
+
+Shard: TypeAlias = Statistics | Callable[[], Statistics]
+
+
+class ExtractorSettings(Settings):
+    rank: int = Field(200, ge=1, le=2048)
+    iterations: int = Field(5, ge=1, le=1000)
+    ridge: float = Field(0, ge=0)
+    init: float = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class IvectorExtractor:
+    """``pruning`` is the one that the subspace was trained with."""
+
+    ubm: Gmm
+    subspace: Subspace
+    pruning: float
+
+    @property
+    def size(self) -> int:
+        return self.subspace.rank
+
+    def statistics(self, recordings: Sequence[Floats]) -> Statistics:
+        """From each recording's frames (T, D)."""
+        return Statistics.of(recordings, self.ubm, self.pruning)
+
+    def extract(self, statistics: Statistics, covariances: bool = False) -> tuple[Floats, Floats | None]:
+        """The i-vectors (N, R) and, if asked for, their posterior covariances (N, R, R)."""
+        posterior = self.subspace.posterior(statistics, covariances)
+        return posterior.means, None if posterior.covariances is None else packed.unpack(
+            posterior.covariances
+        )
+
+
+def train_subspace(
+    shards: Sequence[Shard],
+    ubm: Gmm,
+    settings: ExtractorSettings,
+    seed: int = 0,
+) -> Subspace:
+    """Run EM from a random start. A shard is statistics, or a function that loads them when their turn comes."""
+    shape = (*ubm.means.shape, settings.rank)
+    subspace = Subspace(
+        np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(settings.init)
+    )
+    with stage("Subspace", settings.iterations * len(shards)) as advance:
+        for _ in range(settings.iterations):
+            subspace = em_step(subspace, shards, ubm.weights, settings.ridge, advance)
+    return subspace
+
+
+def em_step(
+    subspace: Subspace,
+    shards: Sequence[Shard],
+    weights: Floats,
+    ridge: float = 0,
+    advance: Advance = unwatched,
+) -> Subspace:
+    """One pass over the shards, and an update. ``weights`` are the UBM's."""
+
+    def expect(shard: Shard) -> SubspaceSums:
+        sums = subspace.sums(shard() if callable(shard) else shard)
+        advance(1)
+        return sums
+
+    subspace.prepared()
+    sums = sum_shards(expect, shards)
+    return Subspace(standardise(maximise(sums, ridge), packed.unpack(sums.moment) / sums.recordings, weights))

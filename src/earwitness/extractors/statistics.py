@@ -1,0 +1,45 @@
+"""Baum-Welch statistics, centred and whitened once so that no later step needs the UBM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from earwitness.arrays import Floats
+from earwitness.extractors.gmm import Gmm
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """The statistics of N recordings.
+
+    counts            (N, C)      n꜀ = Σₜ γₜ꜀
+    first             (N, C, D)   f꜀ = Σ꜀^−½ Σₜ γₜ꜀ (xₜ − μ꜀)
+    log_likelihoods   (N,)        Σₜ log p(xₜ)
+    """
+
+    counts: Floats
+    first: Floats
+    log_likelihoods: Floats
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @classmethod
+    def zeros(cls, recordings: int, ubm: Gmm, dtype: type = np.float32) -> Self:
+        shapes = (recordings, len(ubm.weights)), (recordings, *ubm.means.shape), (recordings,)
+        return cls(*(np.zeros(shape, dtype) for shape in shapes))
+
+    @classmethod
+    def of(cls, recordings: Sequence[Floats], ubm: Gmm, pruning: float = 0, dtype: type = np.float32) -> Self:
+        """From each recording's frames (T, D)."""
+        statistics = cls.zeros(len(recordings), ubm, dtype)
+        for row, frames in enumerate(recordings):
+            statistics.fill(row, frames, ubm, pruning)
+        return statistics
+
+    def fill(self, row: int, frames: Floats, ubm: Gmm, pruning: float) -> None:
+        sums = ubm.sums(frames, pruning, second_order=False)
+        self.counts[row], self.log_likelihoods[row] = sums.counts, sums.log_likelihood
+        self.first[row] = ubm.whiten(sums.monomials[:, 1:] - sums.counts[:, None] * ubm.offsets)

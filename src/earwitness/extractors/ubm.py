@@ -1,0 +1,93 @@
+"""Training a Gaussian mixture, such as the universal background model, by splitting and EM."""
+
+from typing import Literal, TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from earwitness.arrays import Floats, Integers
+from earwitness.errors import DataError
+from earwitness.extractors.gmm import DiagonalGmm, Gmm
+from earwitness.parallel import even_slices, sum_shards
+from earwitness.progress import log, stage
+from earwitness.settings import Settings
+
+AnyGmm = TypeVar("AnyGmm", bound=Gmm)
+
+LEAST_FRAMES_A_COMPONENT = 50
+_ROUGH_FRAMES_A_COMPONENT = 150  # enough to place components that later steps will move anyway
+_STEPS_A_SPLIT = 4
+_VARIANCE_FLOOR = 1e-3  # of each feature's variance over all frames
+_SHARD = 8192
+
+
+class UbmSettings(Settings):
+    components: int = Field(512, ge=1, le=16_384)
+    covariance: Literal["diagonal", "full"] = "diagonal"
+    iterations: int = Field(10, ge=1, le=1000)
+    frames: int = Field(1_000_000, ge=1000)
+    pruning: float = Field(0.01, ge=0, lt=1)
+    per_gender: bool = False
+    relevance: float = Field(16, gt=0)
+
+
+def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0) -> Gmm:
+    """Grow a mixture from one Gaussian by splitting, then refine it, on frames (T, D).
+
+    Each step takes a fresh random share of the frames. The share grows with the mixture, and then over the
+    ``iterations`` of refinement, the last of which takes every frame.
+    """
+    if frames.ndim != 2 or len(frames) < 2 or not np.isfinite(frames.sum()):
+        raise DataError("a GMM trains on two frames or more, of shape (T, D), with no NaN or infinity")
+    full, rng = settings.covariance == "full", np.random.default_rng(seed)
+    needed = max(LEAST_FRAMES_A_COMPONENT, 4 * frames.shape[1] * full)
+    components = min(settings.components, max(1, len(frames) // needed))
+    if components < settings.components:
+        log.warning(
+            f"the UBM has {components} Gaussians, not {settings.components}: {len(frames):,} frames bear no more"
+        )
+
+    rough = min(len(frames), max(_ROUGH_FRAMES_A_COMPONENT, needed) * components)
+    sizes = [-(-components >> halvings) for halvings in reversed(range((components - 1).bit_length()))]
+    plan = [(size, min(len(frames), max(_SHARD, rough * size // components))) for size in sizes]
+    plan = [step for step in plan for _ in range(_STEPS_A_SPLIT)]
+    refinement = np.geomspace(len(frames), rough, settings.iterations)[::-1].round().astype(int)
+
+    first = frames[:: max(1, len(frames) // 50_000)].astype(np.float64)
+    variances = np.maximum(first.var(axis=0), 1e-8)
+    gmm: Gmm = DiagonalGmm(np.ones(1), first.mean(axis=0)[None], variances[None])
+    with stage("UBM", sum(size * count for size, count in plan) + components * refinement.sum()) as advance:
+        for step, (size, count) in enumerate([*plan, *((components, count) for count in refinement)]):
+            if full and step == len(plan) and isinstance(gmm, DiagonalGmm):
+                gmm = gmm.as_full()
+            chosen = np.sort(rng.choice(len(frames), count, replace=False, shuffle=False))
+            gmm = em_step(split(gmm, size), frames, chosen, _VARIANCE_FLOOR * variances, settings.pruning)
+            advance(size * count)
+    return split(gmm, components)
+
+
+def em_step(gmm: AnyGmm, frames: Floats, chosen: Integers, variance_floor: Floats, pruning: float) -> AnyGmm:
+    """One step on ``frames[chosen]``. Components left with three frames or fewer are dropped."""
+    shards = [chosen[part] for part in even_slices(len(chosen), _SHARD, multiple=2)]
+    sums = sum_shards(lambda rows: gmm.sums(frames.take(rows, axis=0), pruning), shards)
+    return gmm.updated(sums, variance_floor, least_count=3)
+
+
+def split(gmm: AnyGmm, components: int) -> AnyGmm:
+    """Split the heaviest components along their widest feature until there are ``components``."""
+    while (missing := components - len(gmm.weights)) > 0:
+        heaviest = np.argsort(-gmm.weights, kind="stable")[:missing]
+        variances = gmm.covariances[heaviest]
+        if gmm.full:
+            variances = variances.diagonal(axis1=1, axis2=2)
+        widest = np.arange(variances.shape[1]) == variances.argmax(axis=1, keepdims=True)
+        shift = 0.5 * np.sqrt(variances) * widest
+        weights, means = gmm.weights.copy(), gmm.means.copy()
+        weights[heaviest] /= 2
+        means[heaviest] -= shift
+        gmm = type(gmm)(
+            np.concatenate([weights, weights[heaviest]]),
+            np.concatenate([means, gmm.means[heaviest] + shift]),
+            np.concatenate([gmm.covariances, gmm.covariances[heaviest]]),
+        )
+    return gmm

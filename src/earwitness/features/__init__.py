@@ -1,0 +1,1 @@
+"""From samples to frames: cepstra, filter banks, speech detection and normalisation."""

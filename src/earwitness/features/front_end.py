@@ -1,0 +1,119 @@
+"""The front end: its settings, and the path from audio to normalised speech frames."""
+
+from functools import lru_cache
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from earwitness.arrays import Floats
+from earwitness.features.deltas import with_deltas
+from earwitness.features.normalisation import normalise_moments, warp
+from earwitness.features.spectrum import FilterBank, Taper, dct_matrix, mel_filters, taper
+from earwitness.features.speech import detect_speech
+from earwitness.io.audio import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
+from earwitness.settings import Settings
+
+LEAST_SPEECH_SECONDS = 0.1
+
+
+class FrontEnd(Settings):
+    """Call it on any audio to get the frames that extractors take: float32, (T, ``size``)."""
+
+    sample_rate: int = Field(16_000, ge=LOWEST_RATE, le=HIGHEST_RATE)
+    window_ms: float = Field(25, ge=2, le=500)
+    hop_ms: float = Field(10, ge=1, le=500)
+    taper: Taper = "hamming"
+    preemphasis: float = Field(0.97, ge=0, le=1)
+    filters: int = Field(30, ge=2, le=256)
+    low_hz: float = Field(20, ge=0)
+    high_hz: float = Field(7600, gt=0)
+    kind: Literal["mfcc", "logmel"] = "mfcc"
+    cepstra: int = Field(19, ge=1)
+    energy: bool = True
+    deltas: int = Field(2, ge=0, le=2)
+    delta_width: int = Field(2, ge=1, le=10)
+    detect_speech: bool = True
+    speech_range_db: float = Field(30, gt=0)
+    speech_margin_ms: float = Field(0, ge=0, le=1000)
+    normalisation: Literal["none", "mean", "mean-variance", "warp"] = "mean"
+    normalisation_seconds: float = Field(3, ge=0)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.low_hz < self.high_hz <= self.sample_rate / 2:
+            raise ValueError("high_hz must be above low_hz and at most half of sample_rate")
+        if self.hop_ms > self.window_ms:
+            raise ValueError("hop_ms must be at most window_ms")
+        if self.kind == "mfcc" and self.cepstra >= self.filters:
+            raise ValueError("cepstra must be fewer than filters")
+        if 0 < self.normalisation_seconds * 1000 < 10 * self.hop_ms:
+            raise ValueError("normalisation_seconds must span ten frames, or be 0 for the whole recording")
+        if self.normalisation == "warp" and not 0 < self.normalisation_seconds <= 60:
+            raise ValueError("warping needs normalisation_seconds above 0 and at most 60")
+        if not _analysis(self)[0].filters.any(axis=0).all():
+            raise ValueError("some filters are too narrow for the window; use fewer, or a longer window_ms")
+        return self
+
+    @property
+    def size(self) -> int:
+        return ((self.cepstra if self.kind == "mfcc" else self.filters) + self.energy) * (self.deltas + 1)
+
+    @property
+    def hop(self) -> int:
+        return round(self.hop_ms * self.sample_rate / 1000)
+
+    @property
+    def frame_seconds(self) -> float:
+        return self.hop / self.sample_rate
+
+    def __call__(self, audio: AudioLike) -> Floats:
+        return self.normalise(self.speech_frames(audio))
+
+    def statics(self, audio: AudioLike) -> tuple[Floats, Floats]:
+        """Every frame's cepstra c₁, c₂, ... or log mel energies (T, D), and its log energy (T,)."""
+        bank, transform = _analysis(self)
+        values, energies = [np.empty((0, transform.shape[1]), np.float32)], [np.empty(0, np.float32)]
+        blocks = Audio.of(audio).blocks(self.sample_rate)
+        for log_mel, log_energy in bank.log_energies(blocks, self.hop, self.preemphasis):
+            values.append(log_mel @ transform)
+            energies.append(log_energy)
+        return np.concatenate(values), np.concatenate(energies)
+
+    def speech_frames(self, audio: AudioLike) -> Floats:
+        """The frames that hold speech, not yet normalised; none if they last under LEAST_SPEECH_SECONDS.
+
+        Energies are relative to the mean level of the speech, so no feature depends on the recording's gain.
+        """
+        values, energies = self.statics(audio)
+        speech = detect_speech(energies, self.speech_range_db, round(self.speech_margin_ms / self.hop_ms))
+        if np.count_nonzero(speech) * self.frame_seconds < LEAST_SPEECH_SECONDS:
+            return np.empty((0, self.size), np.float32)
+        level = energies[speech].mean()
+        if self.kind == "logmel":
+            values -= level
+        if self.energy:
+            values = np.column_stack([energies - level, values])
+        frames = with_deltas(values, self.deltas, self.delta_width)
+        return frames[speech] if self.detect_speech else frames
+
+    def normalise(self, frames: Floats) -> Floats:
+        window = round(self.normalisation_seconds / self.frame_seconds)
+        if self.normalisation == "none":
+            return frames
+        if self.normalisation == "warp":
+            return warp(frames, window)
+        return normalise_moments(frames, window, variance=self.normalisation == "mean-variance")
+
+
+@lru_cache(maxsize=32)
+def _analysis(settings: FrontEnd) -> tuple[FilterBank, Floats]:
+    """The filter bank, and the matrix that takes its log outputs to the static features."""
+    rate, filters = settings.sample_rate, settings.filters
+    length = round(settings.window_ms * rate / 1000)
+    weights = mel_filters(filters, 1 << (length - 1).bit_length(), rate, settings.low_hz, settings.high_hz)
+    transform = (
+        dct_matrix(filters, settings.cepstra + 1)[:, 1:] if settings.kind == "mfcc" else np.eye(filters)
+    )
+    bank = FilterBank(taper(settings.taper, length).astype(np.float32), weights.astype(np.float32))
+    return bank, transform.astype(np.float32)

@@ -1,0 +1,1 @@
+"""Audio, lists, embeddings and model files."""

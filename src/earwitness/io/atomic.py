@@ -1,0 +1,44 @@
+"""Writing a file so that it appears whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from earwitness.errors import EarwitnessError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Refuse, before any long work, a destination that cannot be written or is one of the inputs."""
+    target = Path(path).resolve()
+    if target.exists():
+        if not target.is_file():
+            raise EarwitnessError(f"{path}: is a folder or a device; give the name of a file to write")
+        if any(source and Path(source).exists() and target.samefile(source) for source in inputs):
+            raise EarwitnessError(f"{path}: is also an input, which writing would destroy")
+    if not target.parent.is_dir():
+        raise EarwitnessError(f"{path}: the folder {target.parent} does not exist")
+    if not os.access(target.parent, os.W_OK):
+        raise EarwitnessError(f"{path}: the folder {target.parent} is not writable")
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """Yield a temporary file beside ``path``, which replaces ``path`` if the block succeeds."""
+    check_destination(path)
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with temporary.open("xb") as file:
+            if target.exists():
+                temporary.chmod(target.stat().st_mode)
+            yield file
+        temporary.replace(target)
+    except OSError as error:
+        raise EarwitnessError(f"{path}: cannot be written ({error.strerror or error})") from error
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,128 @@
+"""The one entry point for audio: any source in, blocks of mono samples at the wanted rate out."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from earwitness.arrays import Floats
+from earwitness.errors import AudioError
+from earwitness.io.atomic import PathLike
+from earwitness.io.channels import mix_down
+from earwitness.io.decoders import Decoder, array_decoder, file_decoder
+
+LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
+MOST_CHANNELS = 32
+MOST_HOURS = 24
+OVERSHOOT_SECONDS = 0.5  # how far a span may run past the end, as lists made from rounded times do
+
+
+@dataclass(frozen=True)
+class Audio:
+    """Where a recording's samples are. ``start`` and ``end`` are seconds; channels count from 1."""
+
+    source: Path | bytes | tuple[NDArray[Any], int]
+    start: float | None = None
+    end: float | None = None
+    channel: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        source: "AudioLike",
+        start: float | None = None,
+        end: float | None = None,
+        channel: int | None = None,
+    ) -> Self:
+        """Take a path, a file's bytes, an open binary file or ``(samples, rate)``."""
+        if isinstance(source, cls):
+            return source
+        if isinstance(source, str | os.PathLike):
+            if "://" in os.fspath(source):
+                raise AudioError(f"{source}: is a URL; only local files are read")
+            return cls(Path(source), start, end, channel)
+        if isinstance(source, tuple) and len(source) == 2:
+            return cls((np.asarray(source[0]), int(source[1])), start, end, channel)
+        content = source.read() if hasattr(source, "read") else source
+        if not isinstance(content, bytes):
+            kind = type(content).__name__
+            raise AudioError(f"audio must be a path, bytes, a binary file or (samples, rate), not {kind}")
+        return cls(content, start, end, channel)
+
+    def __str__(self) -> str:
+        name = str(self.source) if isinstance(self.source, Path) else "audio in memory"
+        if self.start is None and self.end is None:
+            return name
+        return f"{name} ({self.start or 0:g} s to {'the end' if self.end is None else f'{self.end:g} s'})"
+
+    def read(self, rate: int) -> Floats:
+        """All the samples, mono, at ``rate``."""
+        return np.concatenate([np.empty(0, np.float32), *self.blocks(rate)])
+
+    def blocks(self, rate: int) -> Iterator[Floats]:
+        """The samples, mono, at ``rate``, a block at a time."""
+        try:
+            with ExitStack() as stack:
+                if isinstance(self.source, tuple):
+                    decoder = array_decoder(*self.source)
+                else:
+                    decoder = stack.enter_context(file_decoder(self.source))
+                self._check(decoder)
+                yield from _resampled(self._mono(decoder), decoder.rate, rate)
+        except AudioError as error:
+            raise AudioError(f"{self}: {error}") from error.__cause__
+
+    def _check(self, decoder: Decoder) -> None:
+        if not LOWEST_RATE <= decoder.rate <= HIGHEST_RATE:
+            raise AudioError(f"its rate of {decoder.rate} Hz is outside {LOWEST_RATE} to {HIGHEST_RATE} Hz")
+        if not 1 <= decoder.channels <= MOST_CHANNELS:
+            raise AudioError(f"has {decoder.channels} channels; the limit is {MOST_CHANNELS}")
+        if self.channel is not None and not 1 <= self.channel <= decoder.channels:
+            raise AudioError(f"has no channel {self.channel}; its channels are 1 to {decoder.channels}")
+        if not 0 <= (self.start or 0) < (np.inf if self.end is None else self.end):
+            raise AudioError("a span must start at 0 or later, and end after its start")
+
+    def _mono(self, decoder: Decoder) -> Iterator[Floats]:
+        blocks = self._span(decoder)
+        if self.channel is None and decoder.channels > 1:
+            return mix_down(blocks, decoder.rate)
+        return (np.ascontiguousarray(block[:, (self.channel or 1) - 1]) for block in blocks)
+
+    def _span(self, decoder: Decoder) -> Iterator[Floats]:
+        longest = MOST_HOURS * 3600
+        start = min(self.start or 0, longest)
+        end = longest + 1 if self.end is None else min(self.end, longest + 1)
+        count = 0
+        for block in decoder.read(round(start * decoder.rate), round(end * decoder.rate)):
+            if not len(block):
+                continue
+            if not -1e10 < block.min() <= block.max() < 1e10:
+                raise AudioError("has samples that are NaN, infinite or absurdly large")
+            count += len(block)
+            yield block
+        reached = start + count / decoder.rate
+        if reached > longest:
+            raise AudioError(f"runs past the limit of {MOST_HOURS} hours")
+        if start and not count:
+            raise AudioError("the span starts after the recording ends")
+        if self.end is not None and reached < end - OVERSHOOT_SECONDS:
+            raise AudioError(f"the recording ends at {reached:.2f} s, before the span does")
+
+
+AudioLike: TypeAlias = Audio | PathLike | bytes | BinaryIO | tuple[ArrayLike, int]
+
+
+def _resampled(blocks: Iterator[Floats], source_rate: int, rate: int) -> Iterator[Floats]:
+    if source_rate == rate:
+        yield from blocks
+        return
+    import soxr
+
+    stream = soxr.ResampleStream(source_rate, rate, 1, dtype="float32")
+    yield from map(stream.resample_chunk, blocks)
+    yield stream.resample_chunk(np.empty(0, np.float32), last=True)

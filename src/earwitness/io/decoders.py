@@ -1,0 +1,146 @@
+"""Decoders, which turn a file or an array into blocks of samples with every channel kept."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from earwitness.arrays import Floats
+from earwitness.errors import AudioError
+
+BLOCK = 1 << 20  # samples a channel: about a minute at 16 kHz
+
+# Only containers that hold their own audio. Playlists and scripts (hls, concat) would open other files.
+FFMPEG_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,w64,wav,wv"
+)
+INDEXED_FORMATS = ("mov", "matroska")  # where a seek lands at a known time
+RUN_UP_SECONDS = 2  # decoded before a span, so that the codec has settled
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """An open source. ``read(first, stop)`` yields those samples as float32 blocks of shape (n, channels)."""
+
+    rate: int
+    channels: int
+    read: Callable[[int, int], Iterator[Floats]]
+
+
+def to_float(samples: NDArray[Any]) -> Floats:
+    """Scale integer samples to ±1. Unsigned ones are offset binary, as in 8-bit WAV."""
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    scaled = np.multiply(samples, np.float32(2.0 ** (1 - 8 * samples.itemsize)), dtype=np.float32)
+    return scaled - 1 if samples.dtype.kind == "u" else scaled
+
+
+def array_decoder(samples: NDArray[Any], rate: int) -> Decoder:
+    """Take samples of shape (n,), (n, channels) or (channels, n): the longer axis is time."""
+    if samples.ndim not in (1, 2) or samples.dtype.kind not in "fiu":
+        raise AudioError(f"expected numbers in one or two dimensions, not {samples.dtype} {samples.shape}")
+    if samples.dtype.kind != "f" and samples.itemsize > 4:
+        raise AudioError("64-bit integers have no known full scale; pass int16, int32, or floats within ±1")
+    columns = samples[:, None] if samples.ndim == 1 else samples
+    if 0 < columns.shape[0] < columns.shape[1]:
+        columns = columns.T
+
+    def read(first: int, stop: int) -> Iterator[Floats]:
+        span = columns[first:stop]
+        return (to_float(span[at : at + BLOCK]) for at in range(0, len(span), BLOCK))
+
+    return Decoder(rate, columns.shape[1], read)
+
+
+@contextmanager
+def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
+    """Open a file by its content: with libsndfile if it can, else with FFmpeg.
+
+    Both libraries get a bare descriptor, since from a name they would guess at headerless formats.
+    """
+    import soundfile
+
+    try:
+        sound = soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else _descriptor(source))
+    except soundfile.LibsndfileError:
+        file = io.BytesIO(source) if isinstance(source, bytes) else os.fdopen(_descriptor(source), "rb")
+        with file, _ffmpeg_decoder(file) as decoder:
+            yield decoder
+        return
+
+    def read(first: int, stop: int) -> Iterator[Floats]:
+        # NumPy converts 16-bit samples several times as fast as libsndfile does.
+        dtype = "int16" if sound.subtype == "PCM_16" else "float32"
+        stop = min(stop, sound.frames)
+        if first >= stop:
+            return
+        position = sound.seek(first) if first and sound.seekable() else 0
+        while position < stop and len(
+            block := sound.read(min(BLOCK, stop - position), dtype, always_2d=True)
+        ):
+            yield to_float(block[max(first - position, 0) :])
+            position += len(block)
+
+    with sound:
+        try:
+            yield Decoder(sound.samplerate, sound.channels, read)
+        except soundfile.LibsndfileError as error:
+            raise AudioError(f"is damaged ({error.error_string})") from error
+
+
+def _descriptor(path: Path) -> int:
+    try:
+        with path.open("rb", buffering=0) as file:
+            return os.dup(file.fileno())
+    except OSError as error:
+        raise AudioError(str(error.strerror).lower()) from error
+
+
+@contextmanager
+def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
+    import av
+
+    try:
+        head = file.read(1024)
+        file.seek(0)
+        container = av.open(file, "r", options={"format_whitelist": FFMPEG_FORMATS}, metadata_errors="ignore")
+    except (av.FFmpegError, OSError) as error:
+        raise AudioError("is not audio in a known format, or its header is damaged") from error
+
+    def read(first: int, stop: int) -> Iterator[Floats]:
+        frames, position = container.decode(stream), 0
+        if first > 2 * RUN_UP_SECONDS * rate and container.format.name.startswith(INDEXED_FORMATS):
+            origin, tick = stream.start_time or 0, stream.time_base or Fraction(1, rate)
+            container.seek(origin + int((first / rate - RUN_UP_SECONDS) / tick), stream=stream)
+            if (landing := next(frames, None)) is None:
+                return
+            frames, position = chain([landing], frames), round(((landing.pts or 0) - origin) * tick * rate)
+        planar = av.AudioResampler(format="fltp", rate=rate, layout=stream.layout, frame_size=1 << 16)
+        for decoded in chain(frames, [None]):
+            for frame in planar.resample(decoded):
+                if position >= stop:
+                    return
+                yield to_float(frame.to_ndarray().T[max(first - position, 0) : stop - position])
+                position += frame.samples
+
+    with container:
+        if head.startswith(b"NIST_1A") and b"law,embedded-shorten" in head:
+            raise AudioError("is mu-law SPHERE compressed with shorten; convert it with `sph2pipe -f wav`")
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise AudioError("has no audio track that can be decoded")
+        stream = container.streams.audio[0]
+        rate = stream.rate
+        try:
+            yield Decoder(rate, stream.channels, read)
+        except (av.FFmpegError, OSError, ValueError) as error:
+            if isinstance(error, AudioError):
+                raise
+            raise AudioError(f"is damaged ({getattr(error, 'strerror', error)})") from error

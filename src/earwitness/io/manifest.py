@@ -1,0 +1,64 @@
+"""Manifests: tables with a row for each recording."""
+
+from pathlib import Path
+
+import polars as pl
+
+from earwitness.errors import ListError
+from earwitness.io.audio import Audio
+from earwitness.io.recording import Recording
+from earwitness.io.tables import Table, read_table
+
+_PATH = ("path", "file", "filename", "filepath", "audio", "audiopath", "wav", "wavpath")
+_GENDERS = {"male": "m", "female": "f"}
+_BONA_FIDE = ("bonafide", "bona fide", "bona-fide", "human", "genuine", "-")
+
+
+def read_manifest(path: Path) -> list[Recording]:
+    """Only ``path`` is required, and is relative to the manifest. Unknown columns are ignored."""
+    table = read_table(path, _PATH)
+    if (paths := table.named(*_PATH)) is None:
+        raise ListError(f"{path}: a manifest needs a header row with a column named path")
+    table.filled(paths, "path")
+    table.refuse(paths.str.contains("://", literal=True), paths, "{} is a URL; only local files are read")
+
+    def text(*headings: str) -> pl.Series:
+        column = table.named(*headings)
+        return pl.Series([None] * len(paths), dtype=pl.String) if column is None else column
+
+    starts = table.numbers(text("start", "starttime", "starts", "begin"), "start")
+    ends = table.numbers(text("end", "endtime", "ends", "stop"), "end")
+    table.refuse((starts < 0) | starts.is_infinite(), starts, "the start {} is not a time in the recording")
+    table.refuse(ends <= starts.fill_null(0), ends, "the end {} is not after the start")
+    attacks = text("attack")
+    columns = (
+        text("id", "utterance", "utteranceid", "utt", "uttid"),
+        paths.str.replace_all("\\", "/", literal=True),
+        starts,
+        ends,
+        _channels(table, text("channel")),
+        text("speaker", "speakerid", "spk", "spkid"),
+        text("session", "sessionid"),
+        text("gender", "sex").str.to_lowercase().replace(_GENDERS),
+        attacks.set(attacks.str.to_lowercase().is_in(_BONA_FIDE), None),
+    )
+    recordings = []
+    for name, file, start, end, channel, *labels in zip(
+        *(column.to_list() for column in columns), strict=True
+    ):
+        span = (
+            ""
+            if start is None and end is None
+            else f"@{start or 0:.10g}-{'' if end is None else f'{end:.10g}'}"
+        )
+        name = name or file + span + ("" if channel is None else f":{channel}")
+        recordings.append(Recording(name, Audio(path.parent / file, start, end, channel), *labels))
+    return recordings
+
+
+def _channels(table: Table, column: pl.Series) -> pl.Series:
+    """1, 2, ... or A and B choose a channel. Other words, such as "telephone", are only labels."""
+    channels = column.str.to_lowercase().replace({"a": "1", "b": "2", "left": "1", "right": "2"})
+    numbers = channels.cast(pl.Float64, strict=False)
+    table.refuse((numbers < 1) | (numbers % 1 != 0), column, "there is no channel {}; channels count from 1")
+    return numbers.cast(pl.Int64, strict=False)

@@ -1,0 +1,17 @@
+"""One row of a corpus."""
+
+from dataclasses import dataclass
+
+from earwitness.io.audio import Audio
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """A stretch of audio and its labels. ``attack`` is None for bona fide speech."""
+
+    id: str
+    audio: Audio
+    speaker: str | None = None
+    session: str | None = None
+    gender: str | None = None
+    attack: str | None = None

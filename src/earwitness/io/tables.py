@@ -1,0 +1,191 @@
+"""Text tables as programs, spreadsheets and people write them. Every field stays text until asked for."""
+
+import codecs
+import csv
+import gzip
+import re
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from earwitness.errors import ListError
+from earwitness.io.atomic import PathLike
+
+MOST_BYTES = 8 << 30
+SEPARATORS = "\t;, "
+COMMENT = r"#+(\s|$)"  # an id may start with the mark, so a blank must follow it
+LINE = "line"  # the column that holds each row's line number
+_SAMPLED_BYTES, _SAMPLED_LINES = 1 << 16, 50
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """The content of a text file, unpacked if its name ends in ``.gz``."""
+    try:
+        if Path(path).stat().st_size > MOST_BYTES:
+            raise ListError(f"{path}: is larger than the limit of {MOST_BYTES >> 30} GB")
+        if Path(path).suffix.lower() != ".gz":
+            return Path(path).read_bytes()
+        content = bytearray()
+        with gzip.open(path) as file:
+            while chunk := file.read(1 << 24):
+                content += chunk
+                if len(content) > MOST_BYTES:
+                    raise ListError(f"{path}: unpacks to more than the limit of {MOST_BYTES >> 30} GB")
+        return bytes(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ListError(f"{path}: {str(getattr(error, 'strerror', None) or error).lower()}") from error
+
+
+def decode(content: bytes, path: PathLike) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ListError(f"{path}, line {line}: is not UTF-8 text; save the file as UTF-8") from error
+
+
+def plain_name(heading: str) -> str:
+    """``" Speaker ID "`` and ``"speaker_id"`` both give ``"speakerid"``."""
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text, with null for an empty field. ``names`` are the plain headings, if there is a header."""
+
+    path: PathLike
+    rows: pl.DataFrame
+    names: list[str] | None
+    separator: str
+
+    @property
+    def columns(self) -> list[pl.Series]:
+        return self.rows.drop(LINE).get_columns()
+
+    def named(self, *headings: str) -> pl.Series | None:
+        """The column under the first of these headings that the table has."""
+        for heading in headings:
+            if self.names and heading in self.names:
+                if self.names.count(heading) > 1:
+                    raise ListError(f"{self.path}: has two columns named {heading}")
+                return self.columns[self.names.index(heading)]
+        return None
+
+    def refuse(self, faulty: pl.Series, column: pl.Series, cause: str) -> None:
+        """Raise for the first faulty row, if there is one. ``{}`` in the cause stands for its value."""
+        if faulty.any():
+            row = faulty.arg_true()[0]
+            raise ListError(
+                f"{self.path}, line {self.rows[LINE][row]}: " + cause.format(repr(column[row] or ""))
+            )
+
+    def filled(self, column: pl.Series, what: str) -> pl.Series:
+        self.refuse(column.is_null(), column, f"has no {what}")
+        return column
+
+    def numbers(self, column: pl.Series, what: str) -> pl.Series:
+        """A column as float64, with a decimal point or a decimal comma."""
+        values = column.cast(pl.Float64, strict=False)
+        if values.null_count() > column.null_count():
+            commas = column.str.contains(",", literal=True)
+            grouped = column.str.contains(r"^[+-]?[1-9]\d{0,2},\d{3}$")
+            if self.separator != ";" and (grouped == commas).all():
+                self.refuse(grouped, column, f"the comma in the {what} {{}} may mark decimals or thousands")
+            values = column.str.replace(",", ".").str.replace("−", "-").cast(pl.Float64, strict=False)
+            self.refuse(values.is_null() & column.is_not_null(), column, f"the {what} {{}} is not a number")
+        self.refuse(values.is_nan(), column, f"the {what} {{}} is not a number")
+        return values
+
+
+def read_table(path: PathLike, headings: Collection[str], least_headings: int = 1) -> Table:
+    """Read a table separated by tabs, semicolons, commas or spaces.
+
+    The header is the first line that holds ``least_headings`` of ``headings``; lines above it are titles.
+    Empty rows and ``# comments`` are passed over.
+    """
+    content = read_bytes(path)
+    if b"\n" not in content[:_SAMPLED_BYTES]:
+        content = content.replace(b"\r", b"\n")
+    head = content[:_SAMPLED_BYTES]
+    if len(content) > len(head):
+        head = head[: head.rfind(b"\n") + 1]
+    lines = decode(head, path).split("\n")
+    sample = [
+        (at, line)
+        for at, line in enumerate(lines)
+        if line.strip(SEPARATORS + '"\r') and not re.match(COMMENT, line)
+    ]
+    sample = sample[:_SAMPLED_LINES]
+    if not sample:
+        raise ListError(f"{path}: is empty")
+    if b"\0" in head:
+        raise ListError(f"{path}: is not UTF-8 text; save the file as UTF-8")
+
+    try:
+        names, separator, first = _layout(sample, headings, least_headings)
+        width = len(names) if names else len(_split(sample[0][1], separator))
+        rows = _parse(content, separator, first, width)
+    except (pl.exceptions.PolarsError, csv.Error, OSError) as error:
+        decode(content, path)
+        raise ListError(f"{path}: is not a well-formed table; look for a stray quotation mark") from error
+    table = Table(path, rows.drop(str(width)), names, separator)
+    table.refuse(
+        rows[str(width)].is_not_null(), rows[str(width)], f"has more than {width} fields, from {{}} on"
+    )
+    if rows.is_empty():
+        raise ListError(f"{path}: has a header but no rows")
+    return table
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return line.split() if separator == " " else next(csv.reader([line.rstrip("\r")], delimiter=separator))
+
+
+def _layout(
+    sample: list[tuple[int, str]], headings: Collection[str], least_headings: int
+) -> tuple[list[str] | None, str, int]:
+    """The header's names, the separator, and the index of the first line of data."""
+    for at, line in sample:
+        separator = next((mark for mark in SEPARATORS if mark in line.strip(" \r")), "\t")
+        names = [plain_name(field) for field in _split(line, separator)]
+        if sum(name in headings for name in names) >= least_headings:
+            return names, separator, at + 1
+    # With no header, the separator is the first that every line has, decimal commas in a last field aside.
+    lines = [re.sub(r" -?\d+,\d+$", " ", line.strip()) for _, line in sample]
+    separator = next((mark for mark in SEPARATORS if all(mark in line for line in lines)), " ")
+    return None, separator, sample[0][0]
+
+
+def _parse(content: bytes, separator: str, first: int, width: int) -> pl.DataFrame:
+    """Parse ``width`` fields and one spare, which catches rows that are too long."""
+    names = [str(at) for at in range(width + 1)]
+
+    def parse(text: bytes) -> pl.DataFrame:
+        rows = pl.read_csv(
+            text,
+            has_header=False,
+            separator=separator,
+            quote_char=None if separator == " " else '"',
+            schema=dict.fromkeys(names, pl.String),
+            skip_lines=first,
+            missing_columns="insert",
+            extra_columns="ignore",
+            truncate_ragged_lines=True,
+            raise_if_empty=False,
+            row_index_name=LINE,
+            row_index_offset=first + 1,
+        )
+        if separator != " ":
+            rows = rows.with_columns(pl.col(names).str.strip_chars().replace("", None))
+        comment = pl.col("0").str.contains(f"^{COMMENT}").fill_null(False)
+        return rows.filter(pl.any_horizontal(pl.col(names).is_not_null()) & ~comment)
+
+    rows = parse(content)
+    if separator == " " and (any(rows[name].has_nulls() for name in names[:-1]) or b"\t" in content):
+        # Columns lined up with runs of blanks. Rewriting costs more than parsing, so only these files pay.
+        lines = content.removeprefix(codecs.BOM_UTF8).split(b"\n")
+        rows = parse(b"\n".join(b" ".join(line.split()) for line in lines))
+    return rows

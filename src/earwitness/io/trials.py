@@ -1,0 +1,150 @@
+"""Trial lists and enrolment lists."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import polars as pl
+
+from earwitness.errors import ListError
+from earwitness.io.atomic import PathLike
+from earwitness.io.tables import COMMENT, Table, decode, plain_name, read_bytes, read_table
+
+MODEL_HEADINGS = ("model", "modelid", "enroll", "enrol", "enrollment", "enrolment", "enrollid", "enrolid")
+TEST_HEADINGS = ("test", "testid", "segment", "segmentid", "probe")
+KEY_HEADINGS = ("key", "label", "targettype", "type")
+
+KEY = pl.Enum(["target", "nontarget", "spoof", "bonafide"])
+_KEY_WORDS = {
+    **dict.fromkeys(["target", "tgt", "genuine", "true", "1"], "target"),
+    **dict.fromkeys(["nontarget", "non-target", "non_target", "imp", "impostor", "imposter"], "nontarget"),
+    **dict.fromkeys(["false", "0"], "nontarget"),
+    **dict.fromkeys(["bonafide", "human"], "bonafide"),
+    "spoof": "spoof",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Trials:
+    """Pairs to score, in order. ``table`` has the columns ``model``, ``test`` and, if known, ``key``."""
+
+    table: pl.DataFrame
+    origin: str = "the trials"
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+
+TrialsLike: TypeAlias = Trials | PathLike | Iterable[Sequence[object]]
+EnrolmentLike: TypeAlias = PathLike | Mapping[str, str | Iterable[str]]
+
+
+def read_trials(source: TrialsLike) -> Trials:
+    """Read a list of ``model test [key]`` in any of the usual layouts, or take such tuples as they are."""
+    if isinstance(source, Trials):
+        return source
+    if isinstance(source, str | os.PathLike):
+        table = read_table(source, MODEL_HEADINGS + TEST_HEADINGS + KEY_HEADINGS, least_headings=2)
+    else:
+        table = _from_tuples(source)
+    if len(table.columns) < 2:
+        raise ListError(f"{table.path}: each trial needs a model and a test, separated by blanks or commas")
+
+    key, others = split_key(table)
+    model, test = table.named(*MODEL_HEADINGS), table.named(*TEST_HEADINGS)
+    if model is None or test is None:
+        if len(others) < 2:
+            raise ListError(f"{table.path}: each trial needs a model and a test besides its key")
+        model, test = others[:2]
+    columns = {"model": table.filled(model, "model"), "test": table.filled(test, "test")}
+    return Trials(pl.DataFrame(columns if key is None else {**columns, "key": key}), str(table.path))
+
+
+def _from_tuples(source: Iterable[Sequence[object]]) -> Table:
+    rows = source.rows() if isinstance(source, pl.DataFrame) else list(source)
+    if any(isinstance(row, str) for row in rows) or {len(row) for row in rows} not in ({2}, {3}):
+        raise ListError("trials must be tuples, all (model, test) or all (model, test, key)")
+    columns = {str(at): list(map(str, column)) for at, column in enumerate(zip(*rows, strict=True))}
+    frame = pl.DataFrame(columns).with_row_index("line", 1)
+    return Table("the trials", frame, ["model", "test", "key"][: len(columns)], "\t")
+
+
+def split_key(table: Table) -> tuple[pl.Series | None, list[pl.Series]]:
+    """Find the column that says which trials are targets. Return it as keys, and the other columns."""
+    column = table.named(*KEY_HEADINGS)
+    if column is None:
+        column = _guess_key(table)
+    if column is None:
+        return None, table.columns
+    meanings = {word: _KEY_WORDS.get(word.lower()) for word in table.filled(column, "key").unique()}
+    key = column.replace_strict(meanings, return_dtype=KEY)
+    table.refuse(key.is_null(), column, "the key {} is not target, nontarget or spoof")
+    return key, [other for other in table.columns if other.name != column.name]
+
+
+def _guess_key(table: Table) -> pl.Series | None:
+    """Words outrank digits, which may be ids. A digit key comes first (VoxCeleb) or last."""
+    columns = table.columns
+    words = {
+        at: {str(word).lower() for word in column.unique()}
+        for at, column in enumerate(columns)
+        if any(str(word).lower() in _KEY_WORDS for word in column.gather([0, -1]))
+    }
+    meanings = {
+        at: {_KEY_WORDS.get(word) for word in found if word not in "01"} for at, found in words.items()
+    }
+    for wanted in ({"target", "nontarget"}, {"bonafide", "spoof"}):
+        if candidates := [at for at, found in meanings.items() if found & wanted]:
+            return columns[min(reversed(candidates), key=lambda at: None in meanings[at])]
+    digits = [at for at in (0, len(columns) - 1) if len(columns) > 2 and words.get(at, {""}) <= {"0", "1"}]
+    if len(digits) > 1:
+        raise ListError(f"{table.path}: either the first or the last column may be the key; add a header row")
+    return columns[digits[0]] if digits else None
+
+
+def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
+    """Read lines of ``model id id ...``. A model may take several lines; a repeated id counts once."""
+    if isinstance(source, Mapping):
+        rows = [[name, *([ids] if isinstance(ids, str) else ids)] for name, ids in source.items()]
+        where = ["the enrolment"] * len(rows)
+    else:
+        lines = decode(read_bytes(source), source).splitlines()
+        numbered = [(at, _fields(line)) for at, line in enumerate(lines, 1) if not re.match(COMMENT, line)]
+        numbered = [(at, fields) for at, fields in numbered if fields]
+        header = (
+            at for at, (_, fields) in enumerate(numbered[:10]) if plain_name(fields[0]) in MODEL_HEADINGS
+        )
+        numbered = numbered[next((at + 1 for at in header if _is_header(numbered[at][1])), 0) :]
+        rows, where = [fields for _, fields in numbered], [f"{source}, line {at}" for at, _ in numbered]
+
+    models: dict[str, dict[str, None]] = {}
+    for place, (name, *ids) in zip(where, rows, strict=True):
+        if not ids:
+            raise ListError(f"{place}: the model {name!r} has no recordings")
+        models.setdefault(str(name), {}).update(dict.fromkeys(map(str, ids)))
+    if not models:
+        raise ListError(f"{'the enrolment' if isinstance(source, Mapping) else source}: is empty")
+    return {name: list(ids) for name, ids in models.items()}
+
+
+def _fields(line: str) -> list[str]:
+    """Tabs, where a line has them, let ids hold spaces; so do quotation marks."""
+    fields = line.split("\t") if "\t" in line.strip() else re.findall(r'"[^"]*"|[^\s,;]+', line)
+    return [name for field in fields if (name := field.strip().strip('"'))]
+
+
+def _is_header(fields: list[str]) -> bool:
+    known = (
+        *TEST_HEADINGS,
+        "id",
+        "ids",
+        "recording",
+        "recordings",
+        "utterance",
+        "utterances",
+        "file",
+        "path",
+    )
+    return len(fields) > 1 and plain_name(fields[1]) in known

@@ -1,0 +1,107 @@
+"""Running a function over shards. All parallel work in the package goes through ``map_shards``.
+
+Each thread takes whole shards with BLAS held to one thread, which beats threaded BLAS on matrices this
+small. Results come in the shards' order, so sums do not depend on the number of threads.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, reduce
+from itertools import pairwise
+from operator import iadd
+from typing import Any, TypeVar
+
+from earwitness.errors import EarwitnessError
+
+Shard = TypeVar("Shard")
+Result = TypeVar("Result")
+
+_worker = threading.local()
+
+
+def thread_count() -> int:
+    """``EARWITNESS_THREADS`` if it is set, else the cores that this process may use."""
+    if chosen := os.environ.get("EARWITNESS_THREADS"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise EarwitnessError(f"EARWITNESS_THREADS is {chosen!r}, not a whole number above 0")
+        return int(chosen)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
+    """Cut ``range(count)`` into near-equal parts, a multiple of ``multiple`` in number if it is long enough."""
+    parts = min(count, -(-count // (longest * multiple)) * multiple)
+    return [slice(*ends) for ends in pairwise(count * at // max(parts, 1) for at in range(parts + 1))]
+
+
+def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iterator[Result]:
+    """Yield ``function(shard)`` in order, with at most two results a thread waiting."""
+    if hasattr(_worker, "stop"):
+        yield from map(function, shards)
+        return
+    threads, stop = thread_count(), threading.Event()
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_worker, "stop", stop))
+    with _one_blas_thread.hold():
+        try:
+            for shard in shards:
+                pending.append(pool.submit(function, shard))
+                if len(pending) >= 2 * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def sum_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> Result:
+    """Add up ``function(shard)`` over one shard or more."""
+    return reduce(iadd, map_shards(function, shards))
+
+
+def for_each(function: Callable[[Shard], object], shards: Iterable[Shard]) -> None:
+    deque(map_shards(function, shards), maxlen=0)
+
+
+def check_not_abandoned() -> None:
+    """Let a long shard stop early, once another has failed or the user has interrupted."""
+    if hasattr(_worker, "stop") and _worker.stop.is_set():
+        raise InterruptedError
+
+
+@cache
+def _blas_libraries() -> Any:
+    import scipy.linalg  # noqa: F401  (SciPy has its own BLAS, which must be loaded to be found)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+class _BlasLimit:
+    """The limit is global to the process, so the last of several concurrent callers must lift it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders = 0
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._limit = _blas_libraries().limit(limits=1, user_api="blas")
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._limit.restore_original_limits()
+
+
+_one_blas_thread = _BlasLimit()

@@ -1,0 +1,106 @@
+"""Recipes: every setting of a system, read from TOML and validated."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from pydantic import Field, ValidationError, model_validator
+
+from earwitness.backend.chain import BackendSettings
+from earwitness.errors import RecipeError
+from earwitness.extractors.ivector import ExtractorSettings
+from earwitness.extractors.ubm import UbmSettings
+from earwitness.features.front_end import FrontEnd
+from earwitness.io.atomic import PathLike
+from earwitness.settings import Settings
+
+MOST_TRIANGLE_BYTES = 4 << 30
+_NAMED = Path(__file__).with_name("recipes")
+
+
+class Recipe(Settings):
+    seed: int = Field(0, ge=0)
+    features: FrontEnd = Field(default_factory=FrontEnd)
+    ubm: UbmSettings = Field(default_factory=UbmSettings)
+    extractor: ExtractorSettings = Field(default_factory=ExtractorSettings)
+    backend: BackendSettings = Field(default_factory=BackendSettings)
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        if 2 * self.ubm.components * self.extractor.rank**2 > MOST_TRIANGLE_BYTES:
+            limit = MOST_TRIANGLE_BYTES // 2
+            raise ValueError(f"ubm.components × extractor.rank² must be at most {limit:,}")
+        return self
+
+    def toml(self) -> str:
+        import tomli_w
+
+        return tomli_w.dumps(self.model_dump())
+
+
+RecipeLike: TypeAlias = Recipe | PathLike
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _NAMED.glob("*.toml"))
+
+
+def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] | None = None) -> Recipe:
+    """Take a recipe by name or from a file, then apply ``settings`` such as ``{"ubm.components": 256}``.
+
+    A file need only hold what differs from the named recipe in its ``base`` key, which is ``default`` if unset.
+    """
+    where = "the recipe" if isinstance(recipe, Recipe) else f"recipe {recipe}"
+    values = dict(_flat(recipe.model_dump())) if isinstance(recipe, Recipe) else _read(recipe)
+    values.update(_flat(settings or {}))
+
+    known = [key for key, _ in _flat(Recipe().model_dump())]
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(
+                key, known, 1
+            )
+            raise RecipeError(
+                f"{where}: there is no setting {key}" + (f"; did you mean {close[0]}?" if close else "")
+            )
+        group, _, name = key.rpartition(".")
+        (tree.setdefault(group, {}) if group else tree)[name] = value
+    return validate_recipe(tree, where)
+
+
+def validate_recipe(tree: Mapping[str, object], where: str) -> Recipe:
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        value = "" if isinstance(fault["input"], Mapping) else f" = {fault['input']!r}"
+        raise RecipeError(
+            ": ".join(filter(None, [where, key + value, cause[0].lower() + cause[1:]]))
+        ) from None
+
+
+def _read(recipe: PathLike) -> dict[str, object]:
+    named, names = recipe in recipe_names(), ", ".join(recipe_names())
+    try:
+        text = (_NAMED / f"{recipe}.toml" if named else Path(recipe)).read_text(encoding="utf-8-sig")
+        values = dict(_flat(tomllib.loads(text)))
+    except FileNotFoundError:
+        raise RecipeError(f"recipe {recipe}: is neither a file nor one of {names}") from None
+    except (OSError, ValueError) as error:
+        raise RecipeError(f"recipe {recipe}: is not readable TOML in UTF-8 ({error})") from None
+    base = values.pop("base", None if named else "default")
+    if base is not None and base not in recipe_names():
+        raise RecipeError(f"recipe {recipe}: its base {base!r} is not one of {names}")
+    return values if base is None else _read(str(base)) | values
+
+
+def _flat(tree: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,1 @@
+"""The parts assembled: training a system, storing it, and using it to embed and score."""

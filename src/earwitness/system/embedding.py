@@ -1,0 +1,101 @@
+"""From recordings to embeddings, a shard at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from earwitness.arrays import Floats
+from earwitness.errors import AudioError, DataError, first_few
+from earwitness.extractors.statistics import Statistics
+from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
+from earwitness.io.embeddings import Embeddings
+from earwitness.io.recording import Recording
+from earwitness.parallel import check_not_abandoned, even_slices, for_each, thread_count
+from earwitness.progress import log, stage
+from earwitness.system.stream import Embedder
+
+MOST_COVARIANCE_BYTES = 8 << 30
+_MOST_RECORDINGS_A_SHARD = 256
+
+
+def embed_recordings(
+    embedders: Sequence[Embedder],
+    recordings: Sequence[Recording],
+    extractor: str | None,
+    covariances: bool = False,
+    skip_unreadable: bool = False,
+) -> Embeddings:
+    """A recording with no speech gets the prior: a vector of zeros, and 0 seconds."""
+    edges = np.cumsum([0, *(embedder.extractor.size for embedder in embedders)])
+    count, size = len(recordings), int(edges[-1])
+    if covariances and 4 * count * size**2 > MOST_COVARIANCE_BYTES:
+        most = MOST_COVARIANCE_BYTES // (4 * size**2)
+        raise DataError(f"covariances of {size} dimensions are limited to {most:,} recordings at a time")
+    vectors, seconds = np.empty((count, size), np.float32), np.zeros(count)
+    spreads = np.zeros((count, size, size), np.float32) if covariances else None
+    fit = np.empty((count, len(embedders)), np.float32)
+    front_ends = list(dict.fromkeys(embedder.front_end for embedder in embedders))
+
+    def embed_shard(rows: slice) -> None:
+        shard = recordings[rows]
+        statistics = [Statistics.zeros(len(shard), embedder.extractor.ubm) for embedder in embedders]
+        for row, recording in enumerate(shard):
+            frames = {each: read_frames(each, recording, skip_unreadable) for each in front_ends}
+            seconds[rows][row] = min(len(frames[each]) * each.frame_seconds for each in front_ends)
+            for embedder, batch in zip(embedders, statistics, strict=True):
+                batch.fill(
+                    row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning
+                )
+            advance(1)
+        for at, (embedder, batch) in enumerate(zip(embedders, statistics, strict=True)):
+            columns = slice(edges[at], edges[at + 1])
+            vectors[rows, columns], spread = embedder.extractor.extract(batch, covariances)
+            fit[rows, at] = batch.log_likelihoods / np.maximum(batch.counts.sum(axis=1), 1)
+            if spreads is not None:
+                spreads[rows, columns, columns] = spread
+
+    with stage("Embedding", count) as advance:
+        for embedder in embedders:
+            embedder.extractor.subspace.prepared()
+        for_each(embed_shard, even_slices(count, _MOST_RECORDINGS_A_SHARD, multiple=2 * thread_count()))
+    ids, speakers = (
+        [recording.id for recording in recordings],
+        [recording.speaker or "" for recording in recordings],
+    )
+    return Embeddings(
+        np.array(ids),
+        vectors,
+        seconds,
+        np.array(speakers) if any(speakers) else None,
+        spreads,
+        fit,
+        extractor,
+    )
+
+
+def read_frames(front_end: FrontEnd, recording: Recording, skip_unreadable: bool) -> Floats:
+    check_not_abandoned()
+    try:
+        return front_end(recording.audio)
+    except AudioError as error:
+        if not skip_unreadable:
+            raise
+        log.warning(f"taken as having no speech: {error}")
+        return np.empty((0, front_end.size), np.float32)
+
+
+def no_speech_in(recordings: Sequence[Recording | str]) -> str:
+    names = [_name(recording) for recording in recordings]
+    return f"no speech, or less than the least of {LEAST_SPEECH_SECONDS:g} s, in {first_few(names, 20)}"
+
+
+def note_no_speech(recordings: Sequence[Recording | str], consequence: str) -> None:
+    if recordings:
+        log.warning(f"{no_speech_in(recordings)}: {consequence}")
+
+
+def _name(recording: Recording | str) -> str:
+    if isinstance(recording, str):
+        return recording
+    audio = str(recording.audio)
+    return audio if audio.endswith(recording.id) else f"{recording.id} [{audio}]"

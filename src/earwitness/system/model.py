@@ -1,0 +1,135 @@
+"""A trained system: what it holds, and what it does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from earwitness.backend.chain import Method
+from earwitness.errors import DataError, ModelError
+from earwitness.io.atomic import PathLike
+from earwitness.io.corpus import CorpusLike, read_corpus
+from earwitness.io.embeddings import Embeddings, is_embeddings_file
+from earwitness.recipe import Recipe
+from earwitness.settings import Settings
+from earwitness.system.embedding import embed_recordings, no_speech_in, note_no_speech
+from earwitness.system.stream import Embedder, Stream
+
+if TYPE_CHECKING:
+    from earwitness.io.scores import Scores
+    from earwitness.io.trials import EnrolmentLike, TrialsLike
+
+ScoringMethod: TypeAlias = Literal[Method, "gmm-ubm"]
+
+
+class Provenance(Settings):
+    """What a system was trained on. ``extractor`` is the fingerprint that its embeddings carry."""
+
+    version: str
+    speakers: int
+    recordings: int
+    skipped: int
+    speech_seconds: float
+    extractor: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """Made by ``train`` or ``load``. It never changes, so threads may share it."""
+
+    recipe: Recipe = field(repr=False)
+    streams: Mapping[str, Stream] = field(repr=False)
+    provenance: Provenance
+    origin: str = "the model"
+
+    def embed(
+        self,
+        data: CorpusLike,
+        *,
+        covariances: bool = False,
+        channel: int | None = None,
+        skip_unreadable: bool = False,
+    ) -> Embeddings:
+        """Embed a file, a folder, a manifest, a list of files or a mapping from id to audio.
+
+        ``covariances`` adds each vector's posterior covariance. ``channel`` serves recordings that name none.
+        An unreadable recording is an error, unless ``skip_unreadable`` has it taken as one with no speech.
+        """
+        if is_embeddings_file(data):
+            raise DataError(f"{data}: holds embeddings already")
+        recordings = read_corpus(data, channel)
+        embeddings = embed_recordings(
+            self.embedders, recordings, self.provenance.extractor, covariances, skip_unreadable
+        )
+        silent = [each for each, heard in zip(recordings, embeddings.has_speech, strict=True) if not heard]
+        if len(silent) == len(recordings):
+            raise DataError(no_speech_in(silent))
+        note_no_speech(silent, "stored as zeros with 0 seconds")
+        return embeddings
+
+    def score(
+        self,
+        data: CorpusLike | Embeddings,
+        trials: "TrialsLike",
+        enroll: "EnrolmentLike | None" = None,
+        *,
+        method: ScoringMethod | None = None,
+        channel: int | None = None,
+        skip_unreadable: bool = False,
+    ) -> "Scores":
+        """Score trials, in their order, on audio or stored embeddings. Higher means the same speaker.
+
+        ``enroll`` gives each model its recordings; without it, a model is the recording with its id.
+        ``method`` is the recipe's unless given. A trial with no speech on one side scores 0 and is named.
+        """
+        from earwitness.system.scoring import score_trials
+
+        return score_trials(self, data, trials, enroll, method, channel, skip_unreadable)
+
+    def save(self, path: PathLike) -> None:
+        from earwitness.system.storage import save
+
+        save(self, path)
+
+    @property
+    def embedders(self) -> list[Embedder]:
+        if not (embedders := [stream.embedder for stream in self.streams.values() if stream.embedder]):
+            raise ModelError(
+                f"{self.origin}: was trained on embeddings, so it takes embeddings and not audio"
+            )
+        return embedders
+
+    def check_embeddings(self, embeddings: Embeddings) -> None:
+        size, given = sum(stream.size for stream in self.streams.values()), embeddings.vectors.shape[1]
+        if given != size:
+            raise ModelError(f"{embeddings.origin}: has {given} dimensions, but {self.origin} takes {size}")
+        own = self.provenance.extractor
+        if own and embeddings.extractor and embeddings.extractor != own:
+            raise ModelError(
+                f"{embeddings.origin}: was not made by {self.origin}; embed the audio again with it"
+            )
+        if len(self.streams) > 1 and (embeddings.fit is None or embeddings.seconds is None):
+            raise ModelError(
+                f"{embeddings.origin}: lacks the fit and seconds by which {self.origin} picks a gender"
+            )
+
+    def describe(self) -> str:
+        """The sizes, the training data and the recipe, as valid TOML that can be trained from again."""
+        facts = self.provenance
+        speech = f", {facts.speech_seconds / 3600:.2f} h of speech" if facts.speech_seconds else ""
+        lines = [
+            f"Trained by earwitness {facts.version}",
+            f"on {facts.recordings:,} recordings of {facts.speakers:,} speakers{speech} ({facts.skipped:,} skipped)",
+            f"Extractor fingerprint: {facts.extractor or 'unknown'}",
+        ]
+        for name, stream in self.streams.items():
+            steps = [f"embeddings of {stream.size} dimensions"]
+            if stream.embedder:
+                front_end, ubm = stream.embedder.front_end, stream.embedder.extractor.ubm
+                steps = [
+                    f"{front_end.size} {front_end.kind} features at {front_end.sample_rate} Hz",
+                    f"{len(ubm.weights)} {self.recipe.ubm.covariance} Gaussians",
+                    f"i-vectors of {stream.size} dimensions",
+                ]
+            size, rank = stream.backend.plda.loadings.shape
+            lines.append(f"Stream {name}: {', '.join(steps)}, PLDA of rank {rank} in {size}")
+        return "".join(f"# {line}\n" for line in lines) + "\n" + self.recipe.toml()

@@ -1,0 +1,97 @@
+"""Matching the ids in a trial list and an enrolment list with rows of the data."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from earwitness.arrays import Flags, Integers
+from earwitness.errors import ListError, first_few
+from earwitness.io.corpus import AUDIO_SUFFIXES
+from earwitness.io.trials import Trials
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    """N trials of M models against T tests, as indices.
+
+    enrolment     (E,)   the row of each enrolment recording
+    owners        (E,)   the model that each belongs to, rising
+    tests         (T,)   the row of each test
+    trial_models  (N,)   each trial's model
+    trial_tests   (N,)   each trial's test
+    """
+
+    models: int
+    enrolment: Integers
+    owners: Integers
+    tests: Integers
+    trial_models: Integers
+    trial_tests: Integers
+
+    @property
+    def rows(self) -> Integers:
+        """The rows of the data that any trial needs."""
+        return np.union1d(self.enrolment, self.tests)
+
+    def compacted(self) -> Self:
+        """The same trials, over data that hold ``rows`` only."""
+        rows = self.rows
+        return replace(self, enrolment=rows.searchsorted(self.enrolment), tests=rows.searchsorted(self.tests))
+
+    def unheard(self, has_speech: Flags) -> Flags:
+        """The trials whose test, or whose every enrolment recording, has no speech."""
+        enrolled = np.bincount(self.owners, has_speech[self.enrolment], self.models) > 0
+        return ~(enrolled[self.trial_models] & has_speech[self.tests][self.trial_tests])
+
+
+def pair_up(
+    ids: Sequence[str], trials: Trials, enrolment: Mapping[str, Sequence[str]] | None, data_name: str
+) -> Pairing:
+    """With no enrolment list, each model is the one recording that has its id."""
+    (models, trial_models), (tests, trial_tests) = (
+        _distinct(trials.table[side]) for side in ("model", "test")
+    )
+    if enrolment is not None and (unknown := [model for model in models if model not in enrolment]):
+        raise ListError(f"{trials.origin}: these models are not in the enrolment list: {first_few(unknown)}")
+    members = [[model] if enrolment is None else enrolment[model] for model in models]
+    enrolled = [name for names in members for name in names]
+
+    rows = {name: row for row, name in enumerate(ids)}
+    if not all(name in rows for name in (*enrolled, *tests)):
+        rows = _short_names(ids) | rows
+    for names, source, hint in (
+        (tests, trials.origin, ""),
+        (
+            enrolled,
+            *(
+                (trials.origin, "; is an enrolment list needed?")
+                if enrolment is None
+                else ("the enrolment list", "")
+            ),
+        ),
+    ):
+        if missing := sorted({name for name in names if name not in rows}):
+            raise ListError(f"{source}: these ids are not in {data_name}: {first_few(missing)}{hint}")
+    owners = np.repeat(np.arange(len(models)), [len(names) for names in members])
+    enrolment_rows, test_rows = (np.array([rows[name] for name in names]) for names in (enrolled, tests))
+    return Pairing(len(models), enrolment_rows, owners, test_rows, trial_models, trial_tests)
+
+
+def _distinct(column: pl.Series) -> tuple[list[str], Integers]:
+    names = column.unique().sort()
+    return names.to_list(), column.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.int32)
+
+
+def _short_names(ids: Sequence[str]) -> dict[str, int]:
+    """An id that is an audio file's path also answers to it without folders or suffix, if no other does."""
+    found: dict[str, set[int]] = {}
+    for row, name in enumerate(ids):
+        stem, suffix = posixpath.splitext(name)
+        if suffix.lower() in AUDIO_SUFFIXES:
+            for short in (stem, posixpath.basename(stem), posixpath.basename(name)):
+                found.setdefault(short, set()).add(row)
+    return {short: rows.pop() for short, rows in found.items() if len(rows) == 1}

@@ -1,0 +1,39 @@
+"""A stream: one path from audio to scores."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from earwitness.arrays import Fitted
+from earwitness.backend.chain import Backend
+from earwitness.extractors.ivector import IvectorExtractor
+from earwitness.features.front_end import FrontEnd
+
+
+@dataclass(frozen=True, eq=False)
+class Embedder:
+    """The half of a stream that hears audio."""
+
+    front_end: FrontEnd
+    extractor: IvectorExtractor
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """``embedder`` is None in a model that was trained on stored embeddings."""
+
+    embedder: Embedder | None
+    backend: Backend
+
+    @property
+    def size(self) -> int:
+        return len(self.backend.projection.centre)
+
+
+def fingerprint(*settings: object, models: Iterable[Fitted] = ()) -> str:
+    """A digest that changes with any of the settings, or any number in the models."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for model in models:
+        for array in model.arrays().values():
+            digest.update(array.data)
+    return digest.hexdigest()[:32]
