@@ -1,0 +1,98 @@
+import logging
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import earwitness as ew
+from earwitness import cli
+from earwitness.demo import write_audio
+from earwitness.progress import log
+from earwitness.simulation import RATE, simulate
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+SMALL = {"ubm.components": 32, "extractor.rank": 30}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def training():
+    return simulate(40, sessions=3, files=1, seconds=4, seed=1)
+
+
+@pytest.fixture(scope="session")
+def testing():
+    return simulate(12, sessions=4, files=1, seconds=6, seed=2)
+
+
+@pytest.fixture(scope="session")
+def speech(testing):
+    return testing[0].audio.read(RATE)
+
+
+@pytest.fixture(scope="session")
+def protocol(testing):
+    """Two sessions enrol each speaker, and the others test every model of the same gender."""
+    enrolment, genders = {}, {}
+    for recording in testing:
+        if recording.session < "session2":
+            enrolment.setdefault(recording.speaker, []).append(recording.id)
+            genders[recording.speaker] = recording.gender
+    trials = [
+        (model, test.id, "target" if test.speaker == model else "nontarget")
+        for model in enrolment
+        for test in testing
+        if test.session >= "session2" and test.gender == genders[model]
+    ]
+    return trials, enrolment
+
+
+@pytest.fixture(scope="session")
+def system(training):
+    return ew.train(training, recipe="baseline", settings=SMALL)
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory, training, testing, protocol, system):
+    """The same corpus, lists and model on disk."""
+    folder = tmp_path_factory.mktemp("files")
+    write_audio(folder / "train", training)
+    write_audio(folder / "eval", testing)
+    trials, enrolment = protocol
+    (folder / "trials.txt").write_text("".join(" ".join(trial) + "\n" for trial in trials))
+    (folder / "enroll.txt").write_text(
+        "".join(" ".join([name, *ids]) + "\n" for name, ids in enrolment.items())
+    )
+    system.save(folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run the command line in this process. Returns its exit status, standard output and standard error."""
+    monkeypatch.delenv("EARWITNESS_TRACEBACK", raising=False)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["earwitness", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        log.handlers.clear()
+        log.setLevel(logging.NOTSET)
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,124 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import soxr
+
+import earwitness as ew
+from earwitness.errors import AudioError, ListError, ModelError
+from earwitness.simulation import RATE
+
+methods = pytest.mark.parametrize("method", ["plda", "plda-average", "cosine", "gmm-ubm"])
+
+
+@methods
+def test_a_score_does_not_depend_on_the_other_trials(system, testing, protocol, method, monkeypatch):
+    trials, enrolment = protocol
+    together = system.score(testing, trials, enrolment, method=method)
+    assert together.table.select("model", "test", "key").rows() == trials
+    assert ew.evaluate(together).eer < 0.15
+    alone = system.score(testing, [trials[37]] * 10, enrolment, method=method).values
+    np.testing.assert_allclose(alone, together.values[37], atol=1e-3)
+    monkeypatch.setattr("earwitness.system.embedding._MOST_RECORDINGS_A_SHARD", 3)
+    monkeypatch.setattr("earwitness.system.gmm_ubm._MOST_TILT_BYTES", 40_000)
+    backwards = system.score(testing[::-1], trials[::-1], enrolment, method=method)
+    np.testing.assert_allclose(backwards.values[::-1], together.values, atol=1e-3)
+
+
+def test_stored_embeddings_score_as_the_audio_does(tmp_path, system, testing, protocol):
+    embeddings = system.embed(testing)
+    embeddings.save(tmp_path / "ours.npz")
+    np.savez(tmp_path / "bare.npz", ids=embeddings.ids, embeddings=embeddings.vectors)
+    for name in ("ours.npz", "bare.npz"):
+        np.testing.assert_allclose(
+            system.score(tmp_path / name, *protocol).values, system.score(testing, *protocol).values
+        )
+
+
+def test_covariances_shrink_with_more_speech(system, speech):
+    embeddings = system.embed({"short": (speech[:RATE], RATE), "long": (speech, RATE)}, covariances=True)
+    short, long = np.linalg.eigvalsh(embeddings.covariances)
+    assert (long > 0).all() and (long < short).all() and (short < 1).all()
+    assert 0.5 < embeddings.seconds[0] < 1 < 4 < embeddings.seconds[1] < 6
+    assert system.embed((speech, RATE)).covariances is None
+
+
+def test_gain_offset_and_rate_barely_move_a_score(system, speech, testing):
+    forms = {
+        "plain": (speech, RATE),
+        "quiet": (speech / 31.6, RATE),
+        "offset": (speech + 0.1, RATE),
+        "stereo": (np.tile(soxr.resample(speech, RATE, 48_000), (2, 1)), 48_000),
+        "narrow": (soxr.resample(speech, RATE, 8_000), 8_000),
+    }
+    scores = system.score(forms | {"model": testing[1].audio}, [("model", name) for name in forms]).values
+    np.testing.assert_allclose(scores[1:4], scores[0], atol=0.2)
+    assert np.isfinite(scores[4])
+
+
+@methods
+def test_no_speech_is_no_evidence_and_is_named(system, speech, testing, method, caplog):
+    audio = {
+        "a": (speech, RATE),
+        "b": testing[1].audio,
+        "hush": (np.zeros(RATE), RATE),
+        "blip": (speech[:50], RATE),
+    }
+    enrolment = {"a": ["a"], "mixed": ["hush", "a"], "mute": ["hush"]}
+    trials = [("a", "b"), ("mixed", "b"), ("a", "blip"), ("mute", "b"), ("mute", "hush")]
+    scores = system.score(audio, trials, enrolment, method=method).values
+    assert scores[0] == pytest.approx(scores[1]) != 0
+    assert scores[2:].tolist() == [0, 0, 0]
+    for words in ("hush", "blip", "0.1 s", "3 of the trials score 0", "mute b"):
+        assert words in caplog.text
+    assert system.score(audio, [("hush", "hush")], method=method).values.tolist() == [0]
+
+
+def test_embedding_nothing_but_silence_is_an_error(system):
+    with pytest.raises(ew.EarwitnessError, match=r"0\.1 s, in hush"):
+        system.embed({"hush": (np.zeros(0), RATE)})
+
+
+def test_an_unreadable_file_stops_scoring_unless_it_may_be_skipped(tmp_path, system, speech, caplog):
+    (tmp_path / "corrupt.wav").write_text("not audio")
+    audio, trials = {"a": (speech, RATE), "b": tmp_path / "corrupt.wav"}, [("a", "b"), ("a", "a")]
+    with pytest.raises(AudioError, match=r"corrupt\.wav"):
+        system.score(audio, trials)
+    assert system.score(audio, trials[1:]).values[0] > 0
+    assert (system.score(audio, trials, skip_unreadable=True).values > 0).tolist() == [False, True]
+    assert "corrupt.wav" in caplog.text
+
+
+def test_missing_ids_are_listed(system, testing, protocol):
+    trials, enrolment = protocol
+    with pytest.raises(ListError, match="not in the data: x0, x1, x2, x3, x4 and 2 more"):
+        system.score(testing, [(trials[0][0], f"x{at}") for at in range(7)], enrolment)
+    with pytest.raises(ListError, match="not in the enrolment list: nobody"):
+        system.score(testing, [("nobody", trials[0][1])], enrolment)
+    with pytest.raises(ListError, match="is an enrolment list needed"):
+        system.score(testing, trials)
+
+
+def test_files_answer_to_short_names_only_where_those_are_unique(system, speech):
+    audio = dict.fromkeys(["a/x.wav", "b/x.wav", "b/y.wav"], (speech, RATE))
+    assert len(system.score(audio, [("a/x", "y")])) == 1
+    with pytest.raises(ListError, match="not in the data: x"):
+        system.score(audio, [("y", "x")])
+
+
+def test_embeddings_of_another_size_or_model_are_refused(system, testing, protocol):
+    embeddings = system.embed(testing)
+    with pytest.raises(ModelError, match="has 5 dimensions, but the model takes 30"):
+        system.score(replace(embeddings, vectors=embeddings.vectors[:, :5]), *protocol)
+    with pytest.raises(ModelError, match="was not made by"):
+        system.score(replace(embeddings, extractor="another"), *protocol)
+
+
+def test_threads_may_share_a_system(files, testing):
+    system = ew.load(files / "model.safetensors")
+    with ThreadPoolExecutor(4) as pool:
+        vectors = list(pool.map(lambda recording: system.embed([recording]).vectors[0], testing[:12]))
+    np.testing.assert_allclose(vectors, system.embed(testing[:12]).vectors, atol=1e-3)
+    with pytest.raises(ValueError, match="read-only"):
+        system.embedders[0].extractor.ubm.means[0] = 0
