@@ -31,16 +31,16 @@ def kaldi_features(options, computer, front_end, samples):
 def test_log_mel_equals_kaldis(speech, taper, window_ms, hop_ms):
     front_end = FrontEnd(kind="logmel", filters=40, taper=taper, window_ms=window_ms, hop_ms=hop_ms)
     expected = kaldi_features(knf.FbankOptions(), knf.OnlineFbank, front_end, speech)
-    np.testing.assert_allclose(front_end.statics((speech, RATE))[0] + 2 * np.log(32768), expected, atol=3e-3)
+    np.testing.assert_allclose(front_end.statics((speech, RATE))[:, 1:] + 2 * np.log(32768), expected, atol=3e-3)
 
 
 def test_cepstra_and_energy_equal_kaldis(speech):
     front_end, options = FrontEnd(), knf.MfccOptions()
     options.num_ceps, options.cepstral_lifter = front_end.cepstra + 1, 0
     expected = kaldi_features(options, knf.OnlineMfcc, front_end, speech)
-    cepstra, energies = front_end.statics((speech, RATE))
-    np.testing.assert_allclose(cepstra, expected[:, 1:], atol=2e-3)
-    np.testing.assert_allclose(energies + np.log(400 * 32768**2), expected[:, 0], atol=1e-3)
+    statics = front_end.statics((speech, RATE))
+    np.testing.assert_allclose(statics[:, 1:], expected[:, 1:], atol=2e-3)
+    np.testing.assert_allclose(statics[:, 0] + np.log(400 * 32768**2), expected[:, 0], atol=1e-3)
 
 
 @pytest.mark.parametrize("block", [97, 400, 5000])
@@ -108,8 +108,8 @@ def test_speech_detection_finds_the_loud_stretch_at_any_gain(rng):
     ]
     expected = np.repeat([False, True, False], [150, 200, 100])
     for gain in (-25, 0, 15):
-        np.testing.assert_array_equal(detect_speech((levels_db + gain) * np.log(10) / 10, 30), expected)
-    assert detect_speech(levels_db * np.log(10) / 10, 30, margin=3).sum() == 206
+        np.testing.assert_array_equal(detect_speech((levels_db + gain) * np.log(10) / 10, 30)[0], expected)
+    assert detect_speech(levels_db * np.log(10) / 10, 30, margin=3)[0].sum() == 206
 
 
 @pytest.mark.parametrize("kind", ["zeros", "dither", "hiss", "tone", "offset", "click", "empty", "one frame"])

@@ -1,5 +1,6 @@
 """The command line: arguments and printing, and nothing else."""
 
+import gc
 import json
 import logging
 import os
@@ -171,6 +172,7 @@ def main() -> NoReturn:
     signal.signal(
         signal.SIGTERM, lambda number, _: sys.exit(128 + number)
     )  # so that temporary files are removed
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
         sys.exit(app(prog_name="earwitness", standalone_mode=False))
     except Exception as error:
@@ -178,6 +180,8 @@ def main() -> NoReturn:
             raise
         print("earwitness: error:", *_explain(error).splitlines(), file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # nor is it worth searching them for garbage on the way out
 
 
 def _explain(error: Exception) -> str:

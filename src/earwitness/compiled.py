@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -14,19 +14,30 @@ def compiled(function: Function) -> Function:
     """Compile on first call, so that commands which need no loop never import Numba.
 
     The machine code is cached on disk and runs without the GIL. It may reorder sums, in order to use SIMD,
-    but keeps NaN and infinity. It does not check indices, and it cannot call other ``compiled`` functions.
+    but keeps NaN and infinity. It does not check indices.
     """
-    kernel: Callable[..., Any] | None = None
+    return cast(Function, update_wrapper(_Lazy(function), function))
 
-    @wraps(function)
-    def call(*arguments: Any) -> Any:
-        nonlocal kernel
-        if kernel is None:
-            with _lock:
-                import numba
 
-                options = {"nogil": True, "cache": True, "fastmath": {"reassoc", "contract", "nsz", "arcp"}}
-                kernel = kernel or numba.njit(function, error_model="numpy", **options)
-        return kernel(*arguments)
+class _Lazy:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._dispatcher: Any = None
 
-    return cast(Function, call)
+    def __call__(self, *arguments: Any) -> Any:
+        return (self._dispatcher or self._wrap())(*arguments)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks for this when one compiled function calls another."""
+        return self._wrap()._numba_type_
+
+    def _wrap(self) -> Any:
+        with _lock:
+            import numba
+
+            reorder = {"reassoc", "contract", "nsz", "arcp"}
+            self._dispatcher = self._dispatcher or numba.njit(
+                self._function, nogil=True, cache=True, fastmath=reorder, error_model="numpy"
+            )
+        return self._dispatcher

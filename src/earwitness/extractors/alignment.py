@@ -1,5 +1,6 @@
 """The pruning pass: from every component's log-likelihood to the few posteriors that matter."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -28,39 +29,48 @@ def prune(joint: Floats, pruning: float) -> Alignment:
 
     ``joint`` is log p(frame, component), (T, C). With ``pruning`` 0 the posteriors are exact.
     """
-    offsets, best = np.zeros(len(joint) + 1, np.int64), joint.max(axis=1)
-    components, posteriors = np.empty(joint.size + 8, np.int32), np.empty(joint.size, joint.dtype)
-    beam = joint.dtype.type(-np.log(pruning) if pruning else np.inf)
-    _prune(joint, beam, best, offsets, components, posteriors)
-    return Alignment(offsets, components[: offsets[-1]], posteriors[: offsets[-1]], best)
+    offsets, log_likelihoods = np.empty(len(joint) + 1, np.int64), np.empty(len(joint))
+    components, posteriors = np.empty(joint.size + 8, np.uint32), np.empty(joint.size, joint.dtype)
+    _prune(joint, -math.log(pruning) if pruning else math.inf, offsets, components, posteriors, log_likelihoods)
+    return Alignment(offsets, components[: offsets[-1]], posteriors[: offsets[-1]], log_likelihoods)
 
 
 @compiled
 def _prune(
-    joint: Floats, beam: float, best: Floats, offsets: Integers, components: Integers, posteriors: Floats
+    joint: Floats, beam: float, offsets: Integers, components: Integers, posteriors: Floats, totals: Floats
 ) -> None:
-    """Fill the alignment, and turn ``best`` into each frame's log-likelihood."""
-    # Comparing runs in SIMD. Reading the flags eight to a word then skips nearly all of them.
     words = np.zeros((joint.shape[1] + 7) // 8, np.uint64)
     flags = words.view(np.uint8)
-    end = 0
+    offsets[0] = end = 0
     for t in range(len(joint)):
-        row, start, threshold = joint[t], end, best[t] - beam
+        # The last frame's components give a lower bound on this frame's best, which spares a search for it.
+        row, start, best = joint[t], end, joint[t, 0]
+        for entry in range(offsets[max(t - 1, 0)], start):
+            best = max(best, row[components[entry]])
+
+        # Comparing runs in SIMD. Reading the flags eight to a word then skips nearly all of them.
+        bound = joint.dtype.type(best - beam)
         for c in range(len(row)):
-            flags[c] = row[c] >= threshold
+            flags[c] = row[c] >= bound
         for word in range(len(words)):
             if words[word]:
                 for c in range(8 * word, 8 * word + 8):
                     components[end] = c
                     end += flags[c]
-        total = 0.0
+
+        candidates = components[start:end]
+        for component in candidates:
+            best = max(best, row[component])
+        end, total = start, 0.0
+        for component in candidates:
+            components[end] = component
+            end += row[component] >= best - beam
         for entry in range(start, end):
-            posteriors[entry] = np.exp(row[components[entry]] - best[t])
+            posteriors[entry] = np.exp(row[components[entry]] - best)
             total += posteriors[entry]
         for entry in range(start, end):
             posteriors[entry] /= total
-        best[t] += np.log(total)
-        offsets[t + 1] = end
+        offsets[t + 1], totals[t] = end, best + np.log(total)
 
 
 @compiled

@@ -19,7 +19,7 @@ from earwitness.compiled import compiled
 from earwitness.errors import DataError
 from earwitness.extractors.alignment import Alignment, accumulate, prune
 
-_BLOCK = 512  # frames whose likelihoods stay in the processor's cache
+_BLOCK = 1024  # frames whose likelihoods stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +64,9 @@ class Gmm(Fitted, ABC):
             )
         coefficients = self._coefficients if frames.dtype == np.float64 else self._coefficients32
         for at in range(0, len(frames), _BLOCK):
-            centred = np.subtract(frames[at : at + _BLOCK], self.centre, dtype=coefficients.dtype, order="C")
-            monomials = np.empty((len(centred), len(coefficients)), coefficients.dtype)
-            _expand(centred, self.full, monomials)
+            block = np.ascontiguousarray(frames[at : at + _BLOCK], coefficients.dtype)
+            monomials = np.empty((len(block), len(coefficients)), coefficients.dtype)
+            _expand(block, self.centre, self.full, monomials)
             yield monomials, prune(monomials @ coefficients, pruning)
 
     def log_likelihoods(self, frames: Floats) -> Floats:
@@ -190,13 +190,13 @@ class FullGmm(Gmm):
 
 
 @compiled
-def _expand(frames: Floats, full: bool, out: Floats) -> None:
+def _expand(frames: Floats, centre: Floats, full: bool, out: Floats) -> None:
     size = frames.shape[1]
     for t in range(len(frames)):
-        frame, linear, products = frames[t], out[t, 1:], out[t, 1 + size :]
+        frame, products = out[t, 1 : 1 + size], out[t, 1 + size :]
         out[t, 0] = 1
         for i in range(size):
-            linear[i] = frame[i]
+            frame[i] = frames[t, i] - centre[i]
         if full:
             for i in range(size):
                 tail = frame[i:]

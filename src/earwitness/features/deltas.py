@@ -11,20 +11,22 @@ def with_deltas(statics: Floats, order: int, width: int = 2) -> Floats:
 
     Δₜ = Σₖ k (xₜ₊ₖ − xₜ₋ₖ) / (2 Σₖ k²) for k = 1 ... width, with the first and last frames repeated.
     """
-    steps = np.arange(1, width + 1)
-    weights = (steps / (2 * steps @ steps)).astype(statics.dtype)
-    parts = [statics]
-    for _ in range(order if len(statics) else 0):
-        padded = np.concatenate([parts[-1][:1]] * width + [parts[-1]] + [parts[-1][-1:]] * width)
-        parts.append(np.zeros(statics.shape, statics.dtype))
-        _add_differences(padded.ravel(), statics.shape[1], weights, parts[-1].ravel())
-    return np.hstack(parts) if len(statics) else np.tile(statics, order + 1)
+    frames = np.zeros((len(statics), (order + 1) * statics.shape[1]), statics.dtype)
+    _differentiate(np.ascontiguousarray(statics), width, frames)
+    return frames
 
 
 @compiled
-def _add_differences(padded: Floats, size: int, weights: Floats, out: Floats) -> None:
-    width = len(weights)
-    for k in range(1, width + 1):
-        later, earlier, weight = padded[(width + k) * size :], padded[(width - k) * size :], weights[k - 1]
-        for i in range(len(out)):
-            out[i] += weight * (later[i] - earlier[i])
+def _differentiate(statics: Floats, width: int, frames: Floats) -> None:
+    length, size = statics.shape
+    for t in range(length):
+        for d in range(size):
+            frames[t, d] = statics[t, d]
+    for column in range(size, frames.shape[1], size):
+        for k in range(1, width + 1):
+            weight = frames.dtype.type(3 * k / (width * (width + 1) * (2 * width + 1)))
+            for t in range(length):
+                later, earlier = frames[min(t + k, length - 1), column - size :], frames[max(t - k, 0), column - size :]
+                delta = frames[t, column:]
+                for d in range(size):
+                    delta[d] += weight * (later[d] - earlier[d])

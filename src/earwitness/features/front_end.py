@@ -51,7 +51,7 @@ class FrontEnd(Settings):
             raise ValueError("normalisation_seconds must span ten frames, or be 0 for the whole recording")
         if self.normalisation == "warp" and not 0 < self.normalisation_seconds <= 60:
             raise ValueError("warping needs normalisation_seconds above 0 and at most 60")
-        if not _analysis(self)[0].filters.any(axis=0).all():
+        if not _analysis(self)[0].filters.any(axis=1).all():
             raise ValueError("some filters are too narrow for the window; use fewer, or a longer window_ms")
         return self
 
@@ -70,32 +70,26 @@ class FrontEnd(Settings):
     def __call__(self, audio: AudioLike) -> Floats:
         return self.normalise(self.speech_frames(audio))
 
-    def statics(self, audio: AudioLike) -> tuple[Floats, Floats]:
-        """Every frame's cepstra c₁, c₂, ... or log mel energies (T, D), and its log energy (T,)."""
+    def statics(self, audio: AudioLike) -> Floats:
+        """Every frame's log energy, then its cepstra c₁, c₂, ... or its log mel energies: (T, 1 + D)."""
         bank, transform = _analysis(self)
-        values, energies = [np.empty((0, transform.shape[1]), np.float32)], [np.empty(0, np.float32)]
         blocks = Audio.of(audio).blocks(self.sample_rate)
-        for log_mel, log_energy in bank.log_energies(blocks, self.hop, self.preemphasis):
-            values.append(log_mel @ transform)
-            energies.append(log_energy)
-        return np.concatenate(values), np.concatenate(energies)
+        parts = [logs @ transform for logs in bank.log_energies(blocks, self.hop, self.preemphasis)]
+        return parts[0] if len(parts) == 1 else np.concatenate([transform[:0], *parts])
 
     def speech_frames(self, audio: AudioLike) -> Floats:
         """The frames that hold speech, not yet normalised; none if they last under LEAST_SPEECH_SECONDS.
 
-        Energies are relative to the mean level of the speech, so no feature depends on the recording's gain.
+        Energies are relative to the level of the loud speech, so no feature depends on the recording's gain.
         """
-        values, energies = self.statics(audio)
-        speech = detect_speech(energies, self.speech_range_db, round(self.speech_margin_ms / self.hop_ms))
+        statics = self.statics(audio)
+        margin = round(self.speech_margin_ms / self.hop_ms)
+        speech, level = detect_speech(statics[:, 0], self.speech_range_db, margin)
         if np.count_nonzero(speech) * self.frame_seconds < LEAST_SPEECH_SECONDS:
             return np.empty((0, self.size), np.float32)
-        level = energies[speech].mean()
-        if self.kind == "logmel":
-            values -= level
-        if self.energy:
-            values = np.column_stack([energies - level, values])
-        frames = with_deltas(values, self.deltas, self.delta_width)
-        return frames[speech] if self.detect_speech else frames
+        statics[:, : 1 if self.kind == "mfcc" else None] -= level
+        frames = with_deltas(statics if self.energy else statics[:, 1:], self.deltas, self.delta_width)
+        return frames.compress(speech, axis=0) if self.detect_speech else frames
 
     def normalise(self, frames: Floats) -> Floats:
         window = round(self.normalisation_seconds / self.frame_seconds)
@@ -112,8 +106,8 @@ def _analysis(settings: FrontEnd) -> tuple[FilterBank, Floats]:
     rate, filters = settings.sample_rate, settings.filters
     length = round(settings.window_ms * rate / 1000)
     weights = mel_filters(filters, 1 << (length - 1).bit_length(), rate, settings.low_hz, settings.high_hz)
-    transform = (
-        dct_matrix(filters, settings.cepstra + 1)[:, 1:] if settings.kind == "mfcc" else np.eye(filters)
-    )
+    transform = np.eye(1 + filters, 1 + (settings.cepstra if settings.kind == "mfcc" else filters))
+    if settings.kind == "mfcc":
+        transform[1:, 1:] = dct_matrix(filters, 1 + settings.cepstra)[:, 1:]
     bank = FilterBank(taper(settings.taper, length).astype(np.float32), weights.astype(np.float32))
     return bank, transform.astype(np.float32)

@@ -101,8 +101,6 @@ class Audio:
         for block in decoder.read(round(start * decoder.rate), round(end * decoder.rate)):
             if not len(block):
                 continue
-            if not -1e10 < block.min() <= block.max() < 1e10:
-                raise AudioError("has samples that are NaN, infinite or absurdly large")
             count += len(block)
             yield block
         reached = start + count / decoder.rate

@@ -38,8 +38,11 @@ class Decoder:
 def to_float(samples: NDArray[Any]) -> Floats:
     """Scale integer samples to ±1. Unsigned ones are offset binary, as in 8-bit WAV."""
     if samples.dtype.kind == "f":
+        if samples.size and not -1e10 < float(samples.min()) <= float(samples.max()) < 1e10:
+            raise AudioError("has samples that are NaN, infinite or absurdly large")
         return samples.astype(np.float32, copy=False)
-    scaled = np.multiply(samples, np.float32(2.0 ** (1 - 8 * samples.itemsize)), dtype=np.float32)
+    scaled = samples.astype(np.float32)
+    scaled *= 2.0 ** (1 - 8 * samples.itemsize)
     return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 
