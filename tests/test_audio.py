@@ -43,9 +43,7 @@ def likeness(a, b, step=400):
     ],
 )
 @pytest.mark.parametrize("name", ["a.WAV", "a.raw", "a.mp3"])
-def test_formats_are_told_by_content_and_spans_are_exact(
-    tmp_path, speech, container, subtype, tolerance, name
-):
+def test_formats_are_told_by_content_and_spans_are_exact(tmp_path, speech, container, subtype, tolerance, name):
     soundfile.write(tmp_path / name, speech, RATE, subtype, format=container)
     np.testing.assert_allclose(Audio(tmp_path / name).read(RATE), speech, atol=tolerance)
     np.testing.assert_allclose(

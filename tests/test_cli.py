@@ -20,12 +20,25 @@ def folder(tmp_path, files, monkeypatch):
 
 def test_the_command_line_gives_what_python_gives(run, folder):
     status, out, err = run(
-        *["train", "train", "--out", "m", "--recipe", "baseline", "--set", "ubm.components=16", "--set", "extractor.rank=20"]
+        *[
+            "train",
+            "train",
+            "--out",
+            "m",
+            "--recipe",
+            "baseline",
+            "--set",
+            "ubm.components=16",
+            "--set",
+            "extractor.rank=20",
+        ]
     )
     assert (status, out) == (0, "")
     assert "Subspace" in err
     assert run(*["embed", "eval", "--out", "e.npz", "--model", "m"])[:2] == (0, "")
-    assert run(*["score", "e.npz", "--trials", "trials.txt", "--enroll", "enroll.txt", "--model", "m", "--out", "s"])[:2] == (
+    assert run(
+        *["score", "e.npz", "--trials", "trials.txt", "--enroll", "enroll.txt", "--model", "m", "--out", "s"]
+    )[:2] == (
         0,
         "",
     )
@@ -48,7 +61,19 @@ def test_evaluate_takes_other_conventions_priors_and_costs(run, folder):
         "a a 1 target\na b 3 target\na c 4 target\na d 0 nontarget\na e 2 nontarget\na f 9 spoof\n"
     )
     _, out, err = run(
-        *["evaluate", "s", "--json", "--eer", "nearest", "--prior", "0.5", "--miss-cost", "3", "--false-alarm-cost", "2"]
+        *[
+            "evaluate",
+            "s",
+            "--json",
+            "--eer",
+            "nearest",
+            "--prior",
+            "0.5",
+            "--miss-cost",
+            "3",
+            "--false-alarm-cost",
+            "2",
+        ]
     )
     assert json.loads(out) == pytest.approx(json.loads(out) | {"eer": 5 / 12, "min_dcf": 0.5, "act_dcf": 1})
     assert "1 trials that are neither" in err

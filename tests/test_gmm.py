@@ -71,9 +71,7 @@ def test_one_step_equals_textbook_em(rng, full):
     updated = gmm.updated(gmm.sums(frames[:700]) + gmm.sums(frames[700:]), np.full(4, 1e-9))
     np.testing.assert_allclose(updated.weights, posteriors.mean(0))
     np.testing.assert_allclose(updated.means, posteriors.T @ frames / posteriors.sum(0)[:, None])
-    np.testing.assert_allclose(
-        matrices(updated), covariances if full else covariances * np.eye(4), atol=1e-10
-    )
+    np.testing.assert_allclose(matrices(updated), covariances if full else covariances * np.eye(4), atol=1e-10)
 
 
 @both_kinds
@@ -90,7 +88,9 @@ def test_the_likelihood_never_falls(rng, full):
 def test_a_planted_mixture_is_recovered(rng, full):
     truth = random_gmm(rng, full, components=4, size=3, spread=0.3)
     truth = type(truth)(
-        truth.weights, truth.means + [[9, 5, 0], [9, -5, 0], [-9, 0, 5], [-9, 0, -5]], truth.covariances
+        truth.weights,
+        truth.means + np.array([[9, 5, 0], [9, -5, 0], [-9, 0, 5], [-9, 0, -5]]),
+        truth.covariances,
     )
     settings = UbmSettings(components=4, covariance="full" if full else "diagonal", iterations=20)
     found = train_gmm(truth.sample(40_000, rng).astype(np.float32), settings)

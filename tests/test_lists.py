@@ -108,7 +108,7 @@ def test_folders(tmp_path):
         "007 1e5 target bonafide\n7 b nontarget bonafide\n",
         "007 1e5 alaw ita_tx bonafide target notrim eval\n7 b none - bonafide nontarget notrim eval\n",
     ],
-    ids="kaldi typed csv digits voxceleb nist header asvspoof2015 asvspoof2019 attack-last asvspoof2021".split(),  # noqa: SIM905
+    ids="kaldi typed csv digits voxceleb nist header asvspoof2015 asvspoof2019 attack-last asvspoof2021".split(),
 )
 def test_trial_layouts(write, text):
     assert ew.read_trials(write(text)).table.rows() == [("007", "1e5", "target"), ("7", "b", "nontarget")]

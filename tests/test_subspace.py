@@ -19,9 +19,7 @@ def draw(loadings, recordings, rng, frames=8):
     counts = rng.gamma(2, frames / 2, (recordings, len(loadings)))
     latent = rng.standard_normal((recordings, loadings.shape[2]))
     noise = rng.standard_normal((recordings, *loadings.shape[:2]))
-    first = (
-        counts[..., None] * np.einsum("cdr,nr->ncd", loadings, latent) + np.sqrt(counts)[..., None] * noise
-    )
+    first = counts[..., None] * np.einsum("cdr,nr->ncd", loadings, latent) + np.sqrt(counts)[..., None] * noise
     return Statistics(counts, first, np.zeros(recordings))
 
 
@@ -119,6 +117,8 @@ def test_a_planted_subspace_is_recovered_even_with_an_unvisited_component(rng):
     for shard in shards:
         shard.counts[:, 0] = shard.first[:, 0] = truth[0] = 0
     ubm = DiagonalGmm(WEIGHTS, np.zeros((COMPONENTS, FEATURES)), np.ones((COMPONENTS, FEATURES)))
-    found = train_subspace(shards, ubm, ExtractorSettings(rank=3, iterations=8)).loadings.reshape(-1, 3)
+    found = train_subspace(shards, ubm, ExtractorSettings(rank=3, iterations=8, ridge=0)).loadings.reshape(
+        -1, 3
+    )
     expected = truth.reshape(-1, 3) @ truth.reshape(-1, 3).T
     assert np.linalg.norm(found @ found.T - expected) < 0.05 * np.linalg.norm(expected)

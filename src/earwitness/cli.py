@@ -88,9 +88,7 @@ def embed(
     data: Annotated[str, Argument(metavar="DATA", help=f"{_AUDIO}.")],
     out: Annotated[Path, Option(metavar="FILE.npz", help="The embeddings to write.")],
     model: Model,
-    covariances: Annotated[
-        bool, Option("--covariances", help="Also store each posterior covariance.")
-    ] = False,
+    covariances: Annotated[bool, Option("--covariances", help="Also store each posterior covariance.")] = False,
     channel: Channel = None,
     skip_unreadable: SkipUnreadable = False,
 ) -> None:
@@ -99,9 +97,9 @@ def embed(
 
     check_embeddings_name(out)
     check_destination(out, [data, model])
-    ew.load(model).embed(
-        data, covariances=covariances, channel=channel, skip_unreadable=skip_unreadable
-    ).save(out)
+    ew.load(model).embed(data, covariances=covariances, channel=channel, skip_unreadable=skip_unreadable).save(
+        out
+    )
 
 
 @app.command()

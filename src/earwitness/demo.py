@@ -13,7 +13,7 @@ from earwitness.progress import stage
 from earwitness.simulation import RATE, simulate
 from earwitness.system.training import train
 
-NOTICE = "These voices are simulated, not human: the figures show that earwitness works, not its accuracy on speech."
+NOTICE = "These voices are simulated: the figures show that earwitness works, not its accuracy on speech."
 SETTINGS = {"ubm.components": 64, "extractor.rank": 60}
 _MARK = "SIMULATED.txt"
 
@@ -33,9 +33,7 @@ def run_demo(folder: PathLike = "earwitness-demo") -> Demo:
     """Train on 80 simulated voices, and test on 30 others at three lengths."""
     folder = Path(folder)
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
-        raise EarwitnessError(
-            f"{folder}: holds files that the demo did not make; choose a new or empty folder"
-        )
+        raise EarwitnessError(f"{folder}: holds files that the demo did not make; choose a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
     _write_lines(folder / _MARK, [NOTICE])
 

@@ -21,7 +21,7 @@ _NAMED = Path(__file__).with_name("recipes")
 
 
 class Recipe(Settings):
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     features: FrontEnd = Field(default_factory=FrontEnd)
     ubm: UbmSettings = Field(default_factory=UbmSettings)
     extractor: ExtractorSettings = Field(default_factory=ExtractorSettings)
@@ -78,9 +78,7 @@ def validate_recipe(tree: Mapping[str, object], where: str) -> Recipe:
         fault = error.errors()[0]
         key, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
         value = "" if isinstance(fault["input"], Mapping) else f" = {fault['input']!r}"
-        raise RecipeError(
-            ": ".join(filter(None, [where, key + value, cause[0].lower() + cause[1:]]))
-        ) from None
+        raise RecipeError(": ".join(filter(None, [where, key + value, cause[0].lower() + cause[1:]]))) from None
 
 
 def _read(recipe: PathLike) -> dict[str, object]:

@@ -43,9 +43,7 @@ class Voice:
     @classmethod
     def draw(cls, gender: str, rng: np.random.Generator) -> Self:
         pitch, tract = (205, 1.15) if gender == "f" else (115, 1.0)
-        habits = (
-            rng.lognormal(0, 0.04) * rng.lognormal(0, 0.035, 5) * rng.lognormal(0, 0.04, _VOWELS_HZ.shape)
-        )
+        habits = rng.lognormal(0, 0.04) * rng.lognormal(0, 0.035, 5) * rng.lognormal(0, 0.04, _VOWELS_HZ.shape)
         return cls(
             gender,
             pitch * rng.lognormal(0, 0.12),

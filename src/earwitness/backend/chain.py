@@ -19,12 +19,12 @@ Method: TypeAlias = Literal["plda", "plda-average", "cosine"]
 
 class BackendSettings(Settings):
     method: Method = "plda"
-    lda: int = Field(0, ge=0)
+    lda: int = Field(default=0, ge=0)
     wccn: bool = False
     length_normalise: bool = True
-    plda_rank: int = Field(0, ge=0)
-    plda_iterations: int = Field(10, ge=0, le=1000)
-    prior_speakers: float = Field(500, ge=0)
+    plda_rank: int = Field(default=0, ge=0)
+    plda_iterations: int = Field(default=10, ge=0, le=1000)
+    prior_speakers: float = Field(default=3000, ge=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +38,7 @@ class Backend:
     def transform(self, vectors: Floats) -> Floats:
         return _normalised(self.projection(vectors), self.settings)
 
-    def sides(
-        self, enrolment: Floats, owners: Integers, tests: Floats, method: Method | None = None
-    ) -> Sides:
+    def sides(self, enrolment: Floats, owners: Integers, tests: Floats, method: Method | None = None) -> Sides:
         """Prepare models and tests. Row i of ``enrolment`` belongs to the model ``owners[i]``, counted from 0.
 
         ``plda`` weighs a model's recordings exactly. The other methods take their average as one recording.

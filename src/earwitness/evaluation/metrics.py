@@ -67,7 +67,7 @@ class Roc:
 
     @cached_property
     def hull(self) -> Integers:
-        """Indices of the corners of the convex hull: the block edges of an isotonic fit of P(target | score)."""
+        """The corners of the convex hull: the block edges of an isotonic fit of P(target | score)."""
         from scipy.optimize import isotonic_regression
 
         trials = np.diff(self._targets_below + self._nontargets_below)

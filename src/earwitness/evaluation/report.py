@@ -54,13 +54,12 @@ def _table(evaluations: Mapping[str, Evaluation]) -> str:
     columns = [evaluation.rows() for evaluation in evaluations.values()]
     lines = ["<tr><th>" + "".join(f"<th>{escape(name)}" for name in evaluations)]
     for label in dict.fromkeys(label for column in columns for label in column):
-        lines.append(
-            f"<tr><th>{escape(label)}" + "".join(f"<td>{column.get(label, '')}" for column in columns)
-        )
+        lines.append(f"<tr><th>{escape(label)}" + "".join(f"<td>{column.get(label, '')}" for column in columns))
     return "<table>\n" + "\n".join(lines) + "\n</table>"
 
 
 def _image(figure: Figure, description: str) -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
-    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
+    encoded = base64.b64encode(svg.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{encoded}">'

@@ -70,9 +70,7 @@ def evaluate(
     if key is not None:
         scores = scores.with_key(read_trials(key))
     if "key" not in scores.table.columns:
-        raise ListError(
-            f"{scores.origin}: nothing says which trials are targets; give a trial list as the key"
-        )
+        raise ListError(f"{scores.origin}: nothing says which trials are targets; give a trial list as the key")
 
     def labelled(label: str) -> pl.Series:
         return scores.table["score"].filter(scores.table["key"] == label)
@@ -81,9 +79,7 @@ def evaluate(
     if not len(accepted) and not len(rejected):
         accepted, rejected = labelled("bonafide"), labelled("spoof")
     if left_out := len(scores) - len(accepted) - len(rejected):
-        log.warning(
-            f"{left_out:,} trials that are neither target nor non-target, such as spoofs, are left out"
-        )
+        log.warning(f"{left_out:,} trials that are neither target nor non-target, such as spoofs, are left out")
     try:
         roc = Roc(accepted.to_numpy(), rejected.to_numpy())
     except DataError as error:

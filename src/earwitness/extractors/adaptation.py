@@ -65,7 +65,7 @@ def _add_llrs(
                 tilt, exponent = speaker[components[start + k]], monomials.dtype.type(0)
                 for d in range(len(tilt)):
                     exponent += tilt[d] * frame[d]
-                exponents[k], largest = exponent, max(largest, exponent)
+                exponents[k], largest = exponent, max(largest, float(exponent))
             ratio = 0.0
             for k in range(count):
                 ratio += posteriors[start + k] * np.exp(exponents[k] - largest)

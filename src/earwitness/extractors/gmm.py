@@ -59,9 +59,7 @@ class Gmm(Fitted, ABC):
         The arithmetic is float64 for float64 frames, and float32 otherwise.
         """
         if frames.ndim != 2 or frames.shape[1] != len(self.centre):
-            raise DataError(
-                f"the frames have shape {frames.shape}, but the GMM takes (T, {len(self.centre)})"
-            )
+            raise DataError(f"the frames have shape {frames.shape}, but the GMM takes (T, {len(self.centre)})")
         coefficients = self._coefficients if frames.dtype == np.float64 else self._coefficients32
         for at in range(0, len(frames), _BLOCK):
             block = np.ascontiguousarray(frames[at : at + _BLOCK], coefficients.dtype)
@@ -72,9 +70,7 @@ class Gmm(Fitted, ABC):
     def log_likelihoods(self, frames: Floats) -> Floats:
         """log p(xₜ) for each frame: (T,). Components below the rounding error are pruned."""
         pruning = float(np.finfo(np.result_type(frames, np.float32)).eps)
-        return np.concatenate(
-            [np.empty(0), *(part.log_likelihoods for _, part in self.align(frames, pruning))]
-        )
+        return np.concatenate([np.empty(0), *(part.log_likelihoods for _, part in self.align(frames, pruning))])
 
     def sums(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmSums:
         """The E-step, summed in float64."""

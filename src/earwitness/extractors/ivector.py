@@ -16,14 +16,15 @@ from earwitness.parallel import sum_shards
 from earwitness.progress import Advance, stage, unwatched
 from earwitness.settings import Settings
 
+_STARTING_SCALE = 0.03  # about the size of a trained loading
+
 Shard: TypeAlias = Statistics | Callable[[], Statistics]
 
 
 class ExtractorSettings(Settings):
-    rank: int = Field(200, ge=1, le=2048)
-    iterations: int = Field(5, ge=1, le=1000)
-    ridge: float = Field(0, ge=0)
-    init: float = 0.01
+    rank: int = Field(default=200, ge=1, le=2048)
+    iterations: int = Field(default=5, ge=1, le=1000)
+    ridge: float = Field(default=2000, ge=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +46,7 @@ class IvectorExtractor:
     def extract(self, statistics: Statistics, covariances: bool = False) -> tuple[Floats, Floats | None]:
         """The i-vectors (N, R) and, if asked for, their posterior covariances (N, R, R)."""
         posterior = self.subspace.posterior(statistics, covariances)
-        return posterior.means, None if posterior.covariances is None else packed.unpack(
-            posterior.covariances
-        )
+        return posterior.means, None if posterior.covariances is None else packed.unpack(posterior.covariances)
 
 
 def train_subspace(
@@ -56,10 +55,10 @@ def train_subspace(
     settings: ExtractorSettings,
     seed: int = 0,
 ) -> Subspace:
-    """Run EM from a random start. A shard is statistics, or a function that loads them when their turn comes."""
+    """Run EM from a random start. A shard is statistics, or a function that loads them."""
     shape = (*ubm.means.shape, settings.rank)
     subspace = Subspace(
-        np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(settings.init)
+        np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(_STARTING_SCALE)
     )
     with stage("Subspace", settings.iterations * len(shards)) as advance:
         for _ in range(settings.iterations):

@@ -104,7 +104,11 @@ class Subspace(Fitted):
 
 
 def maximise(sums: SubspaceSums, ridge: float = 0) -> Floats:
-    """T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹: (C, D, R). The ridge keeps an unvisited component at zero."""
+    """T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹: (C, D, R).
+
+    The ridge is the precision of a Gaussian prior on each loading, and is worth that many frames. It holds
+    back the components that few frames visit.
+    """
     loadings = sums.cross.copy()
 
     def solve(part: slice) -> None:

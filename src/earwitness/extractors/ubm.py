@@ -22,13 +22,13 @@ _SHARD = 8192
 
 
 class UbmSettings(Settings):
-    components: int = Field(512, ge=1, le=16_384)
+    components: int = Field(default=512, ge=1, le=16_384)
     covariance: Literal["diagonal", "full"] = "diagonal"
-    iterations: int = Field(10, ge=1, le=1000)
-    frames: int = Field(1_000_000, ge=1000)
-    pruning: float = Field(0.01, ge=0, lt=1)
+    iterations: int = Field(default=10, ge=1, le=1000)
+    frames: int = Field(default=1_000_000, ge=1000)
+    pruning: float = Field(default=0.01, ge=0, lt=1)
     per_gender: bool = False
-    relevance: float = Field(16, gt=0)
+    relevance: float = Field(default=16, gt=0)
 
 
 def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0) -> Gmm:
@@ -43,9 +43,7 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0) -> Gmm:
     needed = max(LEAST_FRAMES_A_COMPONENT, 4 * frames.shape[1] * full)
     components = min(settings.components, max(1, len(frames) // needed))
     if components < settings.components:
-        log.warning(
-            f"the UBM has {components} Gaussians, not {settings.components}: {len(frames):,} frames bear no more"
-        )
+        log.warning(f"the UBM has {components} Gaussians, not {settings.components}: the data bear no more")
 
     rough = min(len(frames), max(_ROUGH_FRAMES_A_COMPONENT, needed) * components)
     sizes = [-(-components >> halvings) for halvings in reversed(range((components - 1).bit_length()))]

@@ -26,7 +26,10 @@ def _differentiate(statics: Floats, width: int, frames: Floats) -> None:
         for k in range(1, width + 1):
             weight = frames.dtype.type(3 * k / (width * (width + 1) * (2 * width + 1)))
             for t in range(length):
-                later, earlier = frames[min(t + k, length - 1), column - size :], frames[max(t - k, 0), column - size :]
+                later, earlier = (
+                    frames[min(t + k, length - 1), column - size :],
+                    frames[max(t - k, 0), column - size :],
+                )
                 delta = frames[t, column:]
                 for d in range(size):
                     delta[d] += weight * (later[d] - earlier[d])

@@ -20,24 +20,24 @@ LEAST_SPEECH_SECONDS = 0.1
 class FrontEnd(Settings):
     """Call it on any audio to get the frames that extractors take: float32, (T, ``size``)."""
 
-    sample_rate: int = Field(16_000, ge=LOWEST_RATE, le=HIGHEST_RATE)
-    window_ms: float = Field(25, ge=2, le=500)
-    hop_ms: float = Field(10, ge=1, le=500)
+    sample_rate: int = Field(default=16_000, ge=LOWEST_RATE, le=HIGHEST_RATE)
+    window_ms: float = Field(default=25, ge=2, le=500)
+    hop_ms: float = Field(default=10, ge=1, le=500)
     taper: Taper = "hamming"
-    preemphasis: float = Field(0.97, ge=0, le=1)
-    filters: int = Field(30, ge=2, le=256)
-    low_hz: float = Field(20, ge=0)
-    high_hz: float = Field(7600, gt=0)
+    preemphasis: float = Field(default=0.97, ge=0, le=1)
+    filters: int = Field(default=30, ge=2, le=256)
+    low_hz: float = Field(default=20, ge=0)
+    high_hz: float = Field(default=7600, gt=0)
     kind: Literal["mfcc", "logmel"] = "mfcc"
-    cepstra: int = Field(19, ge=1)
+    cepstra: int = Field(default=19, ge=1)
     energy: bool = True
-    deltas: int = Field(2, ge=0, le=2)
-    delta_width: int = Field(2, ge=1, le=10)
+    deltas: int = Field(default=2, ge=0, le=2)
+    delta_width: int = Field(default=2, ge=1, le=10)
     detect_speech: bool = True
-    speech_range_db: float = Field(30, gt=0)
-    speech_margin_ms: float = Field(0, ge=0, le=1000)
+    speech_range_db: float = Field(default=40, gt=0)
+    speech_margin_ms: float = Field(default=10, ge=0, le=1000)
     normalisation: Literal["none", "mean", "mean-variance", "warp"] = "mean"
-    normalisation_seconds: float = Field(3, ge=0)
+    normalisation_seconds: float = Field(default=3, ge=0)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -63,9 +63,7 @@ def _slide_ranks(tracks: Floats, window: int, quantiles: Floats, out: Floats) ->
         for t in range(length):
             first = min(max(t - window // 2, 0), length - window)
             around, value = tracks[d, first : first + window], tracks[d, t]
-            halves = np.float32(
-                0
-            )  # 2 (rank − ½); a float, since Numba widens integer sums and halves the SIMD
+            halves = np.float32(0)  # 2 (rank − ½); a float, since Numba widens integer sums and halves the SIMD
             for i in range(window):
                 halves += np.float32(around[i] < value) + np.float32(around[i] <= value)
             out[t, d] = quantiles[int(halves)]

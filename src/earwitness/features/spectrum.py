@@ -13,7 +13,6 @@ from earwitness.features.analysis import analyse, fft_tables
 Taper: TypeAlias = Literal["hamming", "hann", "povey", "blackman", "rectangular"]
 
 
-
 def taper(name: Taper, length: int) -> Floats:
     shapes = {"hamming": np.hamming, "hann": np.hanning, "blackman": np.blackman, "rectangular": np.ones}
     return np.hanning(length) ** 0.85 if name == "povey" else shapes[name](length)  # type: ignore[operator]

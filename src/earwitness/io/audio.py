@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -38,9 +38,9 @@ class Audio:
         start: float | None = None,
         end: float | None = None,
         channel: int | None = None,
-    ) -> Self:
+    ) -> "Audio":
         """Take a path, a file's bytes, an open binary file or ``(samples, rate)``."""
-        if isinstance(source, cls):
+        if isinstance(source, Audio):
             return source
         if isinstance(source, str | os.PathLike):
             if "://" in os.fspath(source):

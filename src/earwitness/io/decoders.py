@@ -86,9 +86,7 @@ def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
         if first >= stop:
             return
         position = sound.seek(first) if first and sound.seekable() else 0
-        while position < stop and len(
-            block := sound.read(min(BLOCK, stop - position), dtype, always_2d=True)
-        ):
+        while position < stop and len(block := sound.read(min(BLOCK, stop - position), dtype, always_2d=True)):
             yield to_float(block[max(first - position, 0) :])
             position += len(block)
 

@@ -57,9 +57,7 @@ class Embeddings:
                 raise ModelError(f"{self.origin}: has {count} vectors, but {name} of shape {array.shape}")
         names, repeats = np.unique(self.ids, return_counts=True)
         if len(names) < count:
-            raise ModelError(
-                f"{self.origin}: these ids stand twice: {first_few(names[repeats > 1].tolist())}"
-            )
+            raise ModelError(f"{self.origin}: these ids stand twice: {first_few(names[repeats > 1].tolist())}")
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -94,8 +92,10 @@ def check_embeddings_name(path: PathLike) -> None:
         raise ModelError(f"{path}: the name of an embeddings file must end in .npz")
 
 
-def read_embeddings(path: PathLike) -> Embeddings:
+def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
     """Read an ``.npz`` file that has ``ids`` and ``embeddings``, whoever wrote it."""
+    if isinstance(path, Embeddings):
+        return path
     known = ("ids", "embeddings", "seconds", "speakers", "covariances", "fit", "extractor", "format_version")
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:

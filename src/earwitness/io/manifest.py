@@ -43,9 +43,7 @@ def read_manifest(path: Path) -> list[Recording]:
         attacks.set(attacks.str.to_lowercase().is_in(_BONA_FIDE), None),
     )
     recordings = []
-    for name, file, start, end, channel, *labels in zip(
-        *(column.to_list() for column in columns), strict=True
-    ):
+    for name, file, start, end, channel, *labels in zip(*(column.to_list() for column in columns), strict=True):
         span = (
             ""
             if start is None and end is None

@@ -92,9 +92,7 @@ def _guess_key(table: Table) -> pl.Series | None:
         for at, column in enumerate(columns)
         if any(str(word).lower() in _KEY_WORDS for word in column.gather([0, -1]))
     }
-    meanings = {
-        at: {_KEY_WORDS.get(word) for word in found if word not in "01"} for at, found in words.items()
-    }
+    meanings = {at: {_KEY_WORDS.get(word) for word in found if word not in "01"} for at, found in words.items()}
     for wanted in ({"target", "nontarget"}, {"bonafide", "spoof"}):
         if candidates := [at for at, found in meanings.items() if found & wanted]:
             return columns[min(reversed(candidates), key=lambda at: None in meanings[at])]
@@ -113,9 +111,7 @@ def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
         lines = decode(read_bytes(source), source).splitlines()
         numbered = [(at, _fields(line)) for at, line in enumerate(lines, 1) if not re.match(COMMENT, line)]
         numbered = [(at, fields) for at, fields in numbered if fields]
-        header = (
-            at for at, (_, fields) in enumerate(numbered[:10]) if plain_name(fields[0]) in MODEL_HEADINGS
-        )
+        header = (at for at, (_, fields) in enumerate(numbered[:10]) if plain_name(fields[0]) in MODEL_HEADINGS)
         numbered = numbered[next((at + 1 for at in header if _is_header(numbered[at][1])), 0) :]
         rows, where = [fields for _, fields in numbered], [f"{source}, line {at}" for at, _ in numbered]
 

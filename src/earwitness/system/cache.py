@@ -83,9 +83,7 @@ class Cache:
     folder: Path
     lasting: bool
 
-    def features(
-        self, recordings: Sequence[Recording], front_end: FrontEnd, advance: Advance
-    ) -> FeatureShard:
+    def features(self, recordings: Sequence[Recording], front_end: FrontEnd, advance: Advance) -> FeatureShard:
         content = cache(_file_digest) if self.lasting else str
         sources = [
             (
@@ -102,7 +100,8 @@ class Cache:
             advance(len(recordings))
             return FeatureShard(path, front_end, recordings, *json.loads(index.read_bytes()))
 
-        lengths, errors = [0] * len(recordings), [None] * len(recordings)
+        lengths = [0] * len(recordings)
+        errors: list[str | None] = [None] * len(recordings)
         with atomic_write(index) as index_file, atomic_write(path) as file:
             for row, recording in enumerate(recordings):
                 check_not_abandoned()

@@ -43,9 +43,7 @@ def embed_recordings(
             frames = {each: read_frames(each, recording, skip_unreadable) for each in front_ends}
             seconds[rows][row] = min(len(frames[each]) * each.frame_seconds for each in front_ends)
             for embedder, batch in zip(embedders, statistics, strict=True):
-                batch.fill(
-                    row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning
-                )
+                batch.fill(row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning)
             advance(1)
         for at, (embedder, batch) in enumerate(zip(embedders, statistics, strict=True)):
             columns = slice(edges[at], edges[at + 1])

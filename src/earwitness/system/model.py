@@ -93,9 +93,7 @@ class System:
     @property
     def embedders(self) -> list[Embedder]:
         if not (embedders := [stream.embedder for stream in self.streams.values() if stream.embedder]):
-            raise ModelError(
-                f"{self.origin}: was trained on embeddings, so it takes embeddings and not audio"
-            )
+            raise ModelError(f"{self.origin}: was trained on embeddings, so it takes embeddings and not audio")
         return embedders
 
     def check_embeddings(self, embeddings: Embeddings) -> None:
@@ -118,7 +116,8 @@ class System:
         speech = f", {facts.speech_seconds / 3600:.2f} h of speech" if facts.speech_seconds else ""
         lines = [
             f"Trained by earwitness {facts.version}",
-            f"on {facts.recordings:,} recordings of {facts.speakers:,} speakers{speech} ({facts.skipped:,} skipped)",
+            f"on {facts.recordings:,} recordings of {facts.speakers:,} speakers{speech}",
+            f"Recordings skipped: {facts.skipped:,}",
             f"Extractor fingerprint: {facts.extractor or 'unknown'}",
         ]
         for name, stream in self.streams.items():

@@ -52,9 +52,7 @@ def pair_up(
     ids: Sequence[str], trials: Trials, enrolment: Mapping[str, Sequence[str]] | None, data_name: str
 ) -> Pairing:
     """With no enrolment list, each model is the one recording that has its id."""
-    (models, trial_models), (tests, trial_tests) = (
-        _distinct(trials.table[side]) for side in ("model", "test")
-    )
+    (models, trial_models), (tests, trial_tests) = (_distinct(trials.table[side]) for side in ("model", "test"))
     if enrolment is not None and (unknown := [model for model in models if model not in enrolment]):
         raise ListError(f"{trials.origin}: these models are not in the enrolment list: {first_few(unknown)}")
     members = [[model] if enrolment is None else enrolment[model] for model in models]

@@ -43,7 +43,7 @@ def score_trials(
 
     needed: Sequence[Recording | str]
     if isinstance(data, Embeddings) or is_embeddings_file(data):
-        embeddings = data if isinstance(data, Embeddings) else read_embeddings(data)
+        embeddings = read_embeddings(data)
         if method == "gmm-ubm":
             raise EarwitnessError(f"{embeddings.origin}: gmm-ubm scores audio, not embeddings")
         system.check_embeddings(embeddings)

@@ -24,7 +24,7 @@ Part = TypeVar("Part", bound=Fitted)
 
 
 def save(system: System, path: PathLike) -> None:
-    arrays = {}
+    arrays: dict[str, Floats] = {}
     for name, stream in system.streams.items():
         parts: dict[str, Fitted] = {"projection": stream.backend.projection, "plda": stream.backend.plda}
         if stream.embedder:

@@ -43,18 +43,15 @@ def train(
     keep features and statistics for later runs. ``channel`` serves recordings that name none of their own.
     """
     chosen = load_recipe(recipe, settings)
-    stored = [isinstance(source, Embeddings) or is_embeddings_file(source) for source in data]
-    if not data or any(stored) != all(stored):
+    stored = [source for source in data if isinstance(source, Embeddings) or is_embeddings_file(source)]
+    audio = [source for source in data if not (isinstance(source, Embeddings) or is_embeddings_file(source))]
+    if bool(stored) == bool(audio):
         raise DataError("training takes one or more sources, either all audio or all embeddings")
-    if all(stored):
-        return _train_on_embeddings(
-            [s if isinstance(s, Embeddings) else read_embeddings(s) for s in data], chosen
-        )
+    if stored:
+        return _train_on_embeddings(list(map(read_embeddings, stored)), chosen)
 
     where = ", ".join(dict.fromkeys(map(describe_source, data)))
-    recordings = _labelled(
-        [recording for source in data for recording in read_corpus(source, channel)], where
-    )
+    recordings = _labelled([recording for source in audio for recording in read_corpus(source, channel)], where)
     groups = _by_gender(recordings, where) if chosen.ubm.per_gender else {"main": recordings}
     places = {name: f"{where}, gender {name}" if chosen.ubm.per_gender else where for name in groups}
     for name, group in groups.items():
@@ -90,12 +87,8 @@ def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> Stream:
 
     rank = min(recipe.extractor.rank, len(speakers) - 1, ubm.means.size)
     if rank < recipe.extractor.rank:
-        log.warning(
-            f"the i-vectors have {rank} dimensions, not {recipe.extractor.rank}: the data bear no more"
-        )
-    subspace = train_subspace(
-        statistics, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed
-    )
+        log.warning(f"the i-vectors have {rank} dimensions, not {recipe.extractor.rank}: the data bear no more")
+    subspace = train_subspace(statistics, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed)
     extractor = IvectorExtractor(ubm, subspace, pruning)
 
     with stage("I-vectors and back end", len(speakers)) as advance:
@@ -108,9 +101,7 @@ def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> Stream:
     return Stream(Embedder(recipe.features, extractor), backend)
 
 
-def _features(
-    recordings: Sequence[Recording], recipe: Recipe, cache: Cache, where: str
-) -> list[FeatureShard]:
+def _features(recordings: Sequence[Recording], recipe: Recipe, cache: Cache, where: str) -> list[FeatureShard]:
     with stage("Features", len(recordings)) as advance:
         shards = list(
             map_shards(lambda part: cache.features(part, recipe.features, advance), _shards(recordings))
@@ -123,9 +114,7 @@ def _features(
         log.warning(f"skipped {error}")
     if errors:
         log.warning(f"skipped {len(errors):,} of {len(recordings):,} recordings, which could not be read")
-    note_no_speech(
-        [recording for recording, length, error in outcomes if not length and not error], "skipped"
-    )
+    note_no_speech([recording for recording, length, error in outcomes if not length and not error], "skipped")
     usable = [recording.speaker for shard in shards for recording in shard.usable]
     _check_speakers(usable, f"{where}, of which {len(usable):,} recordings can be used")
     return [shard for shard in shards if shard.usable]

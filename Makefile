@@ -1,0 +1,25 @@
+# Each target sets up its own virtual environment, so Python 3.11 or later is all that they need.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/package
+	$(BIN)/earwitness demo
+
+test: .venv/tools
+	$(BIN)/pytest
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/tools: .venv/package
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
