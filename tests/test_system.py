@@ -20,7 +20,7 @@ def test_a_score_does_not_depend_on_the_other_trials(system, testing, protocol, 
     assert ew.evaluate(together).eer < 0.15
     alone = system.score(testing, [trials[37]] * 10, enrolment, method=method).values
     np.testing.assert_allclose(alone, together.values[37], atol=1e-3)
-    monkeypatch.setattr("earwitness.system.embedding._MOST_RECORDINGS_A_SHARD", 3)
+    monkeypatch.setattr("earwitness.system.embedding._RECORDINGS_A_THREAD", 3)
     monkeypatch.setattr("earwitness.system.gmm_ubm._MOST_TILT_BYTES", 40_000)
     backwards = system.score(testing[::-1], trials[::-1], enrolment, method=method)
     np.testing.assert_allclose(backwards.values[::-1], together.values, atol=1e-3)

@@ -38,8 +38,8 @@ def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
     return [slice(*ends) for ends in pairwise(count * at // max(parts, 1) for at in range(parts + 1))]
 
 
-def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iterator[Result]:
-    """Yield ``function(shard)`` in order, with at most two results a thread waiting."""
+def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2) -> Iterator[Result]:
+    """Yield ``function(shard)`` in order, with at most ``ahead`` results a thread waiting."""
     if hasattr(_worker, "stop"):
         yield from map(function, shards)
         return
@@ -50,7 +50,7 @@ def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> 
         try:
             for shard in shards:
                 pending.append(pool.submit(function, shard))
-                if len(pending) >= 2 * threads:
+                if len(pending) >= ahead * threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
@@ -65,7 +65,8 @@ def sum_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> 
 
 
 def for_each(function: Callable[[Shard], object], shards: Iterable[Shard]) -> None:
-    deque(map_shards(function, shards), maxlen=0)
+    """With no results to hold, threads may run far ahead of one slow shard."""
+    deque(map_shards(function, shards, ahead=1000), maxlen=0)
 
 
 def check_not_abandoned() -> None:

@@ -19,7 +19,7 @@ from earwitness.compiled import compiled
 from earwitness.errors import DataError
 from earwitness.extractors.alignment import Alignment, accumulate, prune
 
-_BLOCK = 1024  # frames whose likelihoods stay in the processor's cache
+_BLOCK = 512  # frames whose likelihoods stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,9 @@ class Statistics:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(self.counts[rows], self.first[rows], self.log_likelihoods[rows])
+
     @classmethod
     def zeros(cls, recordings: int, ubm: Gmm, dtype: type = np.float32) -> Self:
         shapes = (recordings, len(ubm.weights)), (recordings, *ubm.means.shape), (recordings,)

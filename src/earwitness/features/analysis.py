@@ -1,11 +1,14 @@
 """From samples to filter outputs in one compiled pass: windows, FFT, power and filters.
 
 Frames go through side by side, one to a SIMD lane: a buffer holds value i of frame l at i · LANES + l.
-Every step is then a plain loop over lanes, with no shuffles and no temporary arrays. This takes half the
-time of a library FFT followed by a matrix product. Indices are unsigned so that Numba need not wrap them.
+Every step is then a plain loop over lanes, with no shuffles and no temporary arrays, which takes a third of
+the time of a library FFT and a matrix product. Indices are unsigned so that Numba need not wrap them.
 """
 
+from typing import Any, NamedTuple, Self
+
 import numpy as np
+from numpy.typing import NDArray
 
 from earwitness.arrays import Floats, Integers
 from earwitness.compiled import compiled
@@ -14,117 +17,155 @@ LANES = 64
 POWER_FLOOR = 1e-12  # far below the rounding noise of 16-bit audio, so that level does not matter
 
 
-def fft_tables(fft_size: int) -> tuple[Floats, Floats, Integers]:
-    """cos and sin of 2πk / fft_size, and where the half-size FFT leaves its bin k, for k up to that size."""
-    bins, bits = np.arange(fft_size // 2 + 1), fft_size.bit_length() - 2
-    places = sum((bins >> bit & 1) << (bits - 1 - bit) for bit in range(bits))
-    angles = 2 * np.pi * bins / fft_size
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32), np.uint32(places)
+class Analysis(NamedTuple):
+    """What stays the same from frame to frame, for an FFT of 2N real samples.
+
+    window    (L,)          the taper
+    filters   (M, N + 1)    weights on the power spectrum
+    bands     (M, 2)        each filter's first bin, and one past its last
+    turns     (2N,)         e^(−iπk/N)
+    places    (N + 1,)      where the FFT leaves bin k: at k with its bits reversed
+    """
+
+    hop: int
+    preemphasis: np.float32
+    window: Floats
+    filters: Floats
+    bands: Integers
+    turns: NDArray[np.complex64]
+    places: Integers
+
+    @classmethod
+    def of(cls, hop: int, preemphasis: float, window: Floats, filters: Floats) -> Self:
+        bins = np.arange(filters.shape[1], dtype=np.uint32)
+        half, first = len(bins) - 1, (filters > 0).argmax(axis=1)
+        bits = half.bit_length() - 1
+        return cls(
+            hop,
+            np.float32(preemphasis),
+            window.astype(np.float32),
+            filters.astype(np.float32),
+            np.column_stack([first, first + (filters > 0).sum(axis=1)]).astype(np.uint32),
+            np.exp(-1j * np.pi * np.arange(2 * half) / half).astype(np.complex64),
+            np.sum([(bins >> bit & 1) << (bits - 1 - bit) for bit in range(bits)], axis=0, dtype=np.uint32),
+        )
 
 
 @compiled
-def analyse(
-    samples: Floats,
-    hop: int,
-    window: Floats,
-    preemphasis: float,
-    tables: tuple[Floats, Floats, Integers],
-    filters: Floats,
-    outputs: Floats,
-) -> None:
-    """Fill ``outputs`` (T, 1 + M) with each frame's variance and its powers through ``filters`` (M, bins)."""
-    cosines, sines, places = tables
-    size = 2 * (len(places) - 1) * LANES
-    data, spare = np.empty(size, np.float32), np.empty(size, np.float32)
-    rows = np.zeros(LANES * len(window), np.float32)
+def analyse(samples: Floats, analysis: Analysis, outputs: Floats) -> None:
+    """Fill ``outputs`` (T, 1 + M) with each frame's variance and filter outputs."""
+    hop, preemphasis, window, filters, bands, turns, places = analysis
+    data, spare = np.empty(len(turns) * LANES, np.float32), np.empty(len(turns) * LANES, np.float32)
+    hops = np.zeros((hop, LANES + len(window) // hop), np.float32)
     for first in range(0, len(outputs), LANES):
         block = outputs[first : first + LANES]
-        _cut_windows(samples[first * hop :], hop, window, preemphasis, rows, block[:, 0])
-        _into_lanes(rows, data)
-        data, spare = _fft(data, spare, cosines, sines)
-        _real_powers(data, cosines, sines, places, spare)
-        _apply_filters(spare, filters, block[:, 1:])
+        _transpose(samples[first * hop :], hops)
+        _cut_windows(hops, window, preemphasis, data, block[:, 0])
+        data, spare = _fft(data, spare, turns)
+        _real_powers(data, turns, places, spare)
+        _apply_filters(spare, filters, bands, block[:, 1:])
 
 
 @compiled
-def _cut_windows(
-    samples: Floats, hop: int, window: Floats, preemphasis: float, rows: Floats, energies: Floats
-) -> None:
-    """Take each frame's mean away, measure what is left, then pre-emphasise and taper it."""
-    length, emphasis = len(window), np.float32(preemphasis)
-    for t in range(len(energies)):
-        frame, row = samples[t * hop :], rows[t * length :]
-        total = squares = np.float32(0)
-        for i in range(length):
-            total += frame[i]
-        mean = total / np.float32(length)
-        for i in range(length):
-            squares += (frame[i] - mean) * (frame[i] - mean)
-        energies[t] = squares / np.float32(length) + POWER_FLOOR
-        offset = mean - emphasis * mean
-        row[0] = (frame[0] - emphasis * frame[0] - offset) * window[0]
-        for i in range(length - 1):
-            row[i + 1] = (frame[i + 1] - emphasis * frame[i] - offset) * window[i + 1]
+def _transpose(samples: Floats, hops: Floats) -> None:
+    """Put each hop of samples in a column. Sample i of every frame is then a run along row i mod hop."""
+    hop, columns = hops.shape
+    for column in range(columns):
+        run = samples[column * hop : (column + 1) * hop]
+        for i in range(len(run)):
+            hops[i, column] = run[i]
 
 
 @compiled
-def _into_lanes(rows: Floats, data: Floats) -> None:
-    length = np.uint32(len(rows) // LANES)
-    for i in range(length):
+def _cut_windows(hops: Floats, window: Floats, preemphasis: np.float32, data: Floats, variances: Floats) -> None:
+    """Take each frame's mean away, measure what is left, then pre-emphasise it, taper it and pad it."""
+    means, squares = np.zeros(LANES, np.float32), np.zeros(LANES, np.float32)
+    hop, share = len(hops), np.float32(1 / len(window))
+    for i in range(len(window)):
+        now = hops[i % hop, i // hop :]
         for lane in range(LANES):
-            data[i * LANES + lane] = rows[np.uint64(lane * length + i)]
-    for at in range(len(rows), len(data)):
+            means[lane] += share * now[lane]
+    before = hops[0, 0:]
+    for i in range(len(window)):
+        now, weight = hops[i % hop, i // hop :], window[i]
+        for lane in range(LANES):
+            value = now[lane] - means[lane]
+            squares[lane] += value * value
+            data[i * LANES + lane] = weight * (value - preemphasis * (before[lane] - means[lane]))
+        before = now
+    for at in range(len(window) * LANES, len(data)):
         data[np.uint64(at)] = 0
+    for lane in range(len(variances)):
+        variances[lane] = share * squares[lane] + POWER_FLOOR
 
 
 @compiled
-def _fft(data: Floats, spare: Floats, cosines: Floats, sines: Floats) -> tuple[Floats, Floats]:
-    """The FFT Z of the N complex values zₙ = x₂ₙ + i x₂ₙ₊₁, in bit-reversed order, and the free buffer.
+def _get(data: Floats, index: Any, lane: int) -> Any:
+    return complex(data[2 * LANES * index + lane], data[2 * LANES * index + LANES + lane])
 
-    In Pease's form every stage has the same pattern:  z′₂ⱼ = zⱼ + zⱼ₊ɴ/₂,  z′₂ⱼ₊₁ = (zⱼ − zⱼ₊ɴ/₂) ω
+
+@compiled
+def _put(data: Floats, index: Any, lane: int, value: Any) -> None:
+    data[2 * LANES * index + lane], data[2 * LANES * index + LANES + lane] = value.real, value.imag
+
+
+@compiled
+def _times_i(value: Any) -> Any:
+    return complex(-value.imag, value.real)
+
+
+@compiled
+def _fft(data: Floats, spare: Floats, turns: NDArray[np.complex64]) -> tuple[Floats, Floats]:
+    """The FFT Z of the N values zₙ = x₂ₙ + i x₂ₙ₊₁, in bit-reversed order, and the buffer left free.
+
+    In Pease's form every stage has the same pattern, z′[2j] = z[j] + z[j + N/2] and
+    z′[2j + 1] = (z[j] − z[j + N/2]) ω. Each pass over the buffer does two stages.
     """
-    half, stage = len(data) // (4 * LANES), 0
-    while half >> stage:
-        upper = data[len(data) // 2 :]
-        for j in range(half):
-            turn = j >> stage << (stage + 1)
-            cos, sin, source = cosines[turn], sines[turn], np.uint32(j) * 2 * LANES
+    quarter, stage = len(turns) // 8, 0
+    while quarter >> stage:
+        second, third, fourth = data[len(data) // 4 :], data[len(data) // 2 :], data[len(data) // 4 * 3 :]
+        for index in range(quarter):
+            j, turn = np.uint32(index), index >> stage << (stage + 1)
+            once, twice, thrice = turns[turn], turns[2 * turn], turns[3 * turn]
             for lane in range(LANES):
-                a_real, a_imaginary = data[source + lane], data[source + LANES + lane]
-                b_real, b_imaginary = upper[source + lane], upper[source + LANES + lane]
-                real, imaginary, target = a_real - b_real, a_imaginary - b_imaginary, 2 * source + lane
-                spare[target] = a_real + b_real
-                spare[target + LANES] = a_imaginary + b_imaginary
-                spare[target + 2 * LANES] = real * cos + imaginary * sin
-                spare[target + 3 * LANES] = imaginary * cos - real * sin
-        data, spare, stage = spare, data, stage + 1
+                a, b, c, d = _get(data, j, lane), _get(second, j, lane), _get(third, j, lane), _get(fourth, j, lane)
+                _put(spare, 4 * j, lane, (a + c) + (b + d))
+                _put(spare, 4 * j + 1, lane, ((a + c) - (b + d)) * twice)
+                _put(spare, 4 * j + 2, lane, ((a - c) - _times_i(b - d)) * once)
+                _put(spare, 4 * j + 3, lane, ((a - c) + _times_i(b - d)) * thrice)
+        data, spare, stage = spare, data, stage + 2
+    if 2 * quarter >> stage:  # the stages were odd in number, and in the last ω = 1
+        third = data[len(data) // 2 :]
+        for index in range(2 * quarter):
+            j = np.uint32(index)
+            for lane in range(LANES):
+                a, c = _get(data, j, lane), _get(third, j, lane)
+                _put(spare, 2 * j, lane, a + c)
+                _put(spare, 2 * j + 1, lane, a - c)
+        data, spare = spare, data
     return data, spare
 
 
 @compiled
-def _real_powers(data: Floats, cosines: Floats, sines: Floats, places: Integers, powers: Floats) -> None:
-    """|Xₖ|² of the real frame, from  2 Xₖ = (Zₖ + Z*ɴ₋ₖ) − i e^(−iπk/N) (Zₖ − Z*ɴ₋ₖ)."""
+def _real_powers(data: Floats, turns: NDArray[np.complex64], places: Integers, powers: Floats) -> None:
+    """|X[k]|² of the real frame, from 2 X[k] = (Z[k] + Z*[N − k]) − i e^(−iπk/N) (Z[k] − Z*[N − k])."""
     for k in range(len(places)):
-        a, b, cos, sin = places[k] * 2 * LANES, places[-1 - k] * 2 * LANES, cosines[k], sines[k]
+        place, mirror, turn = places[k], places[-1 - k], _times_i(turns[k])
         for lane in range(LANES):
-            a_real, a_imaginary = data[a + lane], data[a + LANES + lane]
-            b_real, b_imaginary = data[b + lane], data[b + LANES + lane]
-            odd_real, odd_imaginary = a_imaginary + b_imaginary, b_real - a_real
-            real = a_real + b_real + cos * odd_real + sin * odd_imaginary
-            imaginary = a_imaginary - b_imaginary + cos * odd_imaginary - sin * odd_real
-            powers[k * LANES + lane] = np.float32(0.25) * (real * real + imaginary * imaginary)
+            a, b = _get(data, place, lane), _get(data, mirror, lane).conjugate()
+            doubled = (a + b) - turn * (a - b)
+            powers[k * LANES + lane] = np.float32(0.25) * (doubled.real * doubled.real + doubled.imag * doubled.imag)
 
 
 @compiled
-def _apply_filters(powers: Floats, filters: Floats, outputs: Floats) -> None:
+def _apply_filters(powers: Floats, filters: Floats, bands: Integers, outputs: Floats) -> None:
     totals = np.empty(LANES, np.float32)
     for m in range(len(filters)):
         for lane in range(LANES):
             totals[lane] = POWER_FLOOR
-        for k in range(filters.shape[1]):
+        for k in range(bands[m, 0], bands[m, 1]):
             weight = filters[m, k]
-            if weight:
-                for lane in range(LANES):
-                    totals[lane] += weight * powers[k * LANES + lane]
+            for lane in range(LANES):
+                totals[lane] += weight * powers[k * LANES + lane]
         for lane in range(len(outputs)):
             outputs[lane, m] = totals[lane]

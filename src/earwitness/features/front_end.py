@@ -7,9 +7,10 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from earwitness.arrays import Floats
+from earwitness.features.analysis import Analysis
 from earwitness.features.deltas import with_deltas
 from earwitness.features.normalisation import normalise_moments, warp
-from earwitness.features.spectrum import FilterBank, Taper, dct_matrix, mel_filters, taper
+from earwitness.features.spectrum import Taper, dct_matrix, log_energies, mel_filters, taper
 from earwitness.features.speech import detect_speech
 from earwitness.io.audio import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
 from earwitness.settings import Settings
@@ -72,9 +73,9 @@ class FrontEnd(Settings):
 
     def statics(self, audio: AudioLike) -> Floats:
         """Every frame's log energy, then its cepstra c₁, c₂, ... or its log mel energies: (T, 1 + D)."""
-        bank, transform = _analysis(self)
+        analysis, transform = _analysis(self)
         blocks = Audio.of(audio).blocks(self.sample_rate)
-        parts = [logs @ transform for logs in bank.log_energies(blocks, self.hop, self.preemphasis)]
+        parts = [logs @ transform for logs in log_energies(blocks, analysis)]
         return parts[0] if len(parts) == 1 else np.concatenate([transform[:0], *parts])
 
     def speech_frames(self, audio: AudioLike) -> Floats:
@@ -101,7 +102,7 @@ class FrontEnd(Settings):
 
 
 @lru_cache(maxsize=32)
-def _analysis(settings: FrontEnd) -> tuple[FilterBank, Floats]:
+def _analysis(settings: FrontEnd) -> tuple[Analysis, Floats]:
     """The filter bank, and the matrix that takes its log outputs to the static features."""
     rate, filters = settings.sample_rate, settings.filters
     length = round(settings.window_ms * rate / 1000)
@@ -109,5 +110,5 @@ def _analysis(settings: FrontEnd) -> tuple[FilterBank, Floats]:
     transform = np.eye(1 + filters, 1 + (settings.cepstra if settings.kind == "mfcc" else filters))
     if settings.kind == "mfcc":
         transform[1:, 1:] = dct_matrix(filters, 1 + settings.cepstra)[:, 1:]
-    bank = FilterBank(taper(settings.taper, length).astype(np.float32), weights.astype(np.float32))
-    return bank, transform.astype(np.float32)
+    analysis = Analysis.of(settings.hop, settings.preemphasis, taper(settings.taper, length), weights)
+    return analysis, transform.astype(np.float32)

@@ -1,14 +1,12 @@
 """Log mel energies of overlapping windows, by Kaldi's conventions."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from earwitness.arrays import Fitted, Floats, Integers
-from earwitness.features.analysis import analyse, fft_tables
+from earwitness.arrays import Floats
+from earwitness.features.analysis import Analysis, analyse
 
 Taper: TypeAlias = Literal["hamming", "hann", "povey", "blackman", "rectangular"]
 
@@ -31,27 +29,16 @@ def dct_matrix(filters: int, cepstra: int) -> Floats:
     return matrix / np.linalg.norm(matrix, axis=0)
 
 
-@dataclass(frozen=True, eq=False)
-class FilterBank(Fitted):
-    """``window`` is the taper (L,), and ``filters`` weigh the power spectrum (M, fft_size / 2 + 1)."""
+def log_energies(blocks: Iterable[Floats], analysis: Analysis) -> Iterator[Floats]:
+    """For each block of float32 samples, its frames' log variance and log filter outputs: (T, 1 + M).
 
-    window: Floats
-    filters: Floats
-
-    @cached_property
-    def _tables(self) -> tuple[Floats, Floats, Integers]:
-        return fft_tables(2 * (self.filters.shape[1] - 1))
-
-    def log_energies(self, blocks: Iterable[Floats], hop: int, preemphasis: float) -> Iterator[Floats]:
-        """For each block of float32 samples, its frames' log variance and log filter outputs: (T, 1 + M).
-
-        Frames lie wholly inside the recording, and do not depend on where the blocks were cut.
-        """
-        left_over: Floats = np.empty(0, np.float32)
-        for block in blocks:
-            samples = np.concatenate([left_over, block]) if len(left_over) else block
-            frames = max(0, (len(samples) - len(self.window)) // hop + 1)
-            outputs = np.empty((frames, 1 + len(self.filters)), np.float32)
-            analyse(samples, hop, self.window, preemphasis, self._tables, self.filters, outputs)
-            left_over = samples[frames * hop :]
-            yield np.log(outputs, out=outputs)
+    Frames lie wholly inside the recording, and do not depend on where the blocks were cut.
+    """
+    left_over: Floats = np.empty(0, np.float32)
+    for block in blocks:
+        samples = np.concatenate([left_over, block]) if len(left_over) else block
+        frames = max(0, (len(samples) - len(analysis.window)) // analysis.hop + 1)
+        outputs = np.empty((frames, 1 + len(analysis.filters)), np.float32)
+        analyse(samples, analysis, outputs)
+        left_over = samples[frames * analysis.hop :]
+        yield np.log(outputs, out=outputs)

@@ -1,6 +1,7 @@
-"""From recordings to embeddings, a shard at a time."""
+"""From recordings to embeddings, a batch at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from earwitness.progress import log, stage
 from earwitness.system.stream import Embedder
 
 MOST_COVARIANCE_BYTES = 8 << 30
-_MOST_RECORDINGS_A_SHARD = 256
+_RECORDINGS_A_THREAD = 256
+_MOST_STATISTICS_BYTES = 1 << 30
 
 
 def embed_recordings(
@@ -36,26 +38,35 @@ def embed_recordings(
     fit = np.empty((count, len(embedders)), np.float32)
     front_ends = list(dict.fromkeys(embedder.front_end for embedder in embedders))
 
-    def embed_shard(rows: slice) -> None:
-        shard = recordings[rows]
-        statistics = [Statistics.zeros(len(shard), embedder.extractor.ubm) for embedder in embedders]
-        for row, recording in enumerate(shard):
-            frames = {each: read_frames(each, recording, skip_unreadable) for each in front_ends}
-            seconds[rows][row] = min(len(frames[each]) * each.frame_seconds for each in front_ends)
-            for embedder, batch in zip(embedders, statistics, strict=True):
-                batch.fill(row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning)
+    # Statistics are gathered a few recordings at a time, which evens out their lengths among the threads.
+    # Extraction then takes large batches, which read the subspace once for many recordings.
+    threads, row_bytes = thread_count(), sum(4 * embedder.extractor.ubm.means.size for embedder in embedders)
+    batches = even_slices(count, max(1, min(_RECORDINGS_A_THREAD * threads, _MOST_STATISTICS_BYTES // row_bytes)))
+    statistics = [Statistics.zeros(-(-count // len(batches)), embedder.extractor.ubm) for embedder in embedders]
+
+    def gather(batch: slice, part: slice) -> None:
+        for row in range(part.start, part.stop):
+            frames = {each: read_frames(each, recordings[batch.start + row], skip_unreadable) for each in front_ends}
+            seconds[batch.start + row] = min(len(frames[each]) * each.frame_seconds for each in front_ends)
+            for embedder, own in zip(embedders, statistics, strict=True):
+                own.fill(row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning)
             advance(1)
-        for at, (embedder, batch) in enumerate(zip(embedders, statistics, strict=True)):
-            columns = slice(edges[at], edges[at + 1])
-            vectors[rows, columns], spread = embedder.extractor.extract(batch, covariances)
-            fit[rows, at] = batch.log_likelihoods / np.maximum(batch.counts.sum(axis=1), 1)
+
+    def extract(batch: slice, part: slice) -> None:
+        for at, embedder in enumerate(embedders):
+            columns, own = slice(edges[at], edges[at + 1]), statistics[at][part]
+            vectors[batch][part, columns], spread = embedder.extractor.extract(own, covariances)
+            fit[batch][part, at] = own.log_likelihoods / np.maximum(own.counts.sum(axis=1), 1)
             if spreads is not None:
-                spreads[rows, columns, columns] = spread
+                spreads[batch][part, columns, columns] = spread
 
     with stage("Embedding", count) as advance:
         for embedder in embedders:
             embedder.extractor.subspace.prepared()
-        for_each(embed_shard, even_slices(count, _MOST_RECORDINGS_A_SHARD, multiple=2 * thread_count()))
+        for batch in batches:
+            rows = batch.stop - batch.start
+            for_each(partial(gather, batch), even_slices(rows, rows, multiple=32 * threads))
+            for_each(partial(extract, batch), even_slices(rows, rows, multiple=threads))
     ids, speakers = (
         [recording.id for recording in recordings],
         [recording.speaker or "" for recording in recordings],
