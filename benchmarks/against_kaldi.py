@@ -3,11 +3,12 @@
     python benchmarks/against_kaldi.py SPEECH WORK [train] [embed] [large] [score] [accuracy]
 
 SPEECH holds train.tsv, and eval/ with 2s.tsv, 5s.tsv, 10s.tsv, enroll.txt and trials.txt. With no row named,
-all are run. `embed` and `accuracy` use the models that `train` left in WORK, so the slow row is needed once.
+all are run. `embed` and `accuracy` use the models that `train` left in WORK.
 Audio is first copied to 16-bit WAV, outside the timings, since Kaldi reads nothing else.
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -49,7 +50,8 @@ def earwitness(*arguments: object) -> tuple[float, float]:
     """The seconds and peak gigabytes of one command, from the start of its process to the end."""
     # A small go-between measures the memory, since a child's peak starts from its parent's size.
     measure = (
-        "import resource, subprocess, sys, time; start = time.perf_counter(); subprocess.run(sys.argv[1:], check=True);"
+        "import resource, subprocess, sys, time;"
+        "start = time.perf_counter(); subprocess.run(sys.argv[1:], check=True);"
         "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9)"
     )
     command = [
@@ -87,8 +89,13 @@ class Benchmark:
         return wav_copy(ew.read_corpus(self.speech / manifest), self.work / "wav" / Path(manifest).name)
 
     def train(self) -> None:
-        self.kaldi.train(data := self.wav("train.tsv"))
-        report("Train `baseline`", self.kaldi.lap(), "train", data, "--recipe", "baseline", "--out", self.model)
+        """Kaldi's training is timed once for each WORK folder."""
+        data, record = self.wav("train.tsv"), self.kaldi.folder / "training.json"
+        if not record.exists():
+            self.kaldi.train(data)
+            record.write_text(json.dumps(self.kaldi.lap()))
+        timings = json.loads(record.read_text())
+        report("Train `baseline`", timings, "train", data, "--recipe", "baseline", "--out", self.model)
 
     def embed(self) -> None:
         self.kaldi.embed(data := self.wav("eval/10s.tsv"))

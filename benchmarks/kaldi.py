@@ -147,7 +147,8 @@ class Kaldi:
             (self.folder / name).symlink_to(path.resolve())
         self.run(
             "scoring",
-            """ivector-normalize-length ark:ivectors ark:- | ivector-mean ark:enroll ark:- ark:- ark,t:counts |
+            """ivector-normalize-length ark:ivectors ark:normalised &&
+            ivector-mean ark:enroll ark:normalised ark:- ark,t:counts |
             ivector-normalize-length ark:- ark:models""",
         )
         self.run(
