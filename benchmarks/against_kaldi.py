@@ -52,7 +52,7 @@ def earwitness(*arguments: object) -> tuple[float, float]:
     measure = (
         "import resource, subprocess, sys, time;"
         "start = time.perf_counter(); subprocess.run(sys.argv[1:], check=True);"
-        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9)"
+        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1.024e-6)"
     )
     command = [
         sys.executable,

@@ -89,9 +89,8 @@ def main(manifest: Path, model: Path) -> None:
     print(f"Machine: {machine / 1e9:.0f} GFLOP/s\n\n| Stage | Seconds | GFLOP/s | Share |\n|---|---|---|---|")
     for name, (operations, work) in stages.items():
         seconds = fastest(work)
-        print(
-            f"| {name} | {seconds:.2f} | {operations / seconds / 1e9:.0f} | {operations / seconds / machine:.0%} |"
-        )
+        rate = operations / seconds
+        print(f"| {name} | {seconds:.2f} | {rate / 1e9:.0f} | {rate / machine:.0%} |")
 
 
 if __name__ == "__main__":

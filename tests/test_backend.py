@@ -7,17 +7,33 @@ from scipy.stats import multivariate_normal
 
 from earwitness import EarwitnessError, Roc
 from earwitness.backend import scoring
-from earwitness.backend.chain import BackendSettings, train_backend
+from earwitness.backend.chain import Heard, ScoringSettings
+from earwitness.backend.examples import Examples
 from earwitness.backend.plda import Plda, em_step, train_plda
 from earwitness.backend.projection import train_projection
 from earwitness.backend.scatter import Scatter
-from earwitness.backend.scoring import Sides, plda_sides
+from earwitness.backend.scoring import Pairs, Sides, plda_sides
+from earwitness.backend.training import BackendSettings, train_backend
 
 
 def random_plda(rng, size=6, rank=3):
     root = rng.normal(0, 0.4, (size, size))
     return Plda(
         rng.standard_normal(size), rng.standard_normal((size, rank)), root @ root.T + 0.5 * np.eye(size)
+    )
+
+
+def trained(vectors, speakers, **settings):
+    return train_backend(Examples.of(vectors, speakers), BackendSettings(**settings))
+
+
+def score_matrix(backend, enrolment, owners, tests, method="plda"):
+    shape, (enrolment, tests) = (
+        (owners.max() + 1, len(tests)),
+        (Heard(x, np.ones(len(x))) for x in (enrolment, tests)),
+    )
+    return backend.score(enrolment, owners, tests, Pairs.every(*shape), ScoringSettings(method=method)).reshape(
+        shape
     )
 
 
@@ -47,7 +63,7 @@ def test_plda_scores_equal_the_stacked_gaussians(seed, rank, count):
 
 def test_each_method_equals_its_definition(rng):
     vectors, speakers = random_plda(rng).sample(np.full(50, 4), rng)
-    backend = train_backend(vectors, speakers, BackendSettings(lda=4, wccn=True))
+    backend = trained(vectors, speakers, lda=4, wccn=True)
     enrolment, owners, tests = vectors[:5], np.array([1, 0, 1, 1, 0]), vectors[5:8]
     for model in (0, 1):
         own, tested = backend.transform(enrolment[owners == model]), backend.transform(tests)
@@ -55,11 +71,10 @@ def test_each_method_equals_its_definition(rng):
         for method, expected in {
             "plda": [naive_llr(backend.plda, own, test) for test in tested],
             "plda-average": [naive_llr(backend.plda, [average], test) for test in tested],
+            "ud": [naive_llr(backend.plda, own, test) for test in tested],  # there is no uncertainty to use
             "cosine": tested @ average,
         }.items():
-            np.testing.assert_allclose(
-                backend.sides(enrolment, owners, tests, method).matrix()[model], expected
-            )
+            np.testing.assert_allclose(score_matrix(backend, enrolment, owners, tests, method)[model], expected)
 
 
 @pytest.mark.parametrize("trials", [3, 5000], ids=["sparse", "dense"])
@@ -68,7 +83,7 @@ def test_listed_trials_equal_the_matrix(rng, monkeypatch, trials, block):
     monkeypatch.setattr(scoring, "_BLOCK", block)
     sides = Sides(rng.standard_normal((40, 5)), rng.standard_normal((70, 5)))
     models, tests = rng.integers(40, size=trials), rng.integers(70, size=trials)
-    np.testing.assert_allclose(sides.pairs(models, tests), sides.matrix()[models, tests])
+    np.testing.assert_allclose(sides.pairs(Pairs(models, tests)), sides.matrix()[models, tests])
 
 
 def test_one_step_equals_naive_em(rng):
@@ -125,22 +140,20 @@ def test_lda_wccn_and_centring(rng):
 def error_rate(backend, truth, rng, lift=None):
     vectors = truth.sample(np.full(150, 2), rng)[0]
     vectors = vectors if lift is None else vectors @ lift
-    scores = backend.sides(vectors[::2], np.arange(150), vectors[1::2]).matrix()
+    scores = score_matrix(backend, vectors[::2], np.arange(150), vectors[1::2])
     return Roc(scores.diagonal(), scores[~np.eye(150, dtype=bool)]).eer()
 
 
 def test_shrinkage_makes_few_speakers_sound(rng):
     truth = Plda(np.zeros(50), np.diag(rng.uniform(0.6, 1.4, 50)), np.eye(50))
     few = truth.sample(np.full(15, 5), rng)
-    plain, shrunk = (
-        train_backend(*few, settings) for settings in (BackendSettings(prior_speakers=0), BackendSettings())
-    )
+    plain, shrunk = trained(*few, prior_speakers=0), trained(*few)
     assert error_rate(shrunk, truth, rng) < 0.06 < 0.2 < error_rate(plain, truth, rng)
 
 
 def test_fewer_recordings_than_dimensions(rng, caplog):
     truth = Plda(np.zeros(100), 2 * np.eye(100), np.eye(100))
-    backend = train_backend(*truth.sample(np.full(10, 4), rng), BackendSettings(lda=50, wccn=True))
+    backend = trained(*truth.sample(np.full(10, 4), rng), lda=50, wccn=True)
     assert "keeps 30 of 100 dimensions" in caplog.text
     assert "LDA keeps 9 dimensions, not 50" in caplog.text
     assert error_rate(backend, truth, rng) < 0.15
@@ -149,7 +162,7 @@ def test_fewer_recordings_than_dimensions(rng, caplog):
 def test_collinear_embeddings(rng, caplog):
     truth, lift = Plda(np.zeros(8), 3 * np.eye(8), np.eye(8)), rng.standard_normal((8, 40))
     vectors, speakers = truth.sample(np.full(60, 4), rng)
-    backend = train_backend((vectors @ lift).astype(np.float32), speakers, BackendSettings())
+    backend = trained((vectors @ lift).astype(np.float32), speakers)
     assert "keeps 8 of 40 dimensions" in caplog.text
     assert error_rate(backend, truth, rng, lift) < 0.08
 

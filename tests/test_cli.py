@@ -85,7 +85,7 @@ def test_info_describes_the_model_and_is_a_recipe(run, system):
     assert status == 0
     assert "120 recordings of 40 speakers" in out
     assert "32 diagonal Gaussians" in out
-    assert tomllib.loads(out) == system.recipe.model_dump()
+    assert ew.Recipe(**tomllib.loads(out)) == system.recipe
 
 
 @pytest.mark.parametrize(

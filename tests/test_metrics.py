@@ -92,7 +92,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path):
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 2
+    assert len(sources) == 4
     assert all(
         b"<svg" in base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources
     )

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
-from earwitness.extractors import packed
+from earwitness import packed
 from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import ExtractorSettings, em_step, train_subspace
 from earwitness.extractors.statistics import Statistics

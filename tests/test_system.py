@@ -1,15 +1,17 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
 import soxr
 
 import earwitness as ew
+from earwitness.backend.chain import Method
 from earwitness.errors import AudioError, ListError, ModelError
 from earwitness.simulation import RATE
 
-methods = pytest.mark.parametrize("method", ["plda", "plda-average", "cosine", "gmm-ubm"])
+methods = pytest.mark.parametrize("method", [*get_args(Method), "gmm-ubm"])
 
 
 @methods
@@ -26,14 +28,34 @@ def test_a_score_does_not_depend_on_the_other_trials(system, testing, protocol, 
     np.testing.assert_allclose(backwards.values[::-1], together.values, atol=1e-3)
 
 
-def test_stored_embeddings_score_as_the_audio_does(tmp_path, system, testing, protocol):
+def test_stored_embeddings_score_as_the_audio_does(tmp_path, system, testing, protocol, caplog):
     embeddings = system.embed(testing)
     embeddings.save(tmp_path / "ours.npz")
+    np.testing.assert_allclose(
+        system.score(tmp_path / "ours.npz", *protocol).values, system.score(testing, *protocol).values
+    )
     np.savez(tmp_path / "bare.npz", ids=embeddings.ids, embeddings=embeddings.vectors)
-    for name in ("ours.npz", "bare.npz"):
-        np.testing.assert_allclose(
-            system.score(tmp_path / name, *protocol).values, system.score(testing, *protocol).values
-        )
+    bare, heard = (
+        system.score(data, *protocol, calibrated=False).values for data in (tmp_path / "bare.npz", testing)
+    )
+    np.testing.assert_allclose(bare, heard)
+    assert "bare.npz: has no seconds" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["ud", "ud-exact", "rs-mi"])
+def test_posterior_uncertainty_comes_from_counts_or_stored_covariances(system, testing, protocol, method):
+    embeddings = system.embed(testing, covariances=True)
+
+    def scores(source="posterior", **missing):
+        settings = {"scoring.uncertainty": source, "scoring.propagation": "pln"}
+        return system.score(replace(embeddings, **missing), *protocol, method=method, settings=settings).values
+
+    np.testing.assert_allclose(scores(counts=None), scores(covariances=None), atol=1e-3)
+    assert np.abs(scores() - scores("duration")).max() > 0.1
+    with pytest.raises(ModelError, match="neither the counts nor the covariances"):
+        scores(counts=None, covariances=None)
+    with pytest.raises(ew.EarwitnessError, match=r"only scoring\.\* settings"):
+        system.score(embeddings, *protocol, settings={"ubm.components": 4})
 
 
 def test_covariances_shrink_with_more_speech(system, speech):

@@ -21,8 +21,9 @@ TINY = {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations": 2}
         {"features.normalisation": "warp", "features.window_ms": 20},
         {"backend.lda": 20, "backend.wccn": True, "backend.plda_rank": 15},
         {"ubm.per_gender": True},
+        {"scoring.method": "ud", "scoring.uncertainty": "posterior", "scoring.cohort_top": 20},
     ],
-    ids=["plain", "full", "logmel", "warp", "lda", "gender"],
+    ids=["plain", "full", "logmel", "warp", "lda", "gender", "posterior"],
 )
 def test_every_kind_of_system_tells_voices_apart_and_survives_saving(
     tmp_path, training, testing, protocol, settings
@@ -39,13 +40,15 @@ def test_every_kind_of_system_tells_voices_apart_and_survives_saving(
 
 def test_each_speaker_is_scored_in_the_stream_of_their_gender(training, testing, protocol):
     trials, enrolment = protocol
-    both = ew.train(training, settings=SMALL | {"ubm.per_gender": True}).score(testing, trials, enrolment)
+    both = ew.train(training, settings=SMALL | {"ubm.per_gender": True}).score(
+        testing, trials, enrolment, calibrated=False
+    )
     genders = {recording.speaker: recording.gender for recording in testing}
     for gender in "fm":
         alone = ew.train([each for each in training if each.gender == gender], settings=SMALL)
         own = np.array([genders[model] == gender for model, *_ in trials])
         np.testing.assert_allclose(
-            both.values[own], alone.score(testing, trials, enrolment).values[own], atol=1e-3
+            both.values[own], alone.score(testing, trials, enrolment, calibrated=False).values[own], atol=1e-3
         )
 
 
@@ -114,7 +117,8 @@ def test_too_little_data_give_a_smaller_sound_model(training, testing, protocol,
 )
 def test_hopeless_data_are_explained_before_any_audio_is_read(tmp_path, speakers, settings, cause, caplog):
     recordings = [
-        ew.Recording(str(at), ew.Audio(tmp_path / f"{at}.wav"), name) for at, name in enumerate(speakers)
+        ew.Recording(str(at), ew.Audio(tmp_path / f"{at}.wav"), name, gender="f" * at)
+        for at, name in enumerate(speakers)
     ]
     with pytest.raises(ew.EarwitnessError, match=cause):
         ew.train(recordings, settings=settings)
@@ -128,7 +132,9 @@ def test_a_back_end_trained_on_stored_embeddings_equals_the_systems_own(
     ew.train(tmp_path / "train.npz", recipe="baseline").save(tmp_path / "model")
     backend, embeddings = ew.load(tmp_path / "model"), system.embed(testing)
     np.testing.assert_allclose(
-        backend.score(embeddings, *protocol).values, system.score(testing, *protocol).values, atol=1e-3
+        backend.score(embeddings, *protocol, calibrated=False).values,
+        system.score(testing, *protocol, calibrated=False).values,
+        atol=1e-3,
     )
     with pytest.raises(ew.EarwitnessError, match="takes embeddings and not audio"):
         backend.embed(testing)

@@ -16,6 +16,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from earwitness.demo import run_demo as run_demo
     from earwitness.errors import EarwitnessError as EarwitnessError
+    from earwitness.evaluation.comparison import Comparison as Comparison
+    from earwitness.evaluation.comparison import compare_scores as compare_scores
     from earwitness.evaluation.metrics import Costs as Costs
     from earwitness.evaluation.metrics import Roc as Roc
     from earwitness.evaluation.report import write_report as write_report
@@ -32,22 +34,30 @@ if TYPE_CHECKING:
     from earwitness.io.trials import read_trials as read_trials
     from earwitness.recipe import Recipe as Recipe
     from earwitness.recipe import load_recipe as load_recipe
+    from earwitness.studies.results import Study as Study
+    from earwitness.studies.uncertainty import Protocol as Protocol
+    from earwitness.studies.uncertainty import study_duration as study_duration
+    from earwitness.studies.uncertainty import study_noise as study_noise
     from earwitness.system.model import System as System
     from earwitness.system.storage import load as load
     from earwitness.system.training import train as train
 
 _HOMES = {
     "Audio": "io.audio",
+    "Comparison": "evaluation.comparison",
     "Costs": "evaluation.metrics",
     "EarwitnessError": "errors",
     "Embeddings": "io.embeddings",
     "Evaluation": "evaluation.summary",
     "FrontEnd": "features.front_end",
+    "Protocol": "studies.uncertainty",
     "Recipe": "recipe",
     "Recording": "io.recording",
     "Roc": "evaluation.metrics",
     "Scores": "io.scores",
+    "Study": "studies.results",
     "System": "system.model",
+    "compare_scores": "evaluation.comparison",
     "evaluate": "evaluation.summary",
     "load": "system.storage",
     "load_recipe": "recipe",
@@ -56,6 +66,8 @@ _HOMES = {
     "read_scores": "io.scores",
     "read_trials": "io.trials",
     "run_demo": "demo",
+    "study_duration": "studies.uncertainty",
+    "study_noise": "studies.uncertainty",
     "train": "system.training",
     "write_report": "evaluation.report",
 }

@@ -1,4 +1,4 @@
-"""Array types, and the base of every fitted model."""
+"""Array types, and the bases of fitted models and of statistics."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
@@ -9,6 +9,19 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Integers: TypeAlias = NDArray[np.integer[Any]]
 Flags: TypeAlias = NDArray[np.bool_]
+
+
+def runs(labels: Integers) -> list[Integers]:
+    """The positions of each distinct label, in the labels' rising order."""
+    if not len(labels):
+        return []
+    if labels.min() == labels.max():
+        return [np.arange(len(labels))]
+    # NumPy sorts 16-bit numbers by radix, in linear time.
+    order = np.argsort(
+        labels.astype(np.uint16) if 0 <= labels.min() <= labels.max() < 1 << 16 else labels, kind="stable"
+    )
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
 @dataclass(frozen=True, eq=False)

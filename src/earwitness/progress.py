@@ -5,6 +5,7 @@ Notes are warnings on the ``earwitness`` logger. Each finished stage is logged a
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,21 @@ Advance: TypeAlias = Callable[[int], object]
 
 def unwatched(steps: int) -> None:
     """Stands in for a bar's ``advance`` when nobody is watching."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop this thread's notes, for work that would only repeat ones already given."""
+    thread = threading.get_ident()
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        log.removeFilter(from_elsewhere)
 
 
 @contextmanager

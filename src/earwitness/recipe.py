@@ -8,7 +8,10 @@ from typing import Any, Self, TypeAlias
 
 from pydantic import Field, ValidationError, model_validator
 
-from earwitness.backend.chain import BackendSettings
+from earwitness.backend.calibration import CalibrationSettings
+from earwitness.backend.chain import ScoringSettings
+from earwitness.backend.examples import CopySettings
+from earwitness.backend.training import BackendSettings
 from earwitness.errors import RecipeError
 from earwitness.extractors.ivector import ExtractorSettings
 from earwitness.extractors.ubm import UbmSettings
@@ -25,7 +28,10 @@ class Recipe(Settings):
     features: FrontEnd = Field(default_factory=FrontEnd)
     ubm: UbmSettings = Field(default_factory=UbmSettings)
     extractor: ExtractorSettings = Field(default_factory=ExtractorSettings)
+    copies: CopySettings = Field(default_factory=CopySettings)
     backend: BackendSettings = Field(default_factory=BackendSettings)
+    scoring: ScoringSettings = Field(default_factory=ScoringSettings)
+    calibration: CalibrationSettings = Field(default_factory=CalibrationSettings)
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from earwitness.arrays import Fitted, Floats, Integers
 from earwitness.backend.scatter import Scatter, diagonalise, shrunk
@@ -22,7 +23,7 @@ class Plda(Fitted):
     loadings: Floats
     within: Floats
 
-    @property
+    @cached_property
     def between(self) -> Floats:
         return self.loadings @ self.loadings.T
 
@@ -81,6 +82,27 @@ def em_step(plda: Plda, scatter: Scatter) -> Plda:
 
     prior = (voices.T @ voices + np.diag(variances.sum(axis=0))) / len(voices)
     return Plda(plda.mean, loadings @ np.linalg.cholesky(prior), shrunk((within + within.T) / 2, 0))
+
+
+def without_uncertainty(plda: Plda, shape: Floats, scales: Floats, speakers: ArrayLike) -> Plda:
+    """From a PLDA trained on vectors with errors Sᵢ = scalesᵢ · shape, the model whose residual is W + Sᵢ.
+
+    By moments. The fitted W holds the mean Sᵢ of the vectors that have partners. The fitted B holds the error
+    of the speakers' means, less the share of it that the fitted W explains.
+    """
+    _, labels, counts = np.unique(speakers, return_inverse=True, return_counts=True)
+    means = np.bincount(labels, scales) / counts
+    in_within = np.average(means, weights=counts - 1)
+    in_between = np.mean((means - in_within) / counts)
+    between, within = _less(shrunk(plda.between, 0), in_between * shape), _less(plda.within, in_within * shape)
+    return _of_rank(plda.mean, between, within, plda.loadings.shape[1])
+
+
+def _less(covariance: Floats, part: Floats) -> Floats:
+    """The difference, but with at least a tenth of the covariance left in every direction."""
+    shares, basis = diagonalise(part, covariance, signed=True)
+    root = covariance @ basis
+    return root * np.maximum(1 - shares, 0.1) @ root.T
 
 
 def _of_rank(mean: Floats, between: Floats, within: Floats, rank: int) -> Plda:

@@ -1,15 +1,42 @@
-"""Scorers. Each prepares both sides once, so that a trial's score is one dot product."""
+"""Scorers for certain vectors. Each prepares both sides once, so that a trial's score is one dot product."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers
+from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import length_normalise
 
 _DENSE_GAIN = 60  # how many entries of a matrix product cost as much as one gathered dot product
 _BLOCK = 1 << 23  # entries of the score matrix held at a time
+
+
+class Pairs(NamedTuple):
+    """N trials, as each one's index among the models (N,) and among the tests (N,)."""
+
+    models: Integers
+    tests: Integers
+
+    @classmethod
+    def every(cls, models: int, tests: int) -> "Pairs":
+        """All the trials, in the order of a (models, tests) matrix."""
+        return cls(*np.indices((models, tests), np.int32).reshape(2, -1))
+
+    def take(self, trials: Flags | Integers) -> "Pairs":
+        return self if trials.dtype == bool and trials.all() else Pairs(self.models[trials], self.tests[trials])
+
+    def compacted(self) -> tuple[Integers, Integers, "Pairs"]:
+        """The models and the tests that occur, and the trials as indices among those."""
+        (models, among_models), (tests, among_tests) = map(_occurring, self)
+        return models, tests, Pairs(among_models, among_tests)
+
+
+def _occurring(indices: Integers) -> tuple[Integers, Integers]:
+    occurs = np.zeros(int(indices.max()) + 1, bool)
+    occurs[indices] = True
+    return np.flatnonzero(occurs), indices if occurs.all() else (occurs.cumsum(dtype=np.int32) - 1)[indices]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +50,9 @@ class Sides:
         """Every model against every test: (M, T)."""
         return self.models @ self.tests.T
 
-    def pairs(self, models: Integers, tests: Integers) -> Floats:
+    def pairs(self, pairs: Pairs) -> Floats:
         """The listed trials only, at a cost that follows the list's length however sparse it is."""
+        models, tests = pairs
         scores = np.empty(len(models))
         if len(models) * _DENSE_GAIN < len(self.models) * len(self.tests):
             for at in range(0, len(models), 256):

@@ -39,39 +39,29 @@ class Costs:
 DEFAULT_COSTS = Costs()
 
 
-class Roc:
-    """The error rates at every distinct threshold, from which all metrics follow.
+class Curve:
+    """Error rates at each threshold, given the weight of targets (K,) and non-targets (K,) in rising bins.
 
-    Equal scores are accepted or rejected together, so no metric depends on the order of the trials.
-    The cost is one sort, and memory is linear in the trials.
-
-    thresholds             (K,)       the distinct scores, rising
-    misses, false_alarms   (K + 1,)   rates at each threshold, and last with everything rejected
+    ``misses`` and ``false_alarms`` (K + 1,) run from everything accepted to everything rejected.
     """
 
-    def __init__(self, targets: ArrayLike, nontargets: ArrayLike) -> None:
-        self.targets = np.sort(np.asarray(targets, np.float64), axis=None)
-        self.nontargets = np.sort(np.asarray(nontargets, np.float64), axis=None)
-        for name, scores in (("target", self.targets), ("non-target", self.nontargets)):
-            if not len(scores):
-                raise DataError(f"there are no {name} trials")
-            if not np.isfinite(scores[[0, -1]]).all():
-                raise DataError(f"some {name} scores are NaN or infinite")
-        merged = np.sort(np.concatenate([self.targets, self.nontargets]), kind="stable")
-        below = np.flatnonzero(np.r_[True, merged[1:] != merged[:-1], True])
-        self.thresholds = merged[below[:-1]]
-        self._targets_below = np.r_[np.searchsorted(self.targets, self.thresholds), len(self.targets)]
-        self._nontargets_below = below - self._targets_below
-        self.misses = self._targets_below / len(self.targets)
-        self.false_alarms = 1 - self._nontargets_below / len(self.nontargets)
+    def __init__(self, targets: Floats | Integers, nontargets: Floats | Integers) -> None:
+        below = np.zeros((2, len(targets) + 1))
+        np.cumsum(targets, out=below[0, 1:])
+        np.cumsum(nontargets, out=below[1, 1:])
+        self.misses, self.false_alarms = below[0] / below[0, -1], 1 - below[1] / below[1, -1]
+        self._targets, self._trials = targets, targets + nontargets
 
     @cached_property
     def hull(self) -> Integers:
         """The corners of the convex hull: the block edges of an isotonic fit of P(target | score)."""
         from scipy.optimize import isotonic_regression
 
-        trials = np.diff(self._targets_below + self._nontargets_below)
-        return isotonic_regression(np.diff(self._targets_below) / trials, weights=trials).blocks
+        filled = np.flatnonzero(self._trials)
+        trials = self._trials[filled]
+        return np.append(filled, len(self._trials))[
+            isotonic_regression(self._targets[filled] / trials, weights=trials).blocks
+        ]
 
     def eer(self, convention: EerConvention = "hull") -> float:
         """The rate at which misses equal false alarms.
@@ -92,16 +82,6 @@ class Roc:
         """The normalised cost at the best threshold."""
         return float(costs.normalised(self.misses[self.hull], self.false_alarms[self.hull]).min())
 
-    def act_dcf(self, costs: Costs = DEFAULT_COSTS) -> float:
-        """The normalised cost at the Bayes threshold, taking scores as natural-log likelihood ratios."""
-        point = np.searchsorted(self.thresholds, costs.threshold)
-        return float(costs.normalised(self.misses[point], self.false_alarms[point]))
-
-    def cllr(self) -> float:
-        """½ mean log₂(1 + e^−s) over targets + ½ mean log₂(1 + e^s) over non-targets."""
-        nats = np.logaddexp(0, -self.targets).mean() + np.logaddexp(0, self.nontargets).mean()
-        return float(nats / (2 * np.log(2)))
-
     def min_cllr(self) -> float:
         """Cllr after the best monotonic recalibration.
 
@@ -111,3 +91,33 @@ class Roc:
         shares = np.stack([np.diff(self.misses[self.hull]), -np.diff(self.false_alarms[self.hull])])
         ratios = np.divide(shares.sum(axis=0), shares, out=np.ones_like(shares), where=shares > 0)
         return float((shares * np.log2(ratios)).sum() / 2)
+
+
+class Roc(Curve):
+    """The curve of two sets of scores, with a bin for each of the distinct scores in ``thresholds``.
+
+    Equal scores are accepted or rejected together, so no metric depends on the order of the trials.
+    The cost is one sort, and memory is linear in the trials.
+    """
+
+    def __init__(self, targets: ArrayLike, nontargets: ArrayLike) -> None:
+        self.targets = np.sort(np.asarray(targets, np.float64), axis=None)
+        self.nontargets = np.sort(np.asarray(nontargets, np.float64), axis=None)
+        for name, scores in (("target", self.targets), ("non-target", self.nontargets)):
+            if not len(scores):
+                raise DataError(f"there are no {name} trials")
+            if not np.isfinite(scores[[0, -1]]).all():
+                raise DataError(f"some {name} scores are NaN or infinite")
+        self.thresholds, trials = np.unique(np.concatenate([self.targets, self.nontargets]), return_counts=True)
+        hits = np.bincount(np.searchsorted(self.thresholds, self.targets), minlength=len(trials))
+        super().__init__(hits, trials - hits)
+
+    def act_dcf(self, costs: Costs = DEFAULT_COSTS) -> float:
+        """The normalised cost at the Bayes threshold, taking scores as natural-log likelihood ratios."""
+        point = np.searchsorted(self.thresholds, costs.threshold)
+        return float(costs.normalised(self.misses[point], self.false_alarms[point]))
+
+    def cllr(self) -> float:
+        """½ mean log₂(1 + e^−s) over targets + ½ mean log₂(1 + e^s) over non-targets."""
+        nats = np.logaddexp(0, -self.targets).mean() + np.logaddexp(0, self.nontargets).mean()
+        return float(nats / (2 * np.log(2)))

@@ -1,12 +1,16 @@
 """Plots of evaluations, as Matplotlib figures that touch no global state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.special import ndtri
+from scipy.special import expit, ndtri
 
+from earwitness.arrays import Floats
+from earwitness.evaluation.metrics import Costs
 from earwitness.evaluation.summary import Evaluation
 
 _PERCENT_TICKS = np.array([0.01, 0.1, 0.5, 2, 5, 10, 20, 40, 60])
@@ -30,8 +34,7 @@ def det_curves(evaluations: Mapping[str, Evaluation]) -> Figure:
         axis.set_ticks(ndtri(_PERCENT_TICKS / 100), [f"{tick:g}" for tick in _PERCENT_TICKS])
     axes.set(xlim=limits, ylim=limits, xlabel="False alarms (%)", ylabel="Misses (%)", aspect="equal")
     axes.grid(color="0.92")
-    for text in axes.legend(lines, list(evaluations), loc="upper right").get_texts():
-        text.set_parse_math(False)
+    _legend(axes, lines, evaluations, "upper right")
     return figure
 
 
@@ -51,6 +54,61 @@ def score_distributions(name: str, evaluation: Evaluation) -> Figure:
     axes.set_title(name, parse_math=False, fontsize="medium")
     axes.legend(frameon=False, fontsize="small")
     return figure
+
+
+def tippett(evaluations: Mapping[str, Evaluation]) -> Figure:
+    """The share of targets (solid) and of non-targets (dashed) that score at or above each value."""
+    figure, axes = _blank(5.4, 3.8)
+    lines, shares = [], np.linspace(0, 1, 501)
+    for evaluation in evaluations.values():
+        lines += axes.plot(np.quantile(evaluation.roc.targets, shares), 100 * (1 - shares))
+        axes.plot(
+            np.quantile(evaluation.roc.nontargets, shares),
+            100 * (1 - shares),
+            "--",
+            color=lines[-1].get_color(),
+        )
+    axes.axvline(0, color="0.6", linestyle=":", linewidth=1)
+    axes.set(
+        xlabel="Log-likelihood ratio (solid: targets, dashed: non-targets)", ylabel="Trials at or above (%)"
+    )
+    _legend(axes, lines, evaluations, "upper right")
+    return figure
+
+
+def bayes_errors(evaluations: Mapping[str, Evaluation]) -> Figure:
+    """actDCF (solid) and minDCF (dashed) against the prior log odds of a target."""
+    figure, axes = _blank(5.4, 3.8)
+    lines, log_odds = [], np.linspace(-8, 4, 241)
+    applications = [Costs(prior) for prior in expit(log_odds)]
+    for evaluation in evaluations.values():
+        lines += axes.plot(log_odds, list(map(evaluation.roc.act_dcf, applications)))
+        axes.plot(log_odds, list(map(evaluation.roc.min_dcf, applications)), "--", color=lines[-1].get_color())
+    axes.axhline(1, color="0.6", linestyle=":", linewidth=1)
+    axes.set(
+        xlabel="Prior log odds (solid: actual, dashed: least)", ylabel="Normalised Bayes error", ylim=(0, 1.25)
+    )
+    _legend(axes, lines, evaluations, "upper center")
+    return figure
+
+
+def trends(systems: Mapping[str, Floats], conditions: Sequence[str], across: str, up: str) -> Figure:
+    """A line for each system, given its values, lower ends and upper ends (3, conditions)."""
+    figure, axes = _blank(9, 3.8)
+    for at, (name, (values, low, high)) in enumerate(systems.items()):
+        places = np.arange(len(conditions)) + 0.04 * (at - (len(systems) - 1) / 2)
+        (line,) = axes.plot(places, values, "o-", markersize=3, linewidth=1.3, label=name)
+        axes.vlines(places, low, high, color=line.get_color(), linewidth=0.8, alpha=0.4)
+    axes.set_xticks(range(len(conditions)), conditions)
+    axes.set(xlabel=across, ylabel=up, ylim=(0, None))
+    figure.legend(loc="outside right upper", frameon=False, fontsize="small")
+    return figure
+
+
+def _legend(axes: Axes, lines: Sequence[Artist], names: Iterable[str], place: Any) -> None:
+    """Names are users' text, so they are not read as mathematics."""
+    for text in axes.legend(lines, list(names), loc=place).get_texts():
+        text.set_parse_math(False)
 
 
 def _blank(width: float, height: float) -> tuple[Figure, Axes]:

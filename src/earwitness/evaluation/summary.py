@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field, fields
 
-import polars as pl
-
 from earwitness.errors import DataError, ListError
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention, Roc
+from earwitness.evaluation.text import text_table
 from earwitness.io.atomic import PathLike
 from earwitness.io.scores import Scores, read_scores
 from earwitness.io.trials import TrialsLike, read_trials
@@ -47,9 +46,7 @@ class Evaluation:
         }
 
     def __str__(self) -> str:
-        rows = self.rows()
-        width = max(map(len, rows))
-        return "\n".join(f"{label:<{width}}  {value:>10}" for label, value in rows.items())
+        return text_table(list(self.rows().items()))
 
 
 def evaluate(
@@ -65,19 +62,11 @@ def evaluate(
     ``key`` is a trial list with labels, needed unless the scores carry their own.
     ``column`` picks one of several score columns in a file, by its header.
     """
-    if not isinstance(scores, Scores):
-        scores = read_scores(scores, column)
-    if key is not None:
-        scores = scores.with_key(read_trials(key))
-    if "key" not in scores.table.columns:
-        raise ListError(f"{scores.origin}: nothing says which trials are targets; give a trial list as the key")
-
-    def labelled(label: str) -> pl.Series:
-        return scores.table["score"].filter(scores.table["key"] == label)
-
-    accepted, rejected = labelled("target"), labelled("nontarget")
+    scores = labelled(scores, key, column)
+    table = scores.table
+    accepted, rejected = (table["score"].filter(table["key"] == label) for label in ("target", "nontarget"))
     if not len(accepted) and not len(rejected):
-        accepted, rejected = labelled("bonafide"), labelled("spoof")
+        accepted, rejected = (table["score"].filter(table["key"] == label) for label in ("bonafide", "spoof"))
     if left_out := len(scores) - len(accepted) - len(rejected):
         log.warning(f"{left_out:,} trials that are neither target nor non-target, such as spoofs, are left out")
     try:
@@ -86,3 +75,13 @@ def evaluate(
         raise DataError(f"{scores.origin}: {error}") from None
     figures = roc.eer(eer), roc.min_dcf(costs), roc.act_dcf(costs), roc.cllr(), roc.min_cllr()
     return Evaluation(*figures, len(accepted), len(rejected), eer, costs, roc)
+
+
+def labelled(scores: Scores | PathLike, key: TrialsLike | None, column: str | None) -> Scores:
+    if not isinstance(scores, Scores):
+        scores = read_scores(scores, column)
+    if key is not None:
+        scores = scores.with_key(read_trials(key))
+    if "key" not in scores.table.columns:
+        raise ListError(f"{scores.origin}: nothing says which trials are targets; give a trial list as the key")
+    return scores

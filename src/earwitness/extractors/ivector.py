@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from pydantic import Field
 
+from earwitness import packed
 from earwitness.arrays import Floats
-from earwitness.extractors import packed
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace, SubspaceSums, maximise, standardise

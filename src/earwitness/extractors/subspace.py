@@ -13,8 +13,8 @@ from typing import Self
 
 import numpy as np
 
+from earwitness import packed
 from earwitness.arrays import Fitted, Floats, Sums
-from earwitness.extractors import packed
 from earwitness.extractors.statistics import Statistics
 from earwitness.parallel import even_slices, for_each, sum_shards
 
@@ -72,18 +72,26 @@ class Subspace(Fitted):
         _ = self.gram
         return self
 
+    def factors(self, counts: Floats) -> Floats:
+        """The packed Cholesky factors of L (N, P), which depend on the counts (N, C) alone."""
+        matrices = counts.astype(self.loadings.dtype, copy=False) @ self.gram
+        matrices[:, packed.diagonal(matrices)] += 1
+        packed.factorise(matrices)
+        return matrices
+
+    def covariances(self, counts: Floats) -> Floats:
+        """L⁻¹ (N, R, R). Counts take far less room than covariances, so they are what embeddings keep."""
+        packed.invert(matrices := self.factors(counts))
+        return packed.unpack(matrices)
+
     def posterior(self, statistics: Statistics, covariances: bool = False) -> Posterior:
         """Costs C R² + 2 C D R + R³ / 3 operations a recording, and 2 R³ / 3 more for the covariance."""
         dtype = self.loadings.dtype
-        matrices = statistics.counts.astype(dtype, copy=False) @ self.gram
-        diagonal = packed.diagonal(matrices)
-        matrices[:, diagonal] += 1
+        matrices = self.factors(statistics.counts)
         linear = _flat(statistics.first, dtype) @ self.loadings.reshape(-1, self.rank)
-
-        packed.factorise(matrices)
         means = linear.copy()
         packed.solve(matrices, means[:, None])
-        gains = np.vecdot(means, linear) / 2 - np.log(matrices[:, diagonal]).sum(axis=1)
+        gains = np.vecdot(means, linear) / 2 - np.log(matrices[:, packed.diagonal(matrices)]).sum(axis=1)
         if covariances:
             packed.invert(matrices)
         return Posterior(means, matrices if covariances else None, gains)

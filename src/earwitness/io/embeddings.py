@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -25,6 +26,7 @@ class Embeddings:
     seconds      (N,)        seconds of speech; 0 marks a recording that has none
     speakers     (N,)        empty where unknown
     covariances  (N, D, D)   each vector's posterior covariance, if it was asked for
+    counts       (N, C)      frames in each UBM component, from which the model makes the covariances again
     fit          (N, S)      mean log-likelihood of a frame under each stream's UBM
     extractor                fingerprint of the front ends and extractors that made the vectors
     """
@@ -34,6 +36,7 @@ class Embeddings:
     seconds: Floats | None = None
     speakers: NDArray[np.str_] | None = None
     covariances: Floats | None = None
+    counts: Floats | None = None
     fit: Floats | None = None
     extractor: str | None = None
     origin: str = "the embeddings"
@@ -45,6 +48,8 @@ class Embeddings:
                 array = array.astype(str, copy=False)
             elif array.dtype.kind not in "fiu" or not np.isfinite(array).all():
                 raise ModelError(f"{self.origin}: the {name} hold values that are not finite numbers")
+            elif name in ("seconds", "counts") and (array < 0).any():
+                raise ModelError(f"{self.origin}: some {name} are below zero")
             object.__setattr__(self, name, array)
         if self.vectors.ndim != 2 or not self.vectors.size:
             raise ModelError(
@@ -52,8 +57,9 @@ class Embeddings:
             )
         count, size = self.vectors.shape
         shapes = {"vectors": (count, size), "covariances": (count, size, size)}
+        shapes |= {name: (count, *np.shape(getattr(self, name))[-1:]) for name in ("counts", "fit")}
         for name, array in self._rows().items():
-            if array.shape[: 1 if name == "fit" else None] != shapes.get(name, (count,)):
+            if array.shape != shapes.get(name, (count,)):
                 raise ModelError(f"{self.origin}: has {count} vectors, but {name} of shape {array.shape}")
         names, repeats = np.unique(self.ids, return_counts=True)
         if len(names) < count:
@@ -70,8 +76,16 @@ class Embeddings:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if not isinstance(value, str | None)}
 
-    def take(self, rows: Integers) -> "Embeddings":
+    def take(self, rows: Integers | slice) -> "Embeddings":
         return replace(self, **{name: array[rows] for name, array in self._rows().items()})
+
+    @classmethod
+    def joined(cls, parts: Sequence["Embeddings"]) -> "Embeddings":
+        """One after another. They must be from one model, with the same arrays."""
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._rows()
+        }
+        return replace(parts[0], **arrays)
 
     def save(self, path: PathLike) -> None:
         check_embeddings_name(path)
@@ -96,7 +110,17 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
     """Read an ``.npz`` file that has ``ids`` and ``embeddings``, whoever wrote it."""
     if isinstance(path, Embeddings):
         return path
-    known = ("ids", "embeddings", "seconds", "speakers", "covariances", "fit", "extractor", "format_version")
+    known = (
+        "ids",
+        "embeddings",
+        "seconds",
+        "speakers",
+        "covariances",
+        "counts",
+        "fit",
+        "extractor",
+        "format_version",
+    )
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in known if name in archive}

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 import polars as pl
 
+from earwitness.arrays import Integers
 from earwitness.errors import ListError
 from earwitness.io.atomic import PathLike
 from earwitness.io.tables import COMMENT, Table, decode, plain_name, read_bytes, read_table
@@ -69,6 +71,12 @@ def _from_tuples(source: Iterable[Sequence[object]]) -> Table:
     columns = {str(at): list(map(str, column)) for at, column in enumerate(zip(*rows, strict=True))}
     frame = pl.DataFrame(columns).with_row_index("line", 1)
     return Table("the trials", frame, ["model", "test", "key"][: len(columns)], "\t")
+
+
+def distinct(column: pl.Series) -> tuple[list[str], Integers]:
+    """The distinct ids, and each row's index among them."""
+    names = column.unique().sort()
+    return names.to_list(), column.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.int32)
 
 
 def split_key(table: Table) -> tuple[pl.Series | None, list[pl.Series]]:

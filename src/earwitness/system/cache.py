@@ -46,13 +46,16 @@ class FeatureShard:
 
     def frames(self) -> Iterator[Floats]:
         """Each usable recording's normalised frames."""
+        return map(self.front_end.normalise, self.speech_frames())
+
+    def speech_frames(self) -> Iterator[Floats]:
         with self.path.open("rb") as file:
             for length in filter(None, self.lengths):
                 check_not_abandoned()
                 frames = np.empty((length, self.front_end.size), np.float32)
                 if file.readinto(frames.data) != frames.nbytes:
                     raise OSError(f"{self.path}: is cut short; empty the cache")
-                yield self.front_end.normalise(frames)
+                yield frames
 
     def statistics(self, ubm: Gmm, pruning: float, advance: Advance) -> Callable[[], Statistics]:
         """Put the usable recordings' statistics on disk, and return a function that loads them."""

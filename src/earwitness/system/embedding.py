@@ -1,6 +1,7 @@
 """From recordings to embeddings, a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
 from earwitness.io.embeddings import Embeddings
 from earwitness.io.recording import Recording
 from earwitness.parallel import check_not_abandoned, even_slices, for_each, thread_count
-from earwitness.progress import log, stage
+from earwitness.progress import Advance, log, stage, unwatched
 from earwitness.system.stream import Embedder
 
 MOST_COVARIANCE_BYTES = 8 << 30
@@ -28,25 +29,48 @@ def embed_recordings(
     skip_unreadable: bool = False,
 ) -> Embeddings:
     """A recording with no speech gets the prior: a vector of zeros, and 0 seconds."""
+    with stage("Embedding", len(recordings)) as advance:
+        embeddings = embed_frames(
+            embedders,
+            [recording.id for recording in recordings],
+            lambda row, front_end: read_frames(front_end, recordings[row], skip_unreadable),
+            covariances,
+            advance,
+        )
+    speakers = [recording.speaker or "" for recording in recordings]
+    return replace(embeddings, speakers=np.array(speakers) if any(speakers) else None, extractor=extractor)
+
+
+def embed_frames(
+    embedders: Sequence[Embedder],
+    ids: Sequence[str],
+    frames_of: Callable[[int, FrontEnd], Floats],
+    covariances: bool = False,
+    advance: Advance = unwatched,
+) -> Embeddings:
+    """``frames_of(row, front_end)`` gives a row's normalised frames. It is called from several threads."""
     edges = np.cumsum([0, *(embedder.extractor.size for embedder in embedders)])
-    count, size = len(recordings), int(edges[-1])
+    count, size = len(ids), int(edges[-1])
     if covariances and 4 * count * size**2 > MOST_COVARIANCE_BYTES:
         most = MOST_COVARIANCE_BYTES // (4 * size**2)
         raise DataError(f"covariances of {size} dimensions are limited to {most:,} recordings at a time")
     vectors, seconds = np.empty((count, size), np.float32), np.zeros(count)
     spreads = np.zeros((count, size, size), np.float32) if covariances else None
     fit = np.empty((count, len(embedders)), np.float32)
+    counts = [np.empty((count, len(embedder.extractor.ubm.weights)), np.float32) for embedder in embedders]
     front_ends = list(dict.fromkeys(embedder.front_end for embedder in embedders))
 
     # Statistics are gathered a few recordings at a time, which evens out their lengths among the threads.
     # Extraction then takes large batches, which read the subspace once for many recordings.
     threads, row_bytes = thread_count(), sum(4 * embedder.extractor.ubm.means.size for embedder in embedders)
-    batches = even_slices(count, max(1, min(_RECORDINGS_A_THREAD * threads, _MOST_STATISTICS_BYTES // row_bytes)))
+    batches = even_slices(
+        count, max(1, min(_RECORDINGS_A_THREAD * threads, _MOST_STATISTICS_BYTES // row_bytes))
+    )
     statistics = [Statistics.zeros(-(-count // len(batches)), embedder.extractor.ubm) for embedder in embedders]
 
     def gather(batch: slice, part: slice) -> None:
         for row in range(part.start, part.stop):
-            frames = {each: read_frames(each, recordings[batch.start + row], skip_unreadable) for each in front_ends}
+            frames = {each: frames_of(batch.start + row, each) for each in front_ends}
             seconds[batch.start + row] = min(len(frames[each]) * each.frame_seconds for each in front_ends)
             for embedder, own in zip(embedders, statistics, strict=True):
                 own.fill(row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning)
@@ -56,30 +80,18 @@ def embed_recordings(
         for at, embedder in enumerate(embedders):
             columns, own = slice(edges[at], edges[at + 1]), statistics[at][part]
             vectors[batch][part, columns], spread = embedder.extractor.extract(own, covariances)
+            counts[at][batch][part] = own.counts
             fit[batch][part, at] = own.log_likelihoods / np.maximum(own.counts.sum(axis=1), 1)
             if spreads is not None:
                 spreads[batch][part, columns, columns] = spread
 
-    with stage("Embedding", count) as advance:
-        for embedder in embedders:
-            embedder.extractor.subspace.prepared()
-        for batch in batches:
-            rows = batch.stop - batch.start
-            for_each(partial(gather, batch), even_slices(rows, rows, multiple=32 * threads))
-            for_each(partial(extract, batch), even_slices(rows, rows, multiple=threads))
-    ids, speakers = (
-        [recording.id for recording in recordings],
-        [recording.speaker or "" for recording in recordings],
-    )
-    return Embeddings(
-        np.array(ids),
-        vectors,
-        seconds,
-        np.array(speakers) if any(speakers) else None,
-        spreads,
-        fit,
-        extractor,
-    )
+    for embedder in embedders:
+        embedder.extractor.subspace.prepared()
+    for batch in batches:
+        rows = batch.stop - batch.start
+        for_each(partial(gather, batch), even_slices(rows, rows, multiple=32 * threads))
+        for_each(partial(extract, batch), even_slices(rows, rows, multiple=threads))
+    return Embeddings(np.array(ids), vectors, seconds, covariances=spreads, counts=np.hstack(counts), fit=fit)
 
 
 def read_frames(front_end: FrontEnd, recording: Recording, skip_unreadable: bool) -> Floats:

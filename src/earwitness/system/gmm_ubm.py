@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
+from earwitness.arrays import Floats, Integers, runs
 from earwitness.extractors.adaptation import adapt, frame_llrs, tilts
 from earwitness.io.recording import Recording
 from earwitness.parallel import even_slices, for_each, map_shards
@@ -18,18 +18,18 @@ _MOST_TILT_BYTES = 1 << 29
 
 def score_frames(
     system: System, recordings: Sequence[Recording], pairing: Pairing, skip_unreadable: bool
-) -> tuple[Floats, Flags]:
+) -> tuple[Floats, Floats]:
     """Adapt as many speakers as fit in memory, run their tests past them, and repeat.
 
-    Returns the scores, and which recordings have speech.
+    Returns the scores, and each recording's seconds of speech.
     """
     ubms, recipe = [embedder.extractor.ubm for embedder in system.embedders], system.recipe
-    values, has_speech = np.zeros(len(pairing.trial_models)), np.zeros(len(recordings), bool)
-    members = np.split(pairing.enrolment, pairing.owners.searchsorted(np.arange(1, pairing.models)))
+    values, seconds = np.zeros(len(pairing.pairs.models)), np.zeros(len(recordings))
+    members = [pairing.enrolment[rows] for rows in runs(pairing.owners)]
 
     def frames_of(row: int) -> Floats:
         frames = read_frames(recipe.features, recordings[row], skip_unreadable)
-        has_speech[row] = len(frames) > 0
+        seconds[row] = len(frames) * recipe.features.frame_seconds
         return frames
 
     def enrol(model: int) -> tuple[int, Floats]:
@@ -45,8 +45,8 @@ def score_frames(
 
         def score_test(trials: Integers) -> None:
             frames, models = (
-                frames_of(pairing.tests[pairing.trial_tests[trials[0]]]),
-                pairing.trial_models[trials] - batch.start,
+                frames_of(pairing.tests[pairing.pairs.tests[trials[0]]]),
+                pairing.pairs.models[trials] - batch.start,
             )
             for at in np.unique(streams[models]):
                 own = streams[models] == at
@@ -54,11 +54,10 @@ def score_frames(
                 values[trials[own]] = frame_llrs(ubms[at], frames, speakers[at], places)
             advance(len(trials))
 
-        inside = np.flatnonzero((pairing.trial_models >= batch.start) & (pairing.trial_models < batch.stop))
-        inside = inside[np.argsort(pairing.trial_tests[inside], kind="stable")]
-        for_each(score_test, np.split(inside, np.flatnonzero(np.diff(pairing.trial_tests[inside])) + 1))
+        inside = np.flatnonzero((pairing.pairs.models >= batch.start) & (pairing.pairs.models < batch.stop))
+        for_each(score_test, [inside[trials] for trials in runs(pairing.pairs.tests[inside])])
 
     with stage("GMM-UBM scoring", len(values)) as advance:
         for batch in even_slices(pairing.models, max(1, _MOST_TILT_BYTES // (4 * ubms[0].means.size))):
             score_batch(batch)
-    return values, has_speech
+    return values, seconds

@@ -1,14 +1,18 @@
 """A trained system: what it holds, and what it does."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from earwitness.backend.chain import Method
+import numpy as np
+
+from earwitness.backend.calibration import Calibrator
+from earwitness.backend.chain import Method, ScoringSettings
 from earwitness.errors import DataError, ModelError
 from earwitness.io.atomic import PathLike
 from earwitness.io.corpus import CorpusLike, read_corpus
 from earwitness.io.embeddings import Embeddings, is_embeddings_file
+from earwitness.progress import log
 from earwitness.recipe import Recipe
 from earwitness.settings import Settings
 from earwitness.system.embedding import embed_recordings, no_speech_in, note_no_speech
@@ -30,6 +34,7 @@ class Provenance(Settings):
     skipped: int
     speech_seconds: float
     extractor: str | None
+    calibration: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,7 @@ class System:
 
     recipe: Recipe = field(repr=False)
     streams: Mapping[str, Stream] = field(repr=False)
+    calibrator: Calibrator | None = field(repr=False)
     provenance: Provenance
     origin: str = "the model"
 
@@ -73,17 +79,41 @@ class System:
         enroll: "EnrolmentLike | None" = None,
         *,
         method: ScoringMethod | None = None,
+        settings: Mapping[str, object] | None = None,
+        calibrated: bool = True,
         channel: int | None = None,
         skip_unreadable: bool = False,
     ) -> "Scores":
-        """Score trials, in their order, on audio or stored embeddings. Higher means the same speaker.
+        """Score trials, in their order, on audio or stored embeddings, as natural-log likelihood ratios.
 
         ``enroll`` gives each model its recordings; without it, a model is the recording with its id.
-        ``method`` is the recipe's unless given. A trial with no speech on one side scores 0 and is named.
+        ``method`` and ``settings``, such as ``{"scoring.propagation": "pln"}``, depart from the recipe, and
+        then the scores are raw. A trial with no speech on one side scores 0 and is named.
         """
-        from earwitness.system.scoring import score_trials
+        from earwitness.system.scoring import Request, score_trials
 
-        return score_trials(self, data, trials, enroll, method, channel, skip_unreadable)
+        return score_trials(
+            self, Request(data, trials, enroll, method, settings, channel, skip_unreadable), calibrated
+        )
+
+    def calibrate(
+        self,
+        data: CorpusLike | Embeddings,
+        trials: "TrialsLike",
+        enroll: "EnrolmentLike | None" = None,
+        *,
+        method: Method | None = None,
+        settings: Mapping[str, object] | None = None,
+        channel: int | None = None,
+        skip_unreadable: bool = False,
+    ) -> "System":
+        """A copy of this system whose calibration is fitted to labelled trials of your own.
+
+        ``method`` and ``settings`` become the copy's own way of scoring.
+        """
+        from earwitness.system.scoring import Request, calibrate
+
+        return calibrate(self, Request(data, trials, enroll, method, settings, channel, skip_unreadable))
 
     def save(self, path: PathLike) -> None:
         from earwitness.system.storage import save
@@ -96,7 +126,8 @@ class System:
             raise ModelError(f"{self.origin}: was trained on embeddings, so it takes embeddings and not audio")
         return embedders
 
-    def check_embeddings(self, embeddings: Embeddings) -> None:
+    def accept(self, embeddings: Embeddings, scoring: ScoringSettings) -> Embeddings:
+        """Check that stored embeddings fit this system, and give them seconds if they have none."""
         size, given = sum(stream.size for stream in self.streams.values()), embeddings.vectors.shape[1]
         if given != size:
             raise ModelError(f"{embeddings.origin}: has {given} dimensions, but {self.origin} takes {size}")
@@ -109,6 +140,20 @@ class System:
             raise ModelError(
                 f"{embeddings.origin}: lacks the fit and seconds by which {self.origin} picks a gender"
             )
+        components = sum(len(s.embedder.extractor.ubm.weights) for s in self.streams.values() if s.embedder)
+        has_counts = embeddings.counts is not None and embeddings.counts.shape[1] == components
+        if scoring.needs_posteriors and not has_counts and embeddings.covariances is None:
+            raise ModelError(
+                f"{embeddings.origin}: has neither the counts nor the covariances for posterior uncertainty"
+            )
+        if embeddings.seconds is not None:
+            return embeddings
+        typical = self.provenance.speech_seconds / self.provenance.recordings
+        if typical:
+            log.warning(
+                f"{embeddings.origin}: has no seconds, so each is taken as {typical:.1f} s, as in training"
+            )
+        return replace(embeddings, seconds=np.full(len(embeddings), typical or 1.0))
 
     def describe(self) -> str:
         """The sizes, the training data and the recipe, as valid TOML that can be trained from again."""
@@ -119,6 +164,7 @@ class System:
             f"on {facts.recordings:,} recordings of {facts.speakers:,} speakers{speech}",
             f"Recordings skipped: {facts.skipped:,}",
             f"Extractor fingerprint: {facts.extractor or 'unknown'}",
+            f"Calibrated on {facts.calibration}" if facts.calibration else "Not calibrated",
         ]
         for name, stream in self.streams.items():
             steps = [f"embeddings of {stream.size} dimensions"]
@@ -131,4 +177,5 @@ class System:
                 ]
             size, rank = stream.backend.plda.loadings.shape
             lines.append(f"Stream {name}: {', '.join(steps)}, PLDA of rank {rank} in {size}")
+            lines.append(f"  with a cohort of {len(stream.backend.cohort.vectors)} speakers")
         return "".join(f"# {line}\n" for line in lines) + "\n" + self.recipe.toml()

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import polars as pl
 
 from earwitness.arrays import Flags, Integers
+from earwitness.backend.scoring import Pairs
 from earwitness.errors import ListError, first_few
 from earwitness.io.corpus import AUDIO_SUFFIXES
-from earwitness.io.trials import Trials
+from earwitness.io.trials import Trials, distinct
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,16 +21,14 @@ class Pairing:
     enrolment     (E,)   the row of each enrolment recording
     owners        (E,)   the model that each belongs to, rising
     tests         (T,)   the row of each test
-    trial_models  (N,)   each trial's model
-    trial_tests   (N,)   each trial's test
+    pairs                each trial's model and test
     """
 
     models: int
     enrolment: Integers
     owners: Integers
     tests: Integers
-    trial_models: Integers
-    trial_tests: Integers
+    pairs: Pairs
 
     @property
     def rows(self) -> Integers:
@@ -42,17 +40,19 @@ class Pairing:
         rows = self.rows
         return replace(self, enrolment=rows.searchsorted(self.enrolment), tests=rows.searchsorted(self.tests))
 
-    def unheard(self, has_speech: Flags) -> Flags:
-        """The trials whose test, or whose every enrolment recording, has no speech."""
+    def heard(self, has_speech: Flags) -> Flags:
+        """The trials whose test has speech, as has at least one of the model's recordings."""
+        if has_speech.all():
+            return np.ones(len(self.pairs.models), bool)
         enrolled = np.bincount(self.owners, has_speech[self.enrolment], self.models) > 0
-        return ~(enrolled[self.trial_models] & has_speech[self.tests][self.trial_tests])
+        return enrolled[self.pairs.models] & has_speech[self.tests][self.pairs.tests]
 
 
 def pair_up(
     ids: Sequence[str], trials: Trials, enrolment: Mapping[str, Sequence[str]] | None, data_name: str
 ) -> Pairing:
     """With no enrolment list, each model is the one recording that has its id."""
-    (models, trial_models), (tests, trial_tests) = (_distinct(trials.table[side]) for side in ("model", "test"))
+    (models, trial_models), (tests, trial_tests) = (distinct(trials.table[side]) for side in ("model", "test"))
     if enrolment is not None and (unknown := [model for model in models if model not in enrolment]):
         raise ListError(f"{trials.origin}: these models are not in the enrolment list: {first_few(unknown)}")
     members = [[model] if enrolment is None else enrolment[model] for model in models]
@@ -76,12 +76,7 @@ def pair_up(
             raise ListError(f"{source}: these ids are not in {data_name}: {first_few(missing)}{hint}")
     owners = np.repeat(np.arange(len(models)), [len(names) for names in members])
     enrolment_rows, test_rows = (np.array([rows[name] for name in names]) for names in (enrolled, tests))
-    return Pairing(len(models), enrolment_rows, owners, test_rows, trial_models, trial_tests)
-
-
-def _distinct(column: pl.Series) -> tuple[list[str], Integers]:
-    names = column.unique().sort()
-    return names.to_list(), column.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.int32)
+    return Pairing(len(models), enrolment_rows, owners, test_rows, Pairs(trial_models, trial_tests))
 
 
 def _short_names(ids: Sequence[str]) -> dict[str, int]:

@@ -1,102 +1,148 @@
-"""Scoring trials: from embeddings through the back ends, or from frames by GMM-UBM.
+"""Scoring trials on audio or embeddings, and refitting the calibration on them."""
 
-Where a model has a stream for each gender, a speaker is scored in the stream whose UBM fits the enrolment
-speech best, so no labels are needed.
-"""
-
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Floats
-from earwitness.backend.chain import Method
-from earwitness.backend.scoring import Sides
-from earwitness.errors import EarwitnessError, first_few
+from earwitness.arrays import Flags, Floats
+from earwitness.backend.calibration import Labelled, train_calibrator
+from earwitness.backend.chain import ScoringSettings
+from earwitness.errors import DataError, EarwitnessError, ListError, first_few
 from earwitness.io.corpus import CorpusLike, describe_source, read_corpus
 from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
 from earwitness.io.recording import Recording
 from earwitness.io.scores import Scores
-from earwitness.io.trials import EnrolmentLike, TrialsLike, read_enrolment, read_trials
-from earwitness.progress import log
+from earwitness.io.trials import EnrolmentLike, Trials, TrialsLike, read_enrolment, read_trials
+from earwitness.progress import log, stage
+from earwitness.recipe import load_recipe
 from earwitness.system.embedding import embed_recordings, note_no_speech
 from earwitness.system.gmm_ubm import score_frames
-from earwitness.system.model import ScoringMethod, System
+from earwitness.system.model import System
 from earwitness.system.pairing import Pairing, pair_up
-from earwitness.system.stream import Stream
+from earwitness.system.routing import score_embeddings
 
 
-def score_trials(
-    system: System,
-    data: CorpusLike | Embeddings,
-    trials: TrialsLike,
-    enroll: EnrolmentLike | None,
-    method: ScoringMethod | None,
-    channel: int | None,
-    skip_unreadable: bool,
-) -> Scores:
-    if method not in (None, *(methods := [*get_args(Method), "gmm-ubm"])):
-        raise EarwitnessError(f"the method {method!r} is not one of {', '.join(methods)}")
-    listed, enrolment = read_trials(trials), None if enroll is None else read_enrolment(enroll)
-    streams = list(system.streams.values())
+@dataclass(frozen=True)
+class Request:
+    """The arguments of ``System.score``."""
 
-    needed: Sequence[Recording | str]
+    data: CorpusLike | Embeddings
+    trials: TrialsLike
+    enroll: EnrolmentLike | None
+    method: str | None
+    settings: Mapping[str, object] | None
+    channel: int | None
+    skip_unreadable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Outcome:
+    """Raw ``scores`` (N,), which trials were ``heard`` (N,), and the ``seconds`` of each row of the data."""
+
+    trials: Trials
+    pairing: Pairing
+    scores: Floats
+    heard: Flags
+    seconds: Floats
+
+    @property
+    def sides_seconds(self) -> tuple[Floats, Floats]:
+        pairing = self.pairing
+        return np.bincount(pairing.owners, self.seconds[pairing.enrolment]).astype(float), self.seconds[
+            pairing.tests
+        ]
+
+
+def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
+    scoring = _chosen(system, request)
+    outcome = _score(system, request, read_trials(request.trials), scoring)
+    values = outcome.scores
+    if calibrated and system.calibrator and scoring == system.recipe.scoring:
+        values = system.calibrator(values, outcome.pairing.pairs, *outcome.sides_seconds)
+    elif calibrated:
+        cause = "is calibrated for its own scoring settings only" if system.calibrator else "has no calibration"
+        log.warning(f"these scores are raw, not likelihood ratios: {system.origin} {cause}")
+    if not outcome.heard.all():
+        values[~outcome.heard] = 0
+        pairs = outcome.trials.table.filter(~outcome.heard).select(
+            pl.concat_str("model", "test", separator=" ")
+        )
+        log.warning(
+            f"{len(pairs):,} of the trials score 0 for lack of speech: {first_few(pairs.to_series().to_list())}"
+        )
+    return Scores(outcome.trials.table.with_columns(score=pl.Series(values)))
+
+
+def calibrate(system: System, request: Request) -> System:
+    scoring, trials = _chosen(system, request), read_trials(request.trials)
+    if scoring is None:
+        raise EarwitnessError("gmm-ubm scores cannot be calibrated; choose a method that scores embeddings")
+    if "key" not in trials.table.columns:
+        raise ListError(f"{trials.origin}: has no column that says which trials are targets")
+    trials = replace(trials, table=trials.table.filter(pl.col("key").is_in(["target", "nontarget"])))
+    if not len(trials):
+        raise ListError(f"{trials.origin}: has no target or non-target trials")
+    outcome = _score(system, request, trials, scoring)
+    (enrolled, tested), pairs = outcome.sides_seconds, outcome.pairing.pairs
+    is_target = (trials.table["key"] == "target").to_numpy()
+    labelled = Labelled(outcome.scores, is_target, enrolled[pairs.models], tested[pairs.tests]).take(
+        outcome.heard
+    )
+    try:
+        calibrator = train_calibrator(labelled, system.recipe.calibration.prior)
+    except DataError as error:
+        raise DataError(f"{trials.origin}: {error}") from None
+    return replace(
+        system,
+        recipe=system.recipe.model_copy(update={"scoring": scoring}),
+        calibrator=calibrator,
+        provenance=system.provenance.model_copy(update={"calibration": labelled.describe("given")}),
+    )
+
+
+def _chosen(system: System, request: Request) -> ScoringSettings | None:
+    """The recipe's scoring settings with the request's changes, or None for GMM-UBM."""
+    changes = dict(request.settings or {})
+    if others := [key for key in changes if not key.startswith("scoring.")]:
+        raise EarwitnessError(f"only scoring.* settings can change after training, not {first_few(others)}")
+    if request.method == "gmm-ubm":
+        return None
+    if request.method is not None:
+        changes["scoring.method"] = request.method
+    return load_recipe(system.recipe, changes).scoring if changes else system.recipe.scoring
+
+
+def _score(system: System, request: Request, trials: Trials, scoring: ScoringSettings | None) -> _Outcome:
+    data, enrolment = request.data, None if request.enroll is None else read_enrolment(request.enroll)
+    names: Sequence[Recording | str]
     if isinstance(data, Embeddings) or is_embeddings_file(data):
         embeddings = read_embeddings(data)
-        if method == "gmm-ubm":
+        if scoring is None:
             raise EarwitnessError(f"{embeddings.origin}: gmm-ubm scores audio, not embeddings")
-        system.check_embeddings(embeddings)
-        needed = embeddings.ids.tolist()
-        pairing = pair_up(needed, listed, enrolment, embeddings.origin)
-        values, has_speech = _score_embeddings(streams, embeddings, pairing, method), embeddings.has_speech
+        embeddings = system.accept(embeddings, scoring)
+        names = ids = embeddings.ids.tolist()
+        pairing = pair_up(ids, trials, enrolment, embeddings.origin)
     else:
-        corpus = read_corpus(data, channel)
-        pairing = pair_up([recording.id for recording in corpus], listed, enrolment, describe_source(data))
-        needed = recordings = [corpus[row] for row in pairing.rows]
+        corpus = read_corpus(data, request.channel)
+        pairing = pair_up([recording.id for recording in corpus], trials, enrolment, describe_source(data))
+        names = recordings = [corpus[row] for row in pairing.rows]
         pairing = pairing.compacted()
-        if method == "gmm-ubm":
-            values, has_speech = score_frames(system, recordings, pairing, skip_unreadable)
+        if scoring is None:
+            scores, seconds = score_frames(system, recordings, pairing, request.skip_unreadable)
         else:
-            embeddings = embed_recordings(system.embedders, recordings, None, skip_unreadable=skip_unreadable)
-            values, has_speech = (
-                _score_embeddings(streams, embeddings, pairing, method),
-                embeddings.has_speech,
+            embeddings = embed_recordings(
+                system.embedders, recordings, None, skip_unreadable=request.skip_unreadable
             )
 
-    if silent := [needed[row] for row in pairing.rows[~has_speech[pairing.rows]]]:
-        note_no_speech(silent, "not used as evidence")
-        unheard = pairing.unheard(has_speech)
-        values[unheard] = 0
-        if (
-            pairs := listed.table.filter(unheard)
-            .select(pl.concat_str("model", "test", separator=" "))
-            .to_series()
-            .to_list()
-        ):
-            log.warning(f"{len(pairs):,} of the trials score 0 for lack of speech: {first_few(pairs)}")
-    return Scores(listed.table.with_columns(score=pl.Series(values)))
-
-
-def _score_embeddings(
-    streams: Sequence[Stream], embeddings: Embeddings, pairing: Pairing, method: Method | None
-) -> Floats:
-    heard = embeddings.has_speech[pairing.enrolment]
-    if not heard.any():
-        return np.zeros(len(pairing.trial_models))
-    rows = pairing.enrolment[heard]
-    enrolled, owners = np.unique(pairing.owners[heard], return_inverse=True)
-    chosen = np.zeros(len(enrolled), int)
-    if embeddings.fit is not None and embeddings.seconds is not None and len(streams) > 1:
-        evidence = embeddings.fit[rows] * embeddings.seconds[rows, None]
-        chosen = np.argmax([np.bincount(owners, column) for column in evidence.T], axis=0)
-
-    # A model's side is zero outside its own stream, so one product scores every stream.
-    models, tests = [], []
-    edges = np.cumsum([stream.size for stream in streams])[:-1]
-    for at, (stream, vectors) in enumerate(zip(streams, np.hsplit(embeddings.vectors, edges), strict=True)):
-        sides = stream.backend.sides(vectors[rows], owners, vectors[pairing.tests], method)
-        models.append(np.zeros((pairing.models, sides.models.shape[1])))
-        models[-1][enrolled[chosen == at]] = sides.models[chosen == at]
-        tests.append(sides.tests)
-    return Sides(np.hstack(models), np.hstack(tests)).pairs(pairing.trial_models, pairing.trial_tests)
+    if scoring is not None:
+        assert embeddings.seconds is not None
+        with stage("Scoring", len(trials)) as advance:
+            scores, seconds = (
+                score_embeddings(system, embeddings, pairing, scoring, advance=advance),
+                embeddings.seconds,
+            )
+    silent = pairing.rows[seconds[pairing.rows] == 0]
+    note_no_speech([names[row] for row in silent], "not used as evidence")
+    return _Outcome(trials, pairing, scores, pairing.heard(seconds > 0), seconds)

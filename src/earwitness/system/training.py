@@ -3,14 +3,21 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from earwitness import __version__
 from earwitness.arrays import Floats
-from earwitness.backend.chain import train_backend
+from earwitness.backend.calibration import Calibrator, Labelled, train_calibrator
+from earwitness.backend.chain import Backend
+from earwitness.backend.cross_validation import held_out_trials
+from earwitness.backend.examples import Examples
 from earwitness.backend.scatter import check_speakers
+from earwitness.backend.training import train_backend
+from earwitness.backend.uncertainty import Covariances
 from earwitness.errors import DataError, ModelError, first_few
 from earwitness.extractors.ivector import IvectorExtractor, train_subspace
 from earwitness.extractors.ubm import train_gmm
@@ -23,6 +30,7 @@ from earwitness.progress import log, stage
 from earwitness.recipe import Recipe, RecipeLike, load_recipe
 from earwitness.system.cache import Cache, FeatureShard, open_cache
 from earwitness.system.embedding import note_no_speech
+from earwitness.system.examples import session_of, shard_examples
 from earwitness.system.model import Provenance, System
 from earwitness.system.stream import Embedder, Stream, fingerprint
 
@@ -52,6 +60,9 @@ def train(
 
     where = ", ".join(dict.fromkeys(map(describe_source, data)))
     recordings = _labelled([recording for source in audio for recording in read_corpus(source, channel)], where)
+    if chosen.ubm.per_gender and not any(recording.gender for recording in recordings):
+        log.warning(f"{where}: gives no genders, so one UBM serves everyone")
+        chosen = load_recipe(chosen, {"ubm.per_gender": False})
     groups = _by_gender(recordings, where) if chosen.ubm.per_gender else {"main": recordings}
     places = {name: f"{where}, gender {name}" if chosen.ubm.per_gender else where for name in groups}
     for name, group in groups.items():
@@ -59,7 +70,9 @@ def train(
 
     with open_cache(cache) as folder:
         shards = {name: _features(group, chosen, folder, places[name]) for name, group in groups.items()}
-        streams = {name: _train_stream(shards[name], chosen) for name in groups}
+        trained = {name: _train_stream(shards[name], chosen) for name in groups}
+    streams = {name: stream for name, (stream, _) in trained.items()}
+    calibrator, calibration = _calibrator([fold for _, folds in trained.values() for fold in folds], chosen)
     every = [shard for group in shards.values() for shard in group]
     usable = [recording for shard in every for recording in shard.usable]
     extractors = [stream.embedder.extractor for stream in streams.values() if stream.embedder]
@@ -72,11 +85,12 @@ def train(
         extractor=fingerprint(
             chosen.features, models=[part for e in extractors for part in (e.ubm, e.subspace)]
         ),
+        calibration=calibration,
     )
-    return System(chosen, streams, provenance)
+    return System(chosen, streams, calibrator, provenance)
 
 
-def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> Stream:
+def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[Stream, list[Labelled]]:
     speakers = [str(recording.speaker) for shard in shards for recording in shard.usable]
     ubm, pruning = (
         train_gmm(_sample_frames(shards, recipe.ubm.frames), recipe.ubm, recipe.seed),
@@ -91,14 +105,51 @@ def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> Stream:
     subspace = train_subspace(statistics, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed)
     extractor = IvectorExtractor(ubm, subspace, pruning)
 
-    with stage("I-vectors and back end", len(speakers)) as advance:
+    one_session_each = len({session_of(each) for shard in shards for each in shard.usable}) == len(
+        set(speakers)
+    )
+    first_takes = np.cumsum([0, *(len(shard.usable) for shard in shards)])
+    with stage("I-vectors of recordings and truncated copies", len(shards)) as advance:
+
+        def embed(at: int) -> tuple[Examples, Floats]:
+            part = shard_examples(
+                shards[at], statistics[at](), extractor, recipe.copies, first_takes[at], one_session_each
+            )
+            advance(1)
+            return part[0], part[1] if recipe.scoring.needs_posteriors else part[1][:, :0].copy()
+
         subspace.prepared()
-        parts = []
-        for vectors, _ in map_shards(lambda load: extractor.extract(load()), statistics):
-            parts.append(vectors)
-            advance(len(vectors))
-        backend = train_backend(np.concatenate(parts), speakers, recipe.backend)
-    return Stream(Embedder(recipe.features, extractor), backend)
+        parts, counts = zip(*map_shards(embed, range(len(shards))), strict=True)
+    every = np.concatenate(counts)
+    backend, folds = _train_backend(
+        Examples.joined(parts), lambda rows: subspace.covariances(every[rows]), recipe
+    )
+    return Stream(Embedder(recipe.features, extractor), backend), folds
+
+
+def _train_backend(
+    examples: Examples, posteriors: Covariances | None, recipe: Recipe
+) -> tuple[Backend, list[Labelled]]:
+    """The back end, and cross-validated trials to calibrate it on."""
+    with stage("Back end and cross-validation", 1 + recipe.calibration.folds) as advance:
+        backend, folds = train_backend(examples, recipe.backend), []
+        advance(1)
+        for fold in held_out_trials(
+            examples, posteriors, recipe.backend, recipe.scoring, recipe.calibration.folds, recipe.seed
+        ):
+            folds.append(fold)
+            advance(1)
+    return backend, folds
+
+
+def _calibrator(folds: Sequence[Labelled], recipe: Recipe) -> tuple[Calibrator | None, str | None]:
+    if folds:
+        trials = Labelled(*map(np.concatenate, zip(*folds, strict=True)))
+        with suppress(DataError):
+            return train_calibrator(trials, recipe.calibration.prior), trials.describe("cross-validated")
+    if recipe.calibration.folds:
+        log.warning("there are too few speakers to calibrate on; scores will be raw until you run calibrate")
+    return None, None
 
 
 def _features(recordings: Sequence[Recording], recipe: Recipe, cache: Cache, where: str) -> list[FeatureShard]:
@@ -124,7 +175,9 @@ def _shards(recordings: Sequence[Recording]) -> list[list[Recording]]:
     """Keep each speaker's recordings together, unless they alone would overfill a shard."""
     size = min(_MOST_RECORDINGS_A_SHARD, max(16, len(recordings) // _FEWEST_SHARDS))
     shards: list[list[Recording]] = [[]]
-    for _, group in groupby(sorted(recordings, key=lambda r: str(r.speaker)), key=lambda r: r.speaker):
+    for _, group in groupby(
+        sorted(recordings, key=lambda r: (r.speaker, session_of(r))), key=lambda r: r.speaker
+    ):
         own = list(group)
         if shards[-1] and len(shards[-1]) + len(own) / 2 > size:
             shards.append([])
@@ -185,23 +238,30 @@ def _check_speakers(speakers: Sequence[str | None], where: str) -> None:
 
 
 def _train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
-    vectors, speakers, seconds = [], [], 0.0
+    """There are no truncated copies to learn uncertainty from, so the embeddings are taken as certain."""
     for each in sets:
         if each.speakers is None or (each.speakers == "").any():
             raise DataError(f"{each.origin}: training needs a speaker for every embedding")
         if (each.vectors.shape[1], each.extractor) != (sets[0].vectors.shape[1], sets[0].extractor):
             raise ModelError(f"{each.origin}: is of another size or model than {sets[0].origin}")
-        vectors.append(each.vectors[each.has_speech])
-        speakers += each.speakers[each.has_speech].tolist()
-        seconds += 0 if each.seconds is None else float(each.seconds.sum())
-    _check_speakers(speakers, ", ".join(each.origin for each in sets))
+
+    def gathered(name: str) -> Any:
+        return np.concatenate([getattr(each, name)[each.has_speech] for each in sets])
+
+    speakers, seconds = (
+        gathered("speakers"),
+        None if any(each.seconds is None for each in sets) else gathered("seconds"),
+    )
+    _check_speakers(speakers.tolist(), ", ".join(each.origin for each in sets))
+    backend, folds = _train_backend(Examples.of(gathered("vectors"), speakers, seconds), None, recipe)
+    calibrator, calibration = _calibrator(folds, recipe)
     provenance = Provenance(
         version=__version__,
         speakers=len(set(speakers)),
         recordings=len(speakers),
         skipped=sum(map(len, sets)) - len(speakers),
-        speech_seconds=seconds,
+        speech_seconds=0 if seconds is None else seconds.sum(),
         extractor=sets[0].extractor,
+        calibration=calibration,
     )
-    backend = train_backend(np.concatenate(vectors), speakers, recipe.backend)
-    return System(recipe, {"main": Stream(None, backend)}, provenance)
+    return System(recipe, {"main": Stream(None, backend)}, calibrator, provenance)

@@ -32,7 +32,22 @@ def positions(size: int) -> Integers:
 
 def unpack(packed: Floats) -> Floats:
     """(..., P) to (..., n, n)."""
-    return packed[..., positions(_size(packed))]
+    return packed.take(positions(_size(packed)), axis=-1)
+
+
+def pack(matrices: Floats) -> Floats:
+    """(..., n, n) to (..., P)."""
+    size = matrices.shape[-1]
+    return matrices.reshape(*matrices.shape[:-2], size * size).take(_sources(size), axis=-1)
+
+
+@cache
+def _sources(size: int) -> Integers:
+    return np.unique(positions(size), return_index=True)[1]
+
+
+def traces(packed: Floats) -> Floats:
+    return packed[..., diagonal(packed)].sum(axis=-1, dtype=np.float64)
 
 
 def diagonal(packed: Floats) -> Integers:
@@ -65,6 +80,14 @@ def solve(factors: Floats, rows: Floats) -> None:
         call(*_LAYOUT, size, count, factor, right, size, status)
 
 
+def whiten(factors: Floats, rows: Floats) -> None:
+    """Replace each of the ``rows`` (B, K, n) by L⁻¹ row, where A = L Lᵀ."""
+    call, size, count = _routine("tfsm", factors), _integer(_size(factors)), _integer(rows.shape[1])
+    one = np.ones(1, factors.dtype).ctypes
+    for factor, right in _addresses(factors, rows):
+        call(_LAYOUT[0], b"L", _LAYOUT[1], b"N", b"N", size, count, one, factor, right, size)
+
+
 def invert(factors: Floats) -> None:
     """Replace each Cholesky factor by the inverse of its matrix."""
     call, size, status = _routine("pftri", factors), _integer(_size(factors)), _integer(0)
@@ -92,7 +115,7 @@ def _addresses(packed: Floats, *others: Floats) -> list[tuple[ctypes.c_void_p, .
 
 
 def _routine(name: str, packed: Floats) -> Callable[..., None]:
-    return _lapack({"float32": "s", "float64": "d"}[packed.dtype.name] + name)
+    return _lapack({"f": "s", "d": "d"}[packed.dtype.char] + name)
 
 
 @cache

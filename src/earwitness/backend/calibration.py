@@ -1,0 +1,114 @@
+"""Calibration to log-likelihood ratios, given the seconds of speech on both sides.
+
+    llr = a(p, q) · score + b(p, q)
+
+p and q place the enrolment and the test between the shortest (0) and the longest (1) that the fit saw, on a
+scale of 1 / (seconds + KNEE); nothing is extrapolated. a and b are bilinear, so each is fixed by its four
+corners. The corners of a are kept from going below zero, so a higher score never means less.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from earwitness.arrays import Fitted, Flags, Floats, Integers
+from earwitness.backend.scoring import Pairs
+from earwitness.errors import DataError
+from earwitness.settings import Settings
+
+KNEE_SECONDS = 4.0
+LEAST_TRIALS = 10  # of each kind
+_MOST_TRIALS = 200_000  # of each kind; more would only slow the fit of eight numbers
+_CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell them apart
+
+
+class CalibrationSettings(Settings):
+    folds: int = Field(default=2, ge=0, le=20)
+    prior: float = Field(default=0.5, gt=0, lt=1)
+
+
+class Labelled(NamedTuple):
+    """Trials to fit to. Each field is (N,)."""
+
+    scores: Floats
+    is_target: Flags
+    enrolment_seconds: Floats
+    test_seconds: Floats
+
+    def take(self, rows: Flags | Integers) -> "Labelled":
+        return self._make(field[rows] for field in self)
+
+    def describe(self, kind: str) -> str:
+        return f"{self.is_target.sum():,} target and {(~self.is_target).sum():,} non-target {kind} trials"
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrator(Fitted):
+    """``slopes`` and ``offsets`` (2, 2) are the corners of a and b, by enrolment and then by test.
+
+    ``spans`` (2, 2) holds the shortest and longest seconds, of enrolments and of tests.
+    """
+
+    slopes: Floats
+    offsets: Floats
+    spans: Floats
+
+    def __call__(self, scores: Floats, pairs: Pairs, enrolment_seconds: Floats, test_seconds: Floats) -> Floats:
+        """Calibrate the trials (N,), given each model's seconds (M,) and each test's (T,)."""
+        models, tests = _blend(enrolment_seconds, self.spans[0]), _blend(test_seconds, self.spans[1])
+        slopes, offsets, llrs = models @ self.slopes, models @ self.offsets, np.empty(len(scores))
+        for at in range(0, len(scores), 1 << 16):
+            part = slice(at, at + (1 << 16))
+            model, place = pairs.models[part].astype(np.intp), tests[:, 1].take(pairs.tests[part])
+            short, long = (
+                slopes[:, end].take(model) * scores[part] + offsets[:, end].take(model) for end in (0, 1)
+            )
+            llrs[part] = short + place * (long - short)
+        return llrs
+
+
+def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
+    """Logistic regression, weighted so that targets have the given prior.
+
+    Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios.
+    """
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    kinds = [np.flatnonzero(trials.is_target), np.flatnonzero(~trials.is_target)]
+    if min(map(len, kinds)) < LEAST_TRIALS:
+        raise DataError(
+            f"calibration needs {LEAST_TRIALS} target and {LEAST_TRIALS} non-target trials with speech"
+        )
+    kinds = [np.random.default_rng(0).permutation(rows)[:_MOST_TRIALS] for rows in kinds]
+    scores, is_target, enrolled, tested = trials.take(np.concatenate(kinds))
+    counts = np.where(is_target, *map(len, kinds))
+    weights = np.where(is_target, prior, 1 - prior) / counts
+    labels = (counts * is_target + 1) / (counts + 2)
+
+    spans = np.array([np.quantile(side, [0.01, 0.99]) for side in (enrolled, tested)])
+    corners = (_blend(enrolled, spans[0])[:, :, None] * _blend(tested, spans[1])[:, None]).reshape(-1, 4)
+    centre, scale = scores.mean(), scores.std() or 1
+    design = np.hstack([corners * ((scores - centre) / scale)[:, None], corners])
+
+    def objective(parameters: Floats) -> tuple[float, Floats]:
+        odds = design @ parameters + np.log(prior / (1 - prior))
+        apart = (parameters.reshape(2, 4) - parameters.reshape(2, 4).mean(axis=1, keepdims=True)).ravel()
+        loss = weights @ (np.logaddexp(0, odds) - labels * odds) + _CORNER_PULL * apart @ apart / 2
+        return loss, (weights * (expit(odds) - labels)) @ design + _CORNER_PULL * apart
+
+    bounds, options = [(0, None)] * 4 + [(None, None)] * 4, {"ftol": 1e-13, "gtol": 1e-8}
+    fit = minimize(
+        objective, np.repeat([1.0, 0.0], 4), jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    )
+    slopes, offsets = fit.x.reshape(2, 2, 2)
+    return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans)
+
+
+def _blend(seconds: Floats, span: Floats) -> Floats:
+    """The weights (N, 2) of the shortest and the longest end."""
+    shortest, longest = 1 / (span + KNEE_SECONDS)
+    place = np.clip((shortest - 1 / (seconds + KNEE_SECONDS)) / max(shortest - longest, 1e-3), 0, 1)
+    return np.column_stack([1 - place, place])

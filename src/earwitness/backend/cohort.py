@@ -1,0 +1,33 @@
+"""Adaptive symmetric score normalisation."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from earwitness.arrays import Floats, Integers
+from earwitness.backend.scoring import Pairs
+from earwitness.parallel import even_slices
+
+LEAST_COHORT = 10
+_SCORES_AT_A_TIME = 1 << 22
+
+
+def adaptive_s_norm(
+    scores: Floats, pairs: Pairs, models: tuple[Floats, Floats], tests: tuple[Floats, Floats]
+) -> Floats:
+    """½ ((s − μₘ) / σₘ + (s − μₜ) / σₜ), with each side's ``nearest_moments``."""
+    from_model = (scores - models[0][pairs.models]) / models[1][pairs.models]
+    return (from_model + (scores - tests[0][pairs.tests]) / tests[1][pairs.tests]) / 2
+
+
+def nearest_moments(
+    score: Callable[[Integers, Integers], Floats], count: int, cohort: int, top: int
+) -> tuple[Floats, Floats]:
+    """The mean and deviation of each row's ``top`` highest ``score(rows, members)`` against the cohort."""
+    means, deviations, top = np.empty(count), np.empty(count), min(top, cohort)
+    for part in even_slices(count, max(1, _SCORES_AT_A_TIME // cohort)):
+        rows = np.arange(part.start, part.stop, dtype=np.int32)
+        scores = score(np.repeat(rows, cohort), np.tile(np.arange(cohort, dtype=np.int32), len(rows)))
+        nearest = np.partition(scores.reshape(len(rows), cohort), -top, axis=1)[:, -top:]
+        means[part], deviations[part] = nearest.mean(axis=1), nearest.std(axis=1)
+    return means, np.maximum(deviations, 1e-9)

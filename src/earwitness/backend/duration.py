@@ -1,0 +1,57 @@
+"""How far an embedding of little speech strays, learned from truncated copies. It serves any extractor.
+
+    S(d) = shape / (d + knee),   for d seconds of speech
+
+The knee lets the error level off for very short speech, as it does for an extractor with a prior. A copy is
+part of its whole, so their difference has covariance S(d) − S(D) and not the sum.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from earwitness.arrays import Fitted, Floats
+from earwitness.backend.scatter import shrunk
+from earwitness.backend.uncertainty import Scaled
+
+
+@dataclass(frozen=True, eq=False)
+class DurationModel(Fitted):
+    """``shape`` (D, D) and ``knee`` (1,) as above. ``posterior_scale`` (1,) multiplies a posterior covariance.
+
+    An extractor's posterior takes frames as independent, which they are not, so it is too narrow as it stands.
+    """
+
+    shape: Floats
+    knee: Floats
+    posterior_scale: Floats
+
+    @classmethod
+    def none(cls, size: int) -> Self:
+        return cls(np.zeros((size, size)), np.ones(1), np.ones(1))
+
+    def __call__(self, vectors: Floats, seconds: Floats) -> Scaled:
+        return Scaled(vectors, self.shape, 1 / (seconds + self.knee))
+
+
+def train_duration_model(
+    errors: Floats,
+    seconds: Floats,
+    whole_seconds: Floats,
+    posterior_gaps: Floats | None = None,
+    shrinkage: float = 0,
+) -> DurationModel:
+    """Fit by moments to ``errors`` (N, D), each a copy's embedding less its whole's.
+
+    The knee is the one under which the errors' sizes are likeliest. ``posterior_gaps`` (N,) are the traces of
+    each copy's posterior covariance less its whole's.
+    """
+    squares = np.vecdot(errors, errors).astype(np.float64)
+    knees = np.geomspace(0.01, 100, 161)[:, None]
+    shares = 1 / (seconds + knees) - 1 / (whole_seconds + knees)
+    best = (np.log((squares / shares).mean(axis=1)) + np.log(shares).mean(axis=1)).argmin()
+    standard = errors / np.sqrt(shares[best])[:, None]
+    shape = shrunk(standard.T @ standard / len(errors), max(shrinkage, errors.shape[1] / sum(errors.shape)))
+    scale = 1 if posterior_gaps is None or posterior_gaps.sum() <= 0 else squares.sum() / posterior_gaps.sum()
+    return DurationModel(shape, knees[best], np.full(1, scale, float))

@@ -1,0 +1,81 @@
+"""Enrolment from uncertain recordings.
+
+Recordings xᵢ of one speaker, each with covariance W + Sᵢ about the voice, say what one vector x̄ with
+covariance N does:
+
+    N = (Σᵢ (W + Sᵢ)⁻¹)⁻¹        x̄ = N Σᵢ (W + Sᵢ)⁻¹ xᵢ
+
+Models that share N share every factorisation in scoring, so they are kept in groups.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from earwitness.arrays import Floats, Integers, runs
+from earwitness.backend.plda import Plda
+from earwitness.backend.scatter import diagonalise, group_means
+from earwitness.backend.uncertainty import Scaled, Uncertain
+
+STEPS_AN_OCTAVE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Enrolled:
+    """M models in ``groups`` (M,), counted from 0. ``pooled(rows)`` gives one group's x̄ (K, D) and N (D, D)."""
+
+    groups: Integers
+    pooled: Callable[[Integers], tuple[Floats, Floats]]
+
+    def posterior(self, rows: Integers, plda: Plda) -> tuple[Floats, Floats]:
+        """The voices of one group's models are N(m, P). This form allows a singular B.
+
+        m = μ + B (B + N)⁻¹ (x̄ − μ)        P = B − B (B + N)⁻¹ B
+        """
+        averages, noise = self.pooled(rows)
+        between = plda.between
+        gain = np.linalg.solve(between + noise, between)
+        return plda.mean + (averages - plda.mean) @ gain, between - between @ gain
+
+
+def enrol_certain(plda: Plda, models: Floats) -> Enrolled:
+    """Each model is one certain vector, as in the paper."""
+    return Enrolled(np.zeros(len(models), int), lambda rows: (models[rows], plda.within))
+
+
+def enrol_exactly(plda: Plda, recordings: Uncertain, owners: Integers) -> Enrolled:
+    """Each model is a group of its own, so scoring costs a factorisation a trial."""
+    members = runs(owners)
+
+    def pooled(rows: Integers) -> tuple[Floats, Floats]:
+        precision, weighted = np.zeros_like(plda.within), np.zeros_like(plda.mean)
+        for row in members[rows[0]]:
+            own = np.linalg.inv(plda.within + recordings.covariances(np.array([row]))[0])
+            precision, weighted = precision + own, weighted + own @ recordings.means[row]
+        noise = np.linalg.inv(precision)
+        return (noise @ weighted)[None], noise
+
+    return Enrolled(np.arange(len(members)), pooled)
+
+
+def enrol_rounded(plda: Plda, recordings: Scaled, owners: Integers) -> Enrolled:
+    """x̄ is exact. N is (W + s · shape) / n, with s on a grid and chosen to keep the mean precision.
+
+    In the basis where W = I and the shape is diag(λ), a recording's precisions are 1 / (1 + sᵢ λ).
+    """
+    spread, basis = diagonalise(recordings.shape, plda.within)
+    counts, typical = np.bincount(owners), max(spread.mean(), 1e-300)
+    weights = 1 / (1 + recordings.scales[:, None] * spread)
+    averages = group_means(weights * (recordings.means @ basis), owners, counts) / group_means(
+        weights, owners, counts
+    )
+    averages = averages @ (plda.within @ basis).T
+
+    octaves = -np.log2(np.bincount(owners, 1 / (1 + recordings.scales * typical)) / counts)
+    steps = np.round(octaves * STEPS_AN_OCTAVE)
+    scales = (2 ** (steps / STEPS_AN_OCTAVE) - 1) / typical
+    return Enrolled(
+        np.unique(steps * (counts.max() + 1) + counts, return_inverse=True)[1],
+        lambda rows: (averages[rows], (plda.within + scales[rows[0]] * recordings.shape) / counts[rows[0]]),
+    )

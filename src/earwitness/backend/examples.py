@@ -1,0 +1,83 @@
+"""What a back end trains on: embeddings of recordings, of takes, and of truncated copies of takes.
+
+A take is some of one session's recordings joined, which makes long speech out of short files.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import BeforeValidator, Field
+
+from earwitness.arrays import Flags, Floats, Integers
+from earwitness.settings import Settings
+
+
+def _listed(value: object) -> object:
+    """Take "1,2,5" from the command line, and one number, as lists."""
+    if isinstance(value, str):
+        return value.strip("[]").replace(",", " ").split()
+    return [value] if isinstance(value, int | float) else value
+
+
+class CopySettings(Settings):
+    seconds: Annotated[tuple[Annotated[float, Field(ge=0.1)], ...], BeforeValidator(_listed)] = (1, 2, 5, 10)
+    join_seconds: float = Field(default=60, ge=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Each field has a row an embedding.
+
+    speakers, sessions, genders   text; a session's name is its own across speakers, a gender may be empty
+    takes                         the number of the take that a row is, or is a copy of
+    is_recording, is_take         a truncated copy is neither
+    traces                        of the posterior covariance, or 0 where that is not known
+    """
+
+    vectors: Floats
+    seconds: Floats
+    speakers: NDArray[np.str_]
+    sessions: NDArray[np.str_]
+    genders: NDArray[np.str_]
+    takes: Integers
+    is_recording: Flags
+    is_take: Flags
+    traces: Floats
+
+    @classmethod
+    def of(cls, vectors: Floats, speakers: ArrayLike, seconds: Floats | None = None) -> Self:
+        """From bare embeddings. Each is a session and a take of its own, unless it repeats another."""
+        count, whole = len(vectors), np.ones(len(vectors), bool)
+        firsts, takes = np.unique(vectors, axis=0, return_index=True, return_inverse=True)[1:]
+        is_take, seconds = np.isin(np.arange(count), firsts), np.ones(count) if seconds is None else seconds
+        labels = np.asarray(speakers, str), takes.astype(str), np.full(count, "")
+        return cls(vectors, seconds, *labels, takes, whole, is_take, np.zeros(count))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    def __getitem__(self, rows: Flags | Integers) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    @property
+    def is_copy(self) -> Flags:
+        return ~(self.is_recording | self.is_take)
+
+    def wholes(self, rows: Flags) -> Self:
+        """The take of each of these rows."""
+        takes = np.flatnonzero(self.is_take)
+        takes = takes[np.argsort(self.takes[takes])]
+        return self[takes[np.searchsorted(self.takes[takes], self.takes[rows])]]
+
+    def longest_takes(self, labels: NDArray[np.str_]) -> Self:
+        """The longest take under each label."""
+        takes = np.flatnonzero(self.is_take)
+        takes = takes[np.argsort(-self.seconds[takes], kind="stable")]
+        return self[takes[np.unique(labels[takes], return_index=True)[1]]]

@@ -1,0 +1,5 @@
+"""The command line: arguments and printing, and nothing else."""
+
+from earwitness.cli.main import main
+
+__all__ = ["main"]

@@ -1,0 +1,164 @@
+"""The commands that train, embed, score and evaluate."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import earwitness as ew
+from earwitness.cli.options import (
+    AUDIO,
+    Cache,
+    Changes,
+    Channel,
+    Enroll,
+    Key,
+    Model,
+    Prior,
+    Recipe,
+    Resamples,
+    SkipUnreadable,
+    command_group,
+    settings,
+)
+from earwitness.io.atomic import check_destination
+
+app = command_group()
+
+Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or .npz embeddings.")]
+NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
+Method = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The recipe's, or one of cosine, plda, plda-average, rs, ud, ud-exact, ud-average, rs-ud, rs-mi, "
+        "rs-sd and gmm-ubm.",
+    ),
+]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="FOLDER", help="Where to put everything.")] = Path("earwitness-demo"),
+) -> None:
+    """Train and evaluate on simulated voices, with no download."""
+    print(ew.run_demo(out))
+
+
+@app.command()
+def train(
+    data: Annotated[
+        list[str], Argument(metavar="DATA...", help="Folders, manifests or .npz embeddings, with speakers.")
+    ],
+    out: NewModel,
+    recipe: Recipe = "default",
+    changes: Changes = None,
+    cache: Cache = None,
+    channel: Channel = None,
+) -> None:
+    """Train and calibrate a model on recordings with known speakers."""
+    check_destination(out, [*data, recipe])
+    ew.train(*data, recipe=recipe, settings=settings(changes), cache=cache, channel=channel).save(out)
+
+
+@app.command()
+def embed(
+    data: Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}.")],
+    out: Annotated[Path, Option(metavar="FILE.npz", help="The embeddings to write.")],
+    model: Model,
+    covariances: Annotated[bool, Option("--covariances", help="Also store each posterior covariance.")] = False,
+    channel: Channel = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Turn recordings into i-vectors."""
+    from earwitness.io.embeddings import check_embeddings_name
+
+    check_embeddings_name(out)
+    check_destination(out, [data, model])
+    ew.load(model).embed(data, covariances=covariances, channel=channel, skip_unreadable=skip_unreadable).save(
+        out
+    )
+
+
+@app.command()
+def score(
+    data: Scored,
+    trials: Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test`.")],
+    out: Annotated[Path, Option(metavar="SCORES", help="The lines of `model test score` to write.")],
+    model: Model,
+    enroll: Enroll = None,
+    method: Method = None,
+    changes: Changes = None,
+    raw: Annotated[bool, Option("--raw", help="Leave the scores uncalibrated.")] = False,
+    channel: Channel = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Score trials, as natural-log likelihood ratios."""
+    check_destination(out, [data, trials, model, enroll])
+    options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
+    ew.load(model).score(data, trials, enroll, settings=settings(changes), calibrated=not raw, **options).save(
+        out
+    )
+
+
+@app.command()
+def calibrate(
+    data: Scored,
+    trials: Key,
+    out: NewModel,
+    model: Model,
+    enroll: Enroll = None,
+    method: Method = None,
+    changes: Changes = None,
+    channel: Channel = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Refit a model's calibration on your own labelled trials."""
+    check_destination(out, [data, trials, model, enroll])
+    options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
+    ew.load(model).calibrate(data, trials, enroll, settings=settings(changes), **options).save(out)
+
+
+@app.command()
+def evaluate(
+    scores: Annotated[Path, Argument(metavar="SCORES", help="Lines of `model test score`.")],
+    key: Annotated[
+        Path | None, Option(metavar="TRIALS", help="Lines of `model test target|nontarget`.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with plots.")] = None,
+    against: Annotated[
+        Path | None, Option(metavar="SCORES", help="Compare with other scores of the same trials.")
+    ] = None,
+    eer: Annotated[Literal["hull", "nearest", "interpolated"], Option(help="The EER's convention.")] = "hull",
+    prior: Prior = 0.01,
+    miss_cost: Annotated[float, Option(help="The cost of a miss.")] = 1.0,
+    false_alarm_cost: Annotated[float, Option(help="The cost of a false alarm.")] = 1.0,
+    column: Annotated[
+        str | None, Option(metavar="NAME", help="Which of several score columns to take.")
+    ] = None,
+    resamples: Resamples = 1000,
+) -> None:
+    """Measure EER, minDCF, actDCF, Cllr and minCllr."""
+    if report:
+        check_destination(report, [scores, key, against])
+    options: dict[str, Any] = {
+        "costs": ew.Costs(prior, miss_cost, false_alarm_cost),
+        "eer": eer,
+        "column": column,
+    }
+    result = (
+        ew.compare_scores(scores, against, key, resamples=resamples, **options)
+        if against
+        else ew.evaluate(scores, key, **options)
+    )
+    if report:
+        ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result)
+    print(json.dumps(result.as_dict()) if as_json else result)
+
+
+@app.command()
+def info(model: Annotated[Path, Argument(metavar="MODEL", help="A model file.")]) -> None:
+    """Describe a model, and print its recipe."""
+    print(ew.load(model).describe(), end="")

@@ -1,0 +1,72 @@
+"""The entry point: global options, notes, and turning errors into one line."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+from typer import Option
+
+import earwitness as ew
+from earwitness.cli import commands, studies
+from earwitness.cli.options import command_group
+from earwitness.errors import EarwitnessError
+from earwitness.progress import log
+
+app = command_group()
+app.add_typer(commands.app)
+app.add_typer(studies.app, name="study")
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    context: typer.Context,
+    version: Annotated[bool, Option("--version", help="Show the version.")] = False,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Leave out the time that each stage took.")] = False,
+) -> None:
+    """Speaker verification: train a model, embed recordings, score trials and evaluate the scores."""
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    if version or context.invoked_subcommand is None:
+        print(f"earwitness {ew.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> NoReturn:
+    """Run a command. Any error is one line and exit status 2; EARWITNESS_TRACEBACK=1 shows where it arose."""
+    log.addHandler(_StandardError())
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # so that temporary files are removed
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
+    try:
+        sys.exit(app(prog_name="earwitness", standalone_mode=False))
+    except Exception as error:
+        if os.environ.get("EARWITNESS_TRACEBACK"):
+            raise
+        print("earwitness: error:", *_explain(error).splitlines(), file=sys.stderr)
+        sys.exit(2)
+    finally:
+        gc.freeze()  # nor is it worth searching them for garbage on the way out
+
+
+def _explain(error: Exception) -> str:
+    match error:
+        case typer.TyperException():
+            return f"{error.format_message()} (see --help)"
+        case OSError() if error.filename:
+            return f"{error.filename}: {error.strerror}"
+        case EarwitnessError() | OSError():
+            return str(error)
+        case MemoryError():
+            return f"out of memory; use smaller sizes, or fewer threads with EARWITNESS_THREADS ({error})"
+    return f"unexpected {type(error).__name__}: {error} (EARWITNESS_TRACEBACK=1 shows where)"
+
+
+class _StandardError(logging.Handler):
+    """Looks standard error up for each note, since a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        sys.stderr.write(f"{'note: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}\n")

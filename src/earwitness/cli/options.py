@@ -1,0 +1,55 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option, Typer
+
+from earwitness.errors import RecipeError
+
+AUDIO = "An audio file, a speaker/**/file folder or a manifest"
+
+Model = Annotated[Path, Option("--model", metavar="MODEL", help="A model file from `earwitness train`.")]
+Enroll = Annotated[Path | None, Option(metavar="LIST", help="Lines of `model id id ...`.")]
+Key = Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test target|nontarget`.")]
+Recipe = Annotated[
+    str, Option(metavar="NAME|FILE.toml", help="default, baseline, saeidi-alku or your own file.")
+]
+Changes = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")
+]
+Cache = Annotated[
+    Path | None, Option(metavar="FOLDER", help="Keep features and statistics here for later runs.")
+]
+Channel = Annotated[
+    int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")
+]
+Prior = Annotated[float, Option(help="The prior of a target, for detection costs.")]
+Resamples = Annotated[
+    int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")
+]
+SkipUnreadable = Annotated[
+    bool,
+    Option(
+        "--skip-unreadable",
+        help="Name unreadable files and take them as having no speech, instead of stopping.",
+    ),
+]
+
+
+def command_group(**options: Any) -> Typer:
+    """Help is plain text, which starts faster than Rich does."""
+    return Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        **options,
+    )
+
+
+def settings(changes: list[str] | None) -> dict[str, str]:
+    if unequal := [text for text in changes or [] if "=" not in text]:
+        raise RecipeError(f"--set {unequal[0]}: expected KEY=VALUE, such as ubm.components=256")
+    pairs = (text.split("=", 1) for text in changes or [])
+    return {key.strip(): value.strip().strip("\"'") for key, value in pairs}

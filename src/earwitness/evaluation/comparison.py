@@ -1,0 +1,104 @@
+"""Comparing two systems on the same trials, by paired resampling of speakers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import polars as pl
+
+from earwitness.errors import ListError
+from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention
+from earwitness.evaluation.resampling import Resampling, interval
+from earwitness.evaluation.summary import Evaluation, evaluate, labelled
+from earwitness.evaluation.text import text_table
+from earwitness.io.atomic import PathLike
+from earwitness.io.scores import Scores
+from earwitness.io.trials import Trials, TrialsLike, distinct
+from earwitness.progress import stage
+
+_FIGURES = {
+    "eer": ("EER", ".2%"),
+    "min_dcf": ("minDCF", ".4f"),
+    "act_dcf": ("actDCF", ".4f"),
+    "cllr": ("Cllr", ".4f"),
+}
+
+
+class Difference(NamedTuple):
+    """The first system's figure less the second's, and its 95% interval."""
+
+    difference: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    evaluations: dict[str, Evaluation]
+    differences: dict[str, Difference]
+    method: str
+
+    def as_dict(self) -> dict[str, object]:
+        first, second = (evaluation.as_dict() for evaluation in self.evaluations.values())
+        return {
+            **first,
+            "against": second,
+            "differences": {k: v._asdict() for k, v in self.differences.items()},
+        }
+
+    def rows(self) -> list[list[str]]:
+        names = list(self.evaluations)
+        rows = [["", *names, "Difference", "95% interval", "Better"]]
+        for key, (difference, low, high) in self.differences.items():
+            label, form = _FIGURES[key]
+            values = [format(getattr(evaluation, key), form) for evaluation in self.evaluations.values()]
+            better = names[0] if high < 0 else names[1] if low > 0 else "unclear"
+            rows.append([label, *values, f"{difference:+{form}}", f"{low:+{form}} to {high:+{form}}", better])
+        return rows
+
+    def __str__(self) -> str:
+        return f"{text_table(self.rows())}\n\n{self.method}"
+
+
+def compare_scores(
+    first: Scores | PathLike,
+    second: Scores | PathLike,
+    key: TrialsLike | None = None,
+    *,
+    costs: Costs = DEFAULT_COSTS,
+    eer: EerConvention = "hull",
+    column: str | None = None,
+    resamples: int = 1000,
+) -> Comparison:
+    """Both must score the same trials, in any order. The other arguments are those of ``evaluate``."""
+    first = labelled(first, key, column)
+    if "test" not in first.table.columns:
+        raise ListError(f"{first.origin}: has no model and test ids, by which to pair its trials")
+    second = labelled(second, Trials(first.table.select("model", "test", "key"), first.origin), column)
+    names = [first.origin, second.origin] if first.origin != second.origin else ["First", "Second"]
+    evaluations = {
+        name: evaluate(each, costs=costs, eer=eer) for name, each in zip(names, (first, second), strict=True)
+    }
+
+    others = second.table.select("model", "test", other="score").unique(["model", "test"], keep="first")
+    both = first.table.filter(pl.col("key").is_in(["target", "nontarget"])).join(
+        others, on=["model", "test"], maintain_order="left"
+    )
+    if not len(both):
+        raise ListError(f"{first.origin}: has no target trials, by which to tell its speakers apart")
+    models, tests = (distinct(both[side])[1] for side in ("model", "test"))
+    resampling = Resampling.of(models, tests, (both["key"] == "target").to_numpy(), resamples)
+    figures = []
+    with stage("Resampling speakers", 2) as advance:
+        for name in ("score", "other"):
+            figures.append(resampling.figures(both[name].to_numpy(), costs, eer))
+            advance(1)
+
+    a, b = evaluations.values()
+    ends = interval(figures[0] - figures[1]).T.tolist()
+    differences = {
+        key: Difference(getattr(a, key) - getattr(b, key), *end)
+        for key, end in zip(_FIGURES, ends, strict=True)
+    }
+    speakers = len(resampling.draws)
+    method = f"Intervals are from {resamples:,} draws of {speakers:,} speakers, shared by both systems."
+    return Comparison(evaluations, differences, method)

@@ -1,0 +1,92 @@
+"""Confidence intervals from resampling speakers.
+
+Trials that share a speaker are not independent, so resampling trials would give intervals far too narrow.
+A draw takes the speakers with replacement. If it holds speaker a nₐ times, a's target trials count nₐ times,
+and a's trials against b count nₐ · n_b times.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from earwitness.arrays import Flags, Floats, Integers
+from earwitness.errors import EarwitnessError
+from earwitness.evaluation.metrics import Costs, Curve, EerConvention
+
+LEVEL = 0.95
+_WEIGHTS_AT_A_TIME = 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling:
+    """The same draws serve every system, which makes their differences paired.
+
+    is_target   (N,)
+    couples     (N,)     each trial's row in ``speakers``
+    speakers    (K, 2)   the distinct pairs of a model's speaker and a test's
+    draws       (S, R)   how often each speaker is in each draw
+    """
+
+    is_target: Flags
+    couples: Integers
+    speakers: Integers
+    draws: Floats
+
+    @classmethod
+    def of(cls, models: Integers, tests: Integers, is_target: Flags, resamples: int, seed: int = 0) -> Self:
+        """Speakers need no labels: a speaker is a set of models and tests that target trials connect."""
+        if not 10 <= resamples <= 100_000:
+            raise EarwitnessError("the number of resamples must lie between 10 and 100,000")
+        tests = tests.astype(np.int64) + models.max() + 1
+        links = sparse.coo_array(
+            (np.ones(is_target.sum()), (models[is_target], tests[is_target])), (tests.max() + 1,) * 2
+        )
+        labels = connected_components(links, directed=False)[1]
+        names, both = np.unique(np.concatenate([labels[models], labels[tests]]), return_inverse=True)
+        count = len(names)
+        distinct, couples = np.unique(both[: len(models)] * count + both[len(models) :], return_inverse=True)
+        draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
+        return cls(is_target, couples, np.column_stack(np.divmod(distinct, count)), draws.T.astype(np.float64))
+
+    def take(self, trials: Flags) -> Self:
+        return type(self)(self.is_target[trials], self.couples[trials], self.speakers, self.draws)
+
+    def figures(self, scores: Floats, costs: Costs, convention: EerConvention = "hull") -> Floats:
+        """EER, minDCF, actDCF and Cllr in each draw: (R, 4), NaN where a draw lacks one kind of trial."""
+        # The hull can only turn at a target's score, so the non-targets between two of those share a bin.
+        edges = np.unique(
+            np.append(scores[self.is_target] if convention == "hull" else scores, costs.threshold)
+        )
+        bins, accepted_from = (
+            np.searchsorted(edges, scores, side="right"),
+            np.searchsorted(edges, costs.threshold) + 1,
+        )
+        bits = np.logaddexp(0, np.where(self.is_target, -scores, scores)) / np.log(2)
+        shape, kinds = (len(edges) + 1, len(self.speakers)), (self.is_target, ~self.is_target)
+        counters = [
+            sparse.csr_array((np.ones(kind.sum()), (bins[kind], self.couples[kind])), shape) for kind in kinds
+        ]
+        losses = [np.bincount(self.couples[kind], bits[kind], len(self.speakers)) for kind in kinds]
+
+        first, second = self.speakers.T
+        figures, step = np.full((self.draws.shape[1], 4), np.nan), max(1, _WEIGHTS_AT_A_TIME // max(shape))
+        for start in range(0, len(figures), step):
+            draws = self.draws[:, start : start + step]
+            weights = draws[first] * np.where((first == second)[:, None], 1, draws[second])
+            counts, lost = [(counter @ weights).T for counter in counters], [loss @ weights for loss in losses]
+            for at, (targets, nontargets) in enumerate(zip(*counts, strict=True)):
+                if targets.any() and nontargets.any():
+                    curve = Curve(targets, nontargets)
+                    actual = costs.normalised(curve.misses[accepted_from], curve.false_alarms[accepted_from])
+                    cllr = (lost[0][at] / targets.sum() + lost[1][at] / nontargets.sum()) / 2
+                    figures[start + at] = curve.eer(convention), curve.min_dcf(costs), float(actual), cllr
+        return figures
+
+
+def interval(figures: Floats) -> Floats:
+    """The central 95% over the draws on the first axis, as a new first axis of the low and the high end."""
+    usable = figures[~np.isnan(figures).reshape(len(figures), -1).any(axis=1)]
+    return np.quantile(usable, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0) if len(usable) else figures[:2]

@@ -1,0 +1,70 @@
+"""The systems that the uncertainty studies compare, and the tables that they stand in."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from earwitness.backend.chain import Method, ScoringSettings
+from earwitness.backend.uncertainty import Propagation
+
+Source: TypeAlias = Literal["oracle", "posterior", "duration"]
+
+_NAMES: dict[Method, str] = {
+    "cosine": "Cosine",
+    "plda-average": "PLDA",
+    "ud-average": "PLDA+UD",
+    "ud": "Two-sided UD",
+    "rs": "RS",
+    "rs-ud": "RS+UD",
+    "rs-mi": "RS+MI",
+    "rs-sd": "RS+SD",
+}
+
+
+class Contender(NamedTuple):
+    method: Method
+    source: Source | None = None
+    propagation: Propagation = "ln"
+
+    @property
+    def name(self) -> str:
+        """The scorer and, on a second line, where its uncertainty comes from."""
+        return _NAMES[self.method] + (f"\n{self.source} {self.propagation.upper()}" if self.source else "")
+
+    @property
+    def settings(self) -> ScoringSettings:
+        uncertainty: Literal["posterior", "duration"] = (
+            "posterior" if self.source == "posterior" else "duration"
+        )
+        return ScoringSettings(method=self.method, uncertainty=uncertainty, propagation=self.propagation)
+
+    @property
+    def reference(self) -> "Contender":
+        """The same scorer without uncertainty; for those that have none, PLDA."""
+        return Contender("rs" if self.method.startswith("rs-") else "plda-average")
+
+
+_SOURCES: tuple[Source, ...] = ("oracle", "posterior", "duration")
+_BOTH: tuple[Propagation, ...] = ("ln", "pln")
+
+# Past the paper, each scorer keeps the propagation that the paper found best for it.
+TABLES = {
+    "the paper's systems": [
+        Contender("cosine"),
+        Contender("plda-average"),
+        *(Contender("ud-average", "oracle", propagation) for propagation in _BOTH),
+        Contender("rs"),
+        *(Contender("rs-ud", "oracle", propagation) for propagation in _BOTH),
+        *(Contender("rs-mi", "oracle", propagation) for propagation in _BOTH),
+    ],
+    "PLDA without the oracle": [
+        Contender("plda-average"),
+        *(Contender("ud-average", source) for source in _SOURCES),
+        *(Contender("ud", source) for source in _SOURCES[1:]),
+    ],
+    "relative scoring without the oracle": [
+        Contender("rs"),
+        *(Contender("rs-ud", source) for source in _SOURCES),
+        *(Contender("rs-mi", source, "pln") for source in _SOURCES),
+        *(Contender("rs-sd", source, "pln") for source in _SOURCES),
+    ],
+}
+CONTENDERS = list(dict.fromkeys(contender for table in TABLES.values() for contender in table))

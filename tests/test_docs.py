@@ -1,0 +1,44 @@
+"""The tutorial runs as written, and the reference names every setting and method."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import get_args
+
+import earwitness as ew
+from earwitness.backend.chain import Method
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_demo_and_the_tutorial(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = {}
+    for line in "".join(blocks("tutorial.md", "sh")).splitlines():
+        program, *arguments = shlex.split(line)
+        if program == "cd":
+            monkeypatch.chdir(*arguments)
+        else:
+            status, printed[arguments[0]], err = run(*arguments)
+            assert status == 0, err
+    assert "simulated" in printed["demo"]
+    assert "simulated" in Path("report.html").read_text(encoding="utf-8")
+    rates = [float(line.split()[3].rstrip("%")) for line in printed["demo"].splitlines() if " s tests" in line]
+    assert rates[0] > rates[1] > rates[2] < 10
+
+    names = {}
+    exec("\n".join(blocks("tutorial.md", "python")), names)
+    assert ew.evaluate(names["scores"]).eer < 0.2
+
+
+def test_the_reference_is_complete(tmp_path):
+    recipes, commands = ((DOCS / page).read_text(encoding="utf-8") for page in ("recipes.md", "commands.md"))
+    groups = [group for group in ew.Recipe().model_dump().values() if isinstance(group, dict)]
+    assert not [key for group in groups for key in group if f"`{key}`" not in recipes]
+    assert not [method for method in get_args(Method) if f"`{method}`" not in commands]
+    (tmp_path / "own.toml").write_text(blocks("recipes.md", "toml")[0])
+    assert ew.load_recipe(tmp_path / "own.toml").features.sample_rate == 8000

@@ -1,0 +1,131 @@
+import numpy as np
+import polars as pl
+import pytest
+from conftest import SMALL
+
+import earwitness as ew
+from earwitness.simulation import RATE
+from earwitness.studies.conditions import noise_levels, truncations
+
+PAPER = SMALL | {"ubm.components": 16, "extractor.rank": 16, "backend.lda": 10, "copies.seconds": [0.5, 1]}
+
+
+@pytest.fixture(scope="module")
+def paper(training):
+    return ew.train(training, recipe="saeidi-alku", settings=PAPER)
+
+
+def figure(study, condition, system, column="eer", group="pooled"):
+    return study.table.filter(group=group, condition=condition, system=system)[column].item()
+
+
+def test_the_papers_recipe_has_its_sizes():
+    recipe = ew.load_recipe("saeidi-alku")
+    assert (recipe.features.size, recipe.features.window_ms, recipe.features.normalisation) == (60, 20, "warp")
+    assert (recipe.ubm.components, recipe.ubm.per_gender, recipe.extractor.rank, recipe.backend.lda) == (
+        2048,
+        True,
+        400,
+        200,
+    )
+    assert recipe.backend.multi_duration and recipe.backend.wccn
+
+
+def test_the_duration_study(paper, testing, protocol):
+    study = ew.study_duration(paper, ew.Protocol.read(testing, *protocol), [0.5, 2], resamples=20)
+    assert study.table["condition"].unique(maintain_order=True).to_list() == ["0.5 s", "2 s", "full", "average"]
+    assert study.table["group"].unique(maintain_order=True).to_list() == ["pooled", "f", "m"]
+    assert figure(study, "full", "PLDA", "targets", "f") == 12
+
+    expected = ew.evaluate(paper.score(testing, *protocol, calibrated=False), costs=ew.Costs(0.001))
+    assert [figure(study, "full", "PLDA", name) for name in ("eer", "min_dcf")] == pytest.approx(
+        [expected.eer, expected.min_dcf]
+    )
+    for system, reference in (
+        study.table.filter(pl.col("system").str.contains("oracle"))
+        .select("system", "reference")
+        .unique()
+        .rows()
+    ):
+        assert figure(study, "full", system) == pytest.approx(figure(study, "full", reference))
+    assert figure(study, "0.5 s", "PLDA") > figure(study, "full", "PLDA")
+    assert figure(study, "0.5 s", "PLDA+UD oracle LN") != figure(study, "0.5 s", "PLDA")
+    assert figure(study, "average", "RS") == pytest.approx(
+        np.mean([figure(study, c, "RS") for c in ("0.5 s", "2 s", "full")])
+    )
+    assert (study.table["eer_low"] <= study.table["eer_high"]).all()
+
+
+def test_tests_shorter_than_the_longest_truncation_are_left_out(system, testing, protocol, caplog):
+    short = [
+        ew.Recording(each.id, ew.Audio(each.audio.source, 0, 1)) if at == 3 else each
+        for at, each in enumerate(testing)
+    ]
+    study = ew.study_duration(system, ew.Protocol.read(short, *protocol), [3], resamples=10)
+    assert figure(study, "full", "RS", "targets") == 23
+    assert "1 of 24 tests have under 3 s" in caplog.text
+    with pytest.raises(ew.EarwitnessError, match="24 of 24 tests have under 40 s"):
+        ew.study_duration(system, ew.Protocol.read(testing, *protocol))
+
+
+def test_truncation_comes_before_warping(speech, rng):
+    front_end = ew.FrontEnd(normalisation="warp")
+    short, full = truncations([1]).frames(ew.Audio((speech, RATE)), front_end, rng)
+    np.testing.assert_array_equal(short, front_end.normalise(front_end.speech_frames((speech, RATE))[:100]))
+    assert np.abs(short - full[:100]).max() > 0.5
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_noise_is_added_at_the_ratio_asked_for(rng, monkeypatch, recorded):
+    clean = np.r_[np.zeros(RATE), 0.2 * np.sin(np.arange(4 * RATE)), np.zeros(RATE)] + rng.normal(
+        0, 1e-4, 6 * RATE
+    )
+    monkeypatch.setattr(ew.FrontEnd, "__call__", lambda _, audio: audio[0])
+    conditions = noise_levels([10, 0], (rng.normal(0, 0.3, 999), RATE) if recorded else None, RATE)
+    *noisy, same = conditions.frames(ew.Audio((clean, RATE)), ew.FrontEnd(), rng)
+    assert conditions.labels == ["0 dB", "10 dB", "clean"]
+    np.testing.assert_allclose(
+        [10 * np.log10(0.02 / np.var(each - clean)) for each in noisy], [0, 10], atol=0.1
+    )
+    np.testing.assert_allclose(same, clean, atol=1e-7)
+
+
+def test_both_studies_from_the_command_line(run, files, tmp_path):
+    common = (
+        "--test",
+        files / "eval",
+        "--trials",
+        files / "trials.txt",
+        "--enroll",
+        files / "enroll.txt",
+        "--resamples",
+        10,
+    )
+    sizes = [f"--set={key}={value}" for key, value in PAPER.items()]
+    status, out, err = run(
+        "study", "duration", "--train", files / "train", *common, *sizes, "--durations", "1", "--out", tmp_path
+    )
+    assert status == 0
+    assert "gives no genders" in err
+    assert (tmp_path / "tables.txt").read_text() == out
+    assert "RS+MI" in out and "minDCF (p = 0.001)" in out
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 6
+
+    assert (
+        run(
+            "study",
+            "noise",
+            "--model",
+            tmp_path / "model.safetensors",
+            *common,
+            "--snrs",
+            "0",
+            "--out",
+            tmp_path / "n",
+        )[0]
+        == 0
+    )
+    results = pl.read_csv(tmp_path / "n/results.csv").filter(system="Cosine")
+    assert results["condition"].to_list() == ["0 dB", "clean", "average"]
+    assert results["eer"][0] > results["eer"][1]
+    assert "either --train" in run("study", "noise", *common, "--out", tmp_path)[2]
