@@ -9,7 +9,6 @@ def test_baseline_has_kaldis_sizes():
     recipe = ew.load_recipe("baseline")
     sizes = recipe.features.size, recipe.ubm.components, recipe.extractor.rank, recipe.extractor.iterations
     assert sizes == (60, 512, 200, 5)
-    assert recipe == ew.Recipe()
 
 
 @pytest.mark.parametrize("name", recipe_names())

@@ -8,7 +8,7 @@ from earwitness import packed
 from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import ExtractorSettings, em_step, train_subspace
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.subspace import Subspace, maximise, standardise
+from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
 
 COMPONENTS, FEATURES = 6, 5
 WEIGHTS = np.full(COMPONENTS, 1 / COMPONENTS)
@@ -95,7 +95,7 @@ def test_the_update_equals_a_naive_one(rng):
 def test_standardising_absorbs_the_moment_and_orthogonalises(rng):
     loadings, root = rng.standard_normal((COMPONENTS, FEATURES, 4)), rng.standard_normal((4, 9))
     weights = rng.dirichlet(np.ones(COMPONENTS))
-    result = standardise(loadings, root @ root.T, weights)
+    result = rebased(loadings, standard_basis(loadings, root @ root.T, weights)).loadings
     before, after = loadings.reshape(-1, 4), result.reshape(-1, 4)
     np.testing.assert_allclose(after @ after.T, before @ root @ root.T @ before.T, atol=1e-9)
     inner = np.einsum("c,cdr,cds->rs", weights, result, result)
@@ -107,8 +107,17 @@ def test_the_marginal_likelihood_never_falls(rng):
     subspace, history = Subspace(rng.normal(0, 0.1, (COMPONENTS, FEATURES, 3))), []
     for _ in range(10):
         history.append(subspace.posterior(statistics).gains.sum())
-        subspace = em_step(subspace, [statistics], WEIGHTS)
+        subspace = em_step(subspace, [statistics], WEIGHTS).after
     assert (np.diff(history) > 0).all()
+
+
+def test_leaving_a_shard_out_of_a_step_equals_an_update_on_the_others(rng):
+    loadings = rng.normal(0, 0.5, (COMPONENTS, FEATURES, 4))
+    subspace, shards = Subspace(loadings), [draw(loadings, 30, rng), draw(loadings, 10, rng)]
+    step = em_step(subspace, shards, WEIGHTS, ridge=2)
+    expected = maximise(subspace.sums(shards[0]), 2) @ step.basis
+    np.testing.assert_allclose(step.without(shards[1]).loadings, expected, atol=1e-4)
+    assert np.abs(step.after.loadings - expected).max() > 0.01
 
 
 def test_a_planted_subspace_is_recovered_even_with_an_unvisited_component(rng):

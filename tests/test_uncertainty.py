@@ -13,7 +13,7 @@ from earwitness.backend import decoding
 from earwitness.backend.decoding import decode, decode_relative, impute
 from earwitness.backend.duration import train_duration_model
 from earwitness.backend.enrolment import enrol_certain, enrol_exactly, enrol_rounded
-from earwitness.backend.plda import Plda, train_plda, without_uncertainty
+from earwitness.backend.plda import Plda, train_plda, train_residual_plda
 from earwitness.backend.scatter import Scatter
 from earwitness.backend.scoring import Pairs, plda_sides
 from earwitness.backend.uncertainty import Scaled, Streamed, oracle
@@ -218,7 +218,7 @@ def test_plda_with_the_residual_w_plus_s_does_not_count_uncertainty_twice(rng):
     scales = rng.uniform(0, 1, len(vectors)) * np.where(counts[speakers] == 1, 2, 1)
     vectors += rng.multivariate_normal(np.zeros(SIZE), shape, len(vectors)) * np.sqrt(scales)[:, None]
     plain = train_plda(Scatter.of(vectors, speakers), iterations=30)
-    found = without_uncertainty(plain, shape, scales, speakers)
+    found = train_residual_plda(Scaled(vectors, shape, scales), speakers)
 
     def error(plda, name):
         return np.linalg.norm(getattr(plda, name) - getattr(truth, name)) / np.linalg.norm(getattr(truth, name))

@@ -1,10 +1,13 @@
 """Calibration to log-likelihood ratios, given the seconds of speech on both sides.
 
-    llr = a(p, q) · score + b(p, q)
+    z = a(p, q) · score + b(p, q)        llr = log(ε + (1 − ε) eᶻ) − log(1 − δ + δ eᶻ)
 
 p and q place the enrolment and the test between the shortest (0) and the longest (1) that the fit saw, on a
 scale of 1 / (seconds + KNEE); nothing is extrapolated. a and b are bilinear, so each is fixed by its four
 corners. The corners of a are kept from going below zero, so a higher score never means less.
+
+ε is the share of targets that sound like someone else, and δ that of non-targets that sound like the speaker.
+They bound the ratio between ε and 1 / δ, since no amount of speech rules those cases out.
 """
 
 from dataclasses import dataclass
@@ -20,7 +23,8 @@ from earwitness.settings import Settings
 
 KNEE_SECONDS = 4.0
 LEAST_TRIALS = 10  # of each kind
-_MOST_TRIALS = 200_000  # of each kind; more would only slow the fit of eight numbers
+_MOST_TRIALS = 200_000  # of each kind; more would only slow the fit of ten numbers
+_MOST_OUTLIERS = 0.2
 _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell them apart
 
 
@@ -38,7 +42,9 @@ class Labelled(NamedTuple):
     test_seconds: Floats
 
     def take(self, rows: Flags | Integers) -> "Labelled":
-        return self._make(field[rows] for field in self)
+        return Labelled(
+            self.scores[rows], self.is_target[rows], self.enrolment_seconds[rows], self.test_seconds[rows]
+        )
 
     def describe(self, kind: str) -> str:
         return f"{self.is_target.sum():,} target and {(~self.is_target).sum():,} non-target {kind} trials"
@@ -49,11 +55,13 @@ class Calibrator(Fitted):
     """``slopes`` and ``offsets`` (2, 2) are the corners of a and b, by enrolment and then by test.
 
     ``spans`` (2, 2) holds the shortest and longest seconds, of enrolments and of tests.
+    ``outliers`` (2,) is ε and δ.
     """
 
     slopes: Floats
     offsets: Floats
     spans: Floats
+    outliers: Floats
 
     def __call__(self, scores: Floats, pairs: Pairs, enrolment_seconds: Floats, test_seconds: Floats) -> Floats:
         """Calibrate the trials (N,), given each model's seconds (M,) and each test's (T,)."""
@@ -65,7 +73,7 @@ class Calibrator(Fitted):
             short, long = (
                 slopes[:, end].take(model) * scores[part] + offsets[:, end].take(model) for end in (0, 1)
             )
-            llrs[part] = short + place * (long - short)
+            llrs[part] = np.log(np.divide(*_likelihoods(short + place * (long - short), self.outliers)[1:]))
         return llrs
 
 
@@ -73,6 +81,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     """Logistic regression, weighted so that targets have the given prior.
 
     Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios.
+    For the same reason, outliers are taken to be no rarer than one among the trials.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -94,17 +103,30 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     design = np.hstack([corners * ((scores - centre) / scale)[:, None], corners])
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
-        odds = design @ parameters + np.log(prior / (1 - prior))
-        apart = (parameters.reshape(2, 4) - parameters.reshape(2, 4).mean(axis=1, keepdims=True)).ravel()
+        linear, outliers = parameters[:8], np.exp(parameters[8:])
+        ratio, same, other = _likelihoods(design @ linear, outliers)
+        odds = np.log(same / other) + np.log(prior / (1 - prior))
+        apart = (linear.reshape(2, 4) - linear.reshape(2, 4).mean(axis=1, keepdims=True)).ravel()
         loss = weights @ (np.logaddexp(0, odds) - labels * odds) + _CORNER_PULL * apart @ apart / 2
-        return loss, (weights * (expit(odds) - labels)) @ design + _CORNER_PULL * apart
+        errors = weights * (expit(odds) - labels)
+        by_linear = (errors * ratio * ((1 - outliers[0]) / same - outliers[1] / other)) @ design
+        by_outliers = outliers * [errors @ ((1 - ratio) / same), errors @ ((1 - ratio) / other)]
+        return loss, np.concatenate([by_linear + _CORNER_PULL * apart, by_outliers])
 
-    bounds, options = [(0, None)] * 4 + [(None, None)] * 4, {"ftol": 1e-13, "gtol": 1e-8}
+    rarest = [np.log(min(1 / (len(rows) + 2), _MOST_OUTLIERS)) for rows in kinds]
+    bounds = [(0, None)] * 4 + [(None, None)] * 4 + [(least, np.log(_MOST_OUTLIERS)) for least in rarest]
+    start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01))]
     fit = minimize(
-        objective, np.repeat([1.0, 0.0], 4), jac=True, method="L-BFGS-B", bounds=bounds, options=options
+        objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-10, "gtol": 1e-7}
     )
-    slopes, offsets = fit.x.reshape(2, 2, 2)
-    return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans)
+    slopes, offsets = fit.x[:8].reshape(2, 2, 2)
+    return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans, np.exp(fit.x[8:]))
+
+
+def _likelihoods(logs: Floats, outliers: Floats) -> tuple[Floats, Floats, Floats]:
+    """eᶻ, and the numerator and denominator of the bounded ratio."""
+    ratio = np.exp(np.clip(logs, -200, 200))
+    return ratio, outliers[0] + (1 - outliers[0]) * ratio, 1 - outliers[1] + outliers[1] * ratio
 
 
 def _blend(seconds: Floats, span: Floats) -> Floats:

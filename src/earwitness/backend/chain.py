@@ -1,7 +1,7 @@
 """The back end as one object: projection, length normalisation, a choice of scorer, and s-norm."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, Self, TypeAlias
 
@@ -29,7 +29,8 @@ Method: TypeAlias = Literal[
 class ScoringSettings(Settings):
     method: Method = "plda"
     uncertainty: Literal["duration", "posterior"] = "duration"
-    propagation: Propagation = "ln"
+    weight: float = Field(default=1, ge=0, le=100)
+    propagation: Literal[Propagation, "eln"] = "ln"
     cohort_top: int = Field(default=0, ge=0)
 
     @property
@@ -84,16 +85,28 @@ class Backend:
         return self._normalised(self.projection(vectors))
 
     def propagate(self, heard: Heard, settings: ScoringSettings) -> Uncertain:
-        """The transformed embeddings, with the uncertainty that the settings choose."""
-        vectors: Uncertain = self.duration(heard.vectors, heard.seconds)
+        """The transformed embeddings, with the uncertainty that the settings choose.
+
+        Noise takes up part of a unit vector's length, so after LN or PLN a short test's voice is too small.
+        ELN sets the length to what is expected instead, √(1 + tr S), with S from the duration model. The
+        projection has been scaled so that a certain vector's is 1.
+        """
+        step, scale = self.projection, settings.weight * self.duration.posterior_scale.item()
+        by_duration = self.duration(heard.vectors, heard.seconds).through(step.matrix, step.centre)
+        vectors: Uncertain = replace(by_duration, scales=settings.weight * by_duration.scales)
         if heard.ideal is not None:
-            vectors = oracle(heard.vectors, heard.ideal)
+            vectors = oracle(heard.vectors, heard.ideal).through(step.matrix, step.centre)
         elif settings.uncertainty == "posterior" and (posteriors := heard.posteriors):
-            vectors = Streamed(
-                heard.vectors, lambda rows: posteriors(rows) * self.duration.posterior_scale.item()
+            vectors = Streamed(heard.vectors, lambda rows: scale * posteriors(rows)).through(
+                step.matrix, step.centre
             )
-        vectors = vectors.through(self.projection.matrix, self.projection.centre)
-        return vectors.length_normalised(settings.propagation) if self.normalises_length else vectors
+
+        if not self.normalises_length:
+            return vectors
+        if settings.propagation == "eln":
+            lengths = np.sqrt(1 + by_duration.scales * np.trace(by_duration.shape))
+            return replace(vectors, means=length_normalise(vectors.means) * lengths[:, None])
+        return vectors.length_normalised(settings.propagation)
 
     def score(
         self,
@@ -156,13 +169,14 @@ class Backend:
             case "ud-exact":
                 models = enrol_exactly(plda, self.propagate(enrolment, settings), owners)
             case "ud":
-                models = enrol_rounded(plda, self.by_duration(enrolment.vectors, enrolment.seconds), owners)
+                models = enrol_rounded(plda, self.by_duration(enrolment, settings), owners)
         return partial(decode, plda, models, self.propagate(tests, settings), advance=advance)
 
-    def by_duration(self, vectors: Floats, seconds: Floats) -> Scaled:
-        """The transformed embeddings, with the duration model's uncertainty carried through by LN."""
+    def by_duration(self, heard: Heard, settings: ScoringSettings) -> Scaled:
+        """As ``propagate``, but always from the duration model, and with LN in place of PLN."""
+        propagation = "ln" if settings.propagation == "pln" else settings.propagation
         scaled = self.propagate(
-            Heard(vectors, seconds), ScoringSettings(uncertainty="duration", propagation="ln")
+            Heard(heard.vectors, heard.seconds), settings.model_copy(update={"propagation": propagation})
         )
         assert isinstance(scaled, Scaled)
         return scaled

@@ -40,18 +40,17 @@ def train_duration_model(
     seconds: Floats,
     whole_seconds: Floats,
     posterior_gaps: Floats | None = None,
-    shrinkage: float = 0,
 ) -> DurationModel:
     """Fit by moments to ``errors`` (N, D), each a copy's embedding less its whole's.
 
     The knee is the one under which the errors' sizes are likeliest. ``posterior_gaps`` (N,) are the traces of
-    each copy's posterior covariance less its whole's.
+    each copy's posterior covariance less its whole's. The shape is shrunk as by a prior worth D copies.
     """
     squares = np.vecdot(errors, errors).astype(np.float64)
     knees = np.geomspace(0.01, 100, 161)[:, None]
     shares = 1 / (seconds + knees) - 1 / (whole_seconds + knees)
     best = (np.log((squares / shares).mean(axis=1)) + np.log(shares).mean(axis=1)).argmin()
     standard = errors / np.sqrt(shares[best])[:, None]
-    shape = shrunk(standard.T @ standard / len(errors), max(shrinkage, errors.shape[1] / sum(errors.shape)))
+    shape = shrunk(standard.T @ standard / len(errors), errors.shape[1] / sum(errors.shape))
     scale = 1 if posterior_gaps is None or posterior_gaps.sum() <= 0 else squares.sum() / posterior_gaps.sum()
     return DurationModel(shape, knees[best], np.full(1, scale, float))

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from earwitness.arrays import Fitted, Floats, Integers
 from earwitness.backend.scatter import Scatter, diagonalise, shrunk
+from earwitness.backend.uncertainty import Scaled
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,23 +85,29 @@ def em_step(plda: Plda, scatter: Scatter) -> Plda:
     return Plda(plda.mean, loadings @ np.linalg.cholesky(prior), shrunk((within + within.T) / 2, 0))
 
 
-def without_uncertainty(plda: Plda, shape: Floats, scales: Floats, speakers: ArrayLike) -> Plda:
-    """From a PLDA trained on vectors with errors Sᵢ = scalesᵢ · shape, the model whose residual is W + Sᵢ.
+def train_residual_plda(vectors: Scaled, speakers: ArrayLike, rank: int = 0, prior_speakers: float = 0) -> Plda:
+    """Fit the model whose residual is W + Sᵢ, for vectors with known errors Sᵢ, by moments.
 
-    By moments. The fitted W holds the mean Sᵢ of the vectors that have partners. The fitted B holds the error
-    of the speakers' means, less the share of it that the fitted W explains.
+        scatter within speakers   =  W + the mean Sᵢ of the vectors that have partners
+        scatter of their means    =  B + the mean over speakers of (W + their mean Sᵢ) / nₛ
+
+    Unlike EM's, these estimates keep their size when few speakers have a second vector. Only those
+    speakers count in W's shrinkage.
     """
-    _, labels, counts = np.unique(speakers, return_inverse=True, return_counts=True)
-    means = np.bincount(labels, scales) / counts
-    in_within = np.average(means, weights=counts - 1)
-    in_between = np.mean((means - in_within) / counts)
-    between, within = _less(shrunk(plda.between, 0), in_between * shape), _less(plda.within, in_within * shape)
-    return _of_rank(plda.mean, between, within, plda.loadings.shape[1])
+    scatter = Scatter.of(vectors.means, speakers)
+    counts, weight = scatter.counts, scatter.shrinkage(prior_speakers)
+    within_weight = prior_speakers / (prior_speakers + np.count_nonzero(counts > 1))
+    scales = np.bincount(np.unique(speakers, return_inverse=True)[1], vectors.scales) / counts
+    in_within = np.average(scales, weights=counts - 1) * vectors.shape
+    within = _less(shrunk(scatter.within, within_weight), shrunk(in_within, within_weight))
+    in_between = np.mean(1 / counts) * within + np.mean(scales / counts) * vectors.shape
+    between = _less(shrunk(scatter.between, weight), shrunk(in_between, weight))
+    return _of_rank(scatter.centre, between, within, min(rank or len(within), len(within)))
 
 
 def _less(covariance: Floats, part: Floats) -> Floats:
     """The difference, but with at least a tenth of the covariance left in every direction."""
-    shares, basis = diagonalise(part, covariance, signed=True)
+    shares, basis = diagonalise(part, covariance)
     root = covariance @ basis
     return root * np.maximum(1 - shares, 0.1) @ root.T
 

@@ -92,8 +92,8 @@ def whitener(covariance: Floats) -> Floats:
     return np.linalg.inv(np.linalg.cholesky(covariance)).T
 
 
-def diagonalise(between: Floats, within: Floats, signed: bool = False) -> tuple[Floats, Floats]:
-    """ψ (D,), falling, and A (D, D) with Aᵀ W A = I and Aᵀ B A = diag(ψ). Unless signed, ψ ≥ 0."""
+def diagonalise(between: Floats, within: Floats) -> tuple[Floats, Floats]:
+    """ψ (D,), falling, and A (D, D) with Aᵀ W A = I and Aᵀ B A = diag(ψ)."""
     white = whitener(within)
     spread, rotation = np.linalg.eigh(white.T @ between @ white)
-    return spread[::-1] if signed else np.maximum(spread[::-1], 0), white @ rotation[:, ::-1]
+    return np.maximum(spread[::-1], 0), white @ rotation[:, ::-1]

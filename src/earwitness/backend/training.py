@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
-from earwitness.backend.chain import Backend, Cohort
+from earwitness.arrays import Floats
+from earwitness.backend.chain import Backend, Cohort, Heard, ScoringSettings
 from earwitness.backend.duration import DurationModel, train_duration_model
 from earwitness.backend.examples import Examples
-from earwitness.backend.plda import Plda, train_plda, without_uncertainty
-from earwitness.backend.projection import length_normalise, train_projection
-from earwitness.backend.scatter import Scatter, shrunk
+from earwitness.backend.plda import Plda, train_plda, train_residual_plda
+from earwitness.backend.projection import Projection, length_normalise, train_projection
+from earwitness.backend.scatter import Scatter
 from earwitness.settings import Settings
 
 _LEAST_FREEDOM = 10  # within speakers, for W's size to be known
@@ -26,7 +27,6 @@ class BackendSettings(Settings):
     plda_iterations: int = Field(default=10, ge=0, le=1000)
     prior_speakers: float = Field(default=3000, ge=0)
     residual: bool = True
-    duration_shrinkage: float = Field(default=0, ge=0, le=1)
     cohort: int = Field(default=500, ge=0, le=100_000)
 
 
@@ -34,31 +34,45 @@ def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
     chosen = examples if settings.multi_duration else examples[examples.is_recording]
     scatter = Scatter.of(chosen.vectors, chosen.speakers)
     projection = train_projection(scatter, settings.lda, settings.wccn, settings.prior_speakers)
+    duration = _duration_model(examples, projection.centre)
+    projection = _to_unit_length(projection, duration, examples[examples.is_take])
     projected = projection(chosen.vectors)
-    plda = _plda(
-        Scatter.of(length_normalise(projected) if settings.length_normalise else projected, chosen.speakers),
-        settings,
+    projected = length_normalise(projected) if settings.length_normalise else projected
+    plda = train_plda(
+        Scatter.of(projected, chosen.speakers),
+        settings.plda_rank,
+        settings.plda_iterations,
+        settings.prior_speakers,
     )
 
     members = examples.longest_takes(examples.speakers)
     members = members[np.linspace(0, len(members) - 1, min(len(members), settings.cohort)).round().astype(int)]
-    duration, cohort = _duration_model(examples, settings), Cohort(members.vectors, members.seconds)
+    cohort = Cohort(members.vectors, members.seconds)
     backend = Backend(projection, settings.length_normalise, plda, plda, duration, cohort)
     if not (settings.residual and duration.shape.any()):
         return backend
     return replace(backend, residual=_residual_plda(backend, examples, settings))
 
 
-def _plda(scatter: Scatter, settings: BackendSettings) -> Plda:
-    return train_plda(scatter, settings.plda_rank, settings.plda_iterations, settings.prior_speakers)
+def _to_unit_length(projection: Projection, duration: DurationModel, takes: Examples) -> Projection:
+    """Scale it so that a vector with no uncertainty has a mean square length of 1."""
+    uncertain = duration(takes.vectors, takes.seconds).through(projection.matrix, projection.centre)
+    squares, noise = (
+        np.vecdot(uncertain.means, uncertain.means).mean(),
+        uncertain.scales.mean() * np.trace(uncertain.shape),
+    )
+    return replace(projection, matrix=projection.matrix / np.sqrt(max(squares - noise, squares / 10)))
 
 
-def _duration_model(examples: Examples, settings: BackendSettings) -> DurationModel:
+def _duration_model(examples: Examples, centre: Floats) -> DurationModel:
+    """A copy also shrinks toward the centre. That loses length but not direction, so it is no part of the error."""
     copies, wholes = examples[examples.is_copy], examples.wholes(examples.is_copy)
     if len(copies) < _LEAST_COPIES:
         return DurationModel.none(examples.vectors.shape[1])
     errors, gaps = copies.vectors - wholes.vectors, copies.traces - wholes.traces
-    return train_duration_model(errors, copies.seconds, wholes.seconds, gaps, settings.duration_shrinkage)
+    directions = length_normalise(wholes.vectors - centre)
+    errors = errors - np.vecdot(errors, directions)[:, None] * directions
+    return train_duration_model(errors, copies.seconds, wholes.seconds, gaps)
 
 
 def _residual_plda(backend: Backend, examples: Examples, settings: BackendSettings) -> Plda:
@@ -66,7 +80,5 @@ def _residual_plda(backend: Backend, examples: Examples, settings: BackendSettin
     for chosen in (examples.longest_takes(examples.sessions), examples[examples.is_take], examples):
         if len(chosen) - len(np.unique(chosen.speakers)) >= _LEAST_FREEDOM:
             break
-    uncertain = backend.by_duration(chosen.vectors, chosen.seconds)
-    scatter = Scatter.of(uncertain.means, chosen.speakers)
-    shape = shrunk(uncertain.shape, scatter.shrinkage(settings.prior_speakers))
-    return without_uncertainty(_plda(scatter, settings), shape, uncertain.scales, chosen.speakers)
+    uncertain = backend.by_duration(Heard(chosen.vectors, chosen.seconds), ScoringSettings(propagation="eln"))
+    return train_residual_plda(uncertain, chosen.speakers, settings.plda_rank, settings.prior_speakers)

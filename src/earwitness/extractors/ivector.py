@@ -11,12 +11,14 @@ from earwitness import packed
 from earwitness.arrays import Floats
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.subspace import Subspace, SubspaceSums, maximise, standardise
+from earwitness.extractors.subspace import Subspace, SubspaceSums, maximise, rebased, standard_basis
 from earwitness.parallel import sum_shards
 from earwitness.progress import Advance, stage, unwatched
 from earwitness.settings import Settings
 
 _STARTING_SCALE = 0.03  # about the size of a trained loading
+
+_LEFT_OUT = 0.9999  # not quite all, so that rounding cannot make a sum of squares negative
 
 Shard: TypeAlias = Statistics | Callable[[], Statistics]
 
@@ -25,6 +27,7 @@ class ExtractorSettings(Settings):
     rank: int = Field(default=200, ge=1, le=2048)
     iterations: int = Field(default=5, ge=1, le=1000)
     ridge: float = Field(default=2000, ge=0)
+    leave_out: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,30 +52,48 @@ class IvectorExtractor:
         return posterior.means, None if posterior.covariances is None else packed.unpack(posterior.covariances)
 
 
-def train_subspace(
-    shards: Sequence[Shard],
-    ubm: Gmm,
-    settings: ExtractorSettings,
-    seed: int = 0,
-) -> Subspace:
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One iteration of EM, from ``before`` to ``after``."""
+
+    before: Subspace
+    sums: SubspaceSums
+    ridge: float
+    basis: Floats
+    after: Subspace
+
+    def without(self, statistics: Statistics) -> Subspace:
+        """What ``after`` would have been without these of its training recordings, in the same coordinates.
+
+        A subspace learns its training recordings by heart, so their i-vectors are unlike those of new speech
+        and would mislead the back end and the calibration. Under this one they are new speech.
+        """
+        rest = self.before.sums(statistics)
+        for own, total in ((rest.weighted, self.sums.weighted), (rest.cross, self.sums.cross)):
+            own *= -_LEFT_OUT
+            own += total
+        return rebased(maximise(rest, self.ridge), self.basis)
+
+
+def train_subspace(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSettings, seed: int = 0) -> Subspace:
     """Run EM from a random start. A shard is statistics, or a function that loads them."""
+    return last_step(shards, ubm, settings, seed).after
+
+
+def last_step(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSettings, seed: int = 0) -> Step:
     shape = (*ubm.means.shape, settings.rank)
     subspace = Subspace(
         np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(_STARTING_SCALE)
     )
     with stage("Subspace", settings.iterations * len(shards)) as advance:
-        for _ in range(settings.iterations):
-            subspace = em_step(subspace, shards, ubm.weights, settings.ridge, advance)
-    return subspace
+        for _ in range(settings.iterations - 1):
+            subspace = em_step(subspace, shards, ubm.weights, settings.ridge, advance).after
+        return em_step(subspace, shards, ubm.weights, settings.ridge, advance)
 
 
 def em_step(
-    subspace: Subspace,
-    shards: Sequence[Shard],
-    weights: Floats,
-    ridge: float = 0,
-    advance: Advance = unwatched,
-) -> Subspace:
+    subspace: Subspace, shards: Sequence[Shard], weights: Floats, ridge: float = 0, advance: Advance = unwatched
+) -> Step:
     """One pass over the shards, and an update. ``weights`` are the UBM's."""
 
     def expect(shard: Shard) -> SubspaceSums:
@@ -82,4 +103,6 @@ def em_step(
 
     subspace.prepared()
     sums = sum_shards(expect, shards)
-    return Subspace(standardise(maximise(sums, ridge), packed.unpack(sums.moment) / sums.recordings, weights))
+    loadings = maximise(sums, ridge)
+    basis = standard_basis(loadings, packed.unpack(sums.moment) / sums.recordings, weights)
+    return Step(subspace, sums, ridge, basis, rebased(loadings, basis))

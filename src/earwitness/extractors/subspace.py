@@ -130,8 +130,8 @@ def maximise(sums: SubspaceSums, ridge: float = 0) -> Floats:
     return loadings
 
 
-def standardise(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
-    """Minimum divergence, then orthogonalisation, as one change of basis.
+def standard_basis(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
+    """Minimum divergence, then orthogonalisation, as one change of basis (R, R).
 
     With the average posterior moment K Kᵀ (R, R), T ← T K makes the prior N(0, I) fit the data. A rotation,
     which leaves T Tᵀ as it is, then makes Σ꜀ weights꜀ T꜀ᵀ T꜀ diagonal, with its entries falling.
@@ -145,13 +145,17 @@ def standardise(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
 
     root = np.linalg.cholesky(moment)
     rotation = np.linalg.eigh(root.T @ sum_shards(inner_products, parts) @ root)[1][:, ::-1]
-    basis = (root @ rotation).astype(loadings.dtype)
-    out = np.empty_like(loadings)
+    return (root @ rotation).astype(loadings.dtype)
+
+
+def rebased(loadings: Floats, basis: Floats) -> Subspace:
+    """T꜀ · basis."""
+    out, rank = np.empty_like(loadings), len(basis)
     for_each(
         lambda part: np.matmul(loadings[part].reshape(-1, rank), basis, out=out[part].reshape(-1, rank)),
-        parts,
+        even_slices(len(loadings), _COMPONENTS_A_TASK),
     )
-    return out
+    return Subspace(out)
 
 
 def _flat(first: Floats, dtype: np.dtype) -> Floats:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -19,7 +20,7 @@ from earwitness.backend.scatter import check_speakers
 from earwitness.backend.training import train_backend
 from earwitness.backend.uncertainty import Covariances
 from earwitness.errors import DataError, ModelError, first_few
-from earwitness.extractors.ivector import IvectorExtractor, train_subspace
+from earwitness.extractors.ivector import IvectorExtractor, last_step
 from earwitness.extractors.ubm import train_gmm
 from earwitness.io.atomic import PathLike
 from earwitness.io.corpus import CorpusLike, describe_source, read_corpus
@@ -102,7 +103,8 @@ def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[Strea
     rank = min(recipe.extractor.rank, len(speakers) - 1, ubm.means.size)
     if rank < recipe.extractor.rank:
         log.warning(f"the i-vectors have {rank} dimensions, not {recipe.extractor.rank}: the data bear no more")
-    subspace = train_subspace(statistics, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed)
+    step = last_step(statistics, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed)
+    subspace = step.after
     extractor = IvectorExtractor(ubm, subspace, pruning)
 
     one_session_each = len({session_of(each) for shard in shards for each in shard.usable}) == len(
@@ -112,13 +114,15 @@ def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[Strea
     with stage("I-vectors of recordings and truncated copies", len(shards)) as advance:
 
         def embed(at: int) -> tuple[Examples, Floats]:
+            own = statistics[at]()
+            is_minor = recipe.extractor.leave_out and 3 * len(own) <= len(speakers)
+            unacquainted = replace(extractor, subspace=step.without(own)) if is_minor else extractor
             part = shard_examples(
-                shards[at], statistics[at](), extractor, recipe.copies, first_takes[at], one_session_each
+                shards[at], own, unacquainted, recipe.copies, first_takes[at], one_session_each
             )
             advance(1)
             return part[0], part[1] if recipe.scoring.needs_posteriors else part[1][:, :0].copy()
 
-        subspace.prepared()
         parts, counts = zip(*map_shards(embed, range(len(shards))), strict=True)
     every = np.concatenate(counts)
     backend, folds = _train_backend(
