@@ -10,6 +10,7 @@ from earwitness.backend.calibration import KNEE_SECONDS, Labelled, train_calibra
 from earwitness.backend.chain import Backend, Heard, ScoringSettings
 from earwitness.backend.scoring import Pairs
 from earwitness.simulation import simulate
+from earwitness.system import stream_training
 
 
 def apply(calibrator, scores, enrolled, tested):
@@ -104,7 +105,7 @@ def test_calibration_trials_hold_speakers_out_and_never_meet_a_copy(monkeypatch,
         folds.append(enrolled)
         return score(backend, enrolment, owners, tests, pairs, settings)
 
-    monkeypatch.setattr("earwitness.system.training.held_out_trials", remember)
+    monkeypatch.setattr("earwitness.system.stream_training.held_out_trials", remember)
     monkeypatch.setattr(cross_validation, "train_backend", watch_training)
     monkeypatch.setattr(Backend, "score", watch_scoring)
     assert ew.train(corpus, recipe="baseline", settings=SMALL).calibrator is not None
@@ -114,6 +115,36 @@ def test_calibration_trials_hold_speakers_out_and_never_meet_a_copy(monkeypatch,
     assert examples.seconds[examples.is_take].sum() == pytest.approx(
         examples.seconds[examples.is_recording].sum() * 0.8, rel=0.02
     )
+
+
+def test_each_folds_extractor_never_hears_its_speakers(monkeypatch, training):
+    frames, recordings, train_gmm, last_step = [], [], stream_training.train_gmm, stream_training.last_step
+
+    def watch_ubm(sample, *rest):
+        frames.append({frame.tobytes() for frame in sample})
+        return train_gmm(sample, *rest)
+
+    def watch_subspace(shards, *rest):
+        recordings.append(sum(len(load()) for load in shards))
+        return last_step(shards, *rest)
+
+    monkeypatch.setattr(stream_training, "train_gmm", watch_ubm)
+    monkeypatch.setattr(stream_training, "last_step", watch_subspace)
+    ew.train(training, settings=SMALL | {"extractor.iterations": 1})
+    everyone, first, second = frames
+    assert first | second == everyone
+    assert not first & second
+    assert recordings == [120, 60, 60]
+
+
+def test_targets_that_sound_like_someone_else_bound_the_ratio(rng):
+    is_target, seconds = np.arange(60_000) < 20_000, np.full(60_000, 5.0)
+    scores = rng.normal(np.where(is_target & (rng.random(60_000) > 0.04), 8, -8), 4)
+    calibrator = train_calibrator(Labelled(scores, is_target, seconds, seconds))
+    assert calibrator.outliers[0] == pytest.approx(0.04, abs=0.005)
+    lowest, middle, highest = apply(calibrator, [-1e9, 2, 1e9], [5] * 3, [5] * 3)
+    assert [lowest, middle] == pytest.approx([np.log(0.04), np.log(0.04 + 0.96 * np.exp(2))], abs=0.15)
+    assert highest <= np.log(40_002) + 1e-9
 
 
 def test_two_speakers_give_raw_scores_and_a_note(training, caplog):

@@ -10,6 +10,7 @@ from scipy.stats import multivariate_normal
 from test_backend import random_plda
 
 from earwitness.backend import decoding
+from earwitness.backend.chain import Heard, ScoringSettings
 from earwitness.backend.decoding import decode, decode_relative, impute
 from earwitness.backend.duration import train_duration_model
 from earwitness.backend.enrolment import enrol_certain, enrol_exactly, enrol_rounded
@@ -182,6 +183,18 @@ def test_propagation_equals_its_formulas(rng, kind):
         np.testing.assert_allclose(
             [ln[row][1], pln[row][1]], [s / length**2, jacobian @ s @ jacobian], atol=1e-12
         )
+
+
+def test_eln_gives_the_expected_length_and_the_weight_scales_the_covariance(system, testing):
+    backend, embeddings = system.streams["main"].backend, system.embed(testing[:3])
+    settings, matrix = ScoringSettings(propagation="eln", weight=0.5), backend.projection.matrix
+    result = each(backend.propagate(Heard(embeddings.vectors, embeddings.seconds), settings))
+    for (mean, covariance), unit, seconds in zip(
+        result, backend.transform(embeddings.vectors), embeddings.seconds, strict=True
+    ):
+        expected = matrix.T @ backend.duration.shape @ matrix / (seconds + backend.duration.knee)
+        np.testing.assert_allclose(covariance, expected / 2)
+        np.testing.assert_allclose(mean, unit * np.sqrt(1 + np.trace(expected)))
 
 
 def test_pln_agrees_with_monte_carlo_where_ln_does_not(rng):

@@ -26,7 +26,7 @@ def quietly() -> Iterator[None]:
     thread = threading.get_ident()
 
     def from_elsewhere(record: logging.LogRecord) -> bool:
-        return record.thread != thread
+        return record.thread != thread or record.levelno < logging.WARNING
 
     log.addFilter(from_elsewhere)
     try:

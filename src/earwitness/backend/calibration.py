@@ -30,6 +30,7 @@ _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell t
 
 class CalibrationSettings(Settings):
     folds: int = Field(default=2, ge=0, le=20)
+    retrain: bool = False
     prior: float = Field(default=0.5, gt=0, lt=1)
 
 

@@ -65,7 +65,7 @@ def _to_unit_length(projection: Projection, duration: DurationModel, takes: Exam
 
 
 def _duration_model(examples: Examples, centre: Floats) -> DurationModel:
-    """A copy also shrinks toward the centre. That loses length but not direction, so it is no part of the error."""
+    """A copy also shrinks toward the centre. That keeps its direction, so it is no part of the error."""
     copies, wholes = examples[examples.is_copy], examples.wholes(examples.is_copy)
     if len(copies) < _LEAST_COPIES:
         return DurationModel.none(examples.vectors.shape[1])

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from earwitness.arrays import Floats
+from earwitness.arrays import Flags, Floats
 from earwitness.extractors.gmm import Gmm
 
 
@@ -26,7 +26,7 @@ class Statistics:
     def __len__(self) -> int:
         return len(self.counts)
 
-    def __getitem__(self, rows: slice) -> Self:
+    def __getitem__(self, rows: slice | Flags) -> Self:
         return type(self)(self.counts[rows], self.first[rows], self.log_likelihoods[rows])
 
     @classmethod

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from earwitness import __version__
-from earwitness.arrays import Floats
+from earwitness.arrays import Floats, Integers
 from earwitness.errors import AudioError
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.statistics import Statistics
@@ -43,6 +43,10 @@ class FeatureShard:
     @property
     def usable(self) -> list[Recording]:
         return [recording for recording, length in zip(self.recordings, self.lengths, strict=True) if length]
+
+    @property
+    def usable_lengths(self) -> Integers:
+        return np.array([length for length in self.lengths if length])
 
     def frames(self) -> Iterator[Floats]:
         """Each usable recording's normalised frames."""

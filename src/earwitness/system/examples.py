@@ -34,7 +34,7 @@ def shard_examples(
     normalisation, as a short test would be. Takes are numbered from ``first_take``.
     """
     recordings, front_end = shard.usable, shard.front_end
-    lengths = np.array([length for length in shard.lengths if length])
+    lengths = shard.usable_lengths
     takes = _takes(
         recordings, lengths, statistics, settings.join_seconds / front_end.frame_seconds, halve_sessions
     )

@@ -1,39 +1,32 @@
-"""Training: features, UBM, statistics, subspace and back end, each a pass over shards."""
+"""Training a system: checking the data, caching its features, training each stream, and calibrating."""
 
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from earwitness import __version__
-from earwitness.arrays import Floats
 from earwitness.backend.calibration import Calibrator, Labelled, train_calibrator
-from earwitness.backend.chain import Backend
-from earwitness.backend.cross_validation import held_out_trials
 from earwitness.backend.examples import Examples
 from earwitness.backend.scatter import check_speakers
-from earwitness.backend.training import train_backend
-from earwitness.backend.uncertainty import Covariances
 from earwitness.errors import DataError, ModelError, first_few
-from earwitness.extractors.ivector import IvectorExtractor, last_step
-from earwitness.extractors.ubm import train_gmm
 from earwitness.io.atomic import PathLike
 from earwitness.io.corpus import CorpusLike, describe_source, read_corpus
 from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
 from earwitness.io.recording import Recording
-from earwitness.parallel import for_each, map_shards
+from earwitness.parallel import map_shards
 from earwitness.progress import log, stage
 from earwitness.recipe import Recipe, RecipeLike, load_recipe
 from earwitness.system.cache import Cache, FeatureShard, open_cache
 from earwitness.system.embedding import note_no_speech
-from earwitness.system.examples import session_of, shard_examples
+from earwitness.system.examples import session_of
 from earwitness.system.model import Provenance, System
-from earwitness.system.stream import Embedder, Stream, fingerprint
+from earwitness.system.stream import Stream, fingerprint
+from earwitness.system.stream_training import Embedded, train_and_validate, train_stream
 
 _MOST_RECORDINGS_A_SHARD = 384
 _FEWEST_SHARDS = 16
@@ -71,7 +64,7 @@ def train(
 
     with open_cache(cache) as folder:
         shards = {name: _features(group, chosen, folder, places[name]) for name, group in groups.items()}
-        trained = {name: _train_stream(shards[name], chosen) for name in groups}
+        trained = {name: train_stream(shards[name], chosen) for name in groups}
     streams = {name: stream for name, (stream, _) in trained.items()}
     calibrator, calibration = _calibrator([fold for _, folds in trained.values() for fold in folds], chosen)
     every = [shard for group in shards.values() for shard in group]
@@ -89,61 +82,6 @@ def train(
         calibration=calibration,
     )
     return System(chosen, streams, calibrator, provenance)
-
-
-def _train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[Stream, list[Labelled]]:
-    speakers = [str(recording.speaker) for shard in shards for recording in shard.usable]
-    ubm, pruning = (
-        train_gmm(_sample_frames(shards, recipe.ubm.frames), recipe.ubm, recipe.seed),
-        recipe.ubm.pruning,
-    )
-    with stage("Statistics", len(speakers)) as advance:
-        statistics = list(map_shards(lambda shard: shard.statistics(ubm, pruning, advance), shards))
-
-    rank = min(recipe.extractor.rank, len(speakers) - 1, ubm.means.size)
-    if rank < recipe.extractor.rank:
-        log.warning(f"the i-vectors have {rank} dimensions, not {recipe.extractor.rank}: the data bear no more")
-    step = last_step(statistics, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed)
-    subspace = step.after
-    extractor = IvectorExtractor(ubm, subspace, pruning)
-
-    one_session_each = len({session_of(each) for shard in shards for each in shard.usable}) == len(
-        set(speakers)
-    )
-    first_takes = np.cumsum([0, *(len(shard.usable) for shard in shards)])
-    with stage("I-vectors of recordings and truncated copies", len(shards)) as advance:
-
-        def embed(at: int) -> tuple[Examples, Floats]:
-            own = statistics[at]()
-            is_minor = recipe.extractor.leave_out and 3 * len(own) <= len(speakers)
-            unacquainted = replace(extractor, subspace=step.without(own)) if is_minor else extractor
-            part = shard_examples(
-                shards[at], own, unacquainted, recipe.copies, first_takes[at], one_session_each
-            )
-            advance(1)
-            return part[0], part[1] if recipe.scoring.needs_posteriors else part[1][:, :0].copy()
-
-        parts, counts = zip(*map_shards(embed, range(len(shards))), strict=True)
-    every = np.concatenate(counts)
-    backend, folds = _train_backend(
-        Examples.joined(parts), lambda rows: subspace.covariances(every[rows]), recipe
-    )
-    return Stream(Embedder(recipe.features, extractor), backend), folds
-
-
-def _train_backend(
-    examples: Examples, posteriors: Covariances | None, recipe: Recipe
-) -> tuple[Backend, list[Labelled]]:
-    """The back end, and cross-validated trials to calibrate it on."""
-    with stage("Back end and cross-validation", 1 + recipe.calibration.folds) as advance:
-        backend, folds = train_backend(examples, recipe.backend), []
-        advance(1)
-        for fold in held_out_trials(
-            examples, posteriors, recipe.backend, recipe.scoring, recipe.calibration.folds, recipe.seed
-        ):
-            folds.append(fold)
-            advance(1)
-    return backend, folds
 
 
 def _calibrator(folds: Sequence[Labelled], recipe: Recipe) -> tuple[Calibrator | None, str | None]:
@@ -192,25 +130,6 @@ def _shards(recordings: Sequence[Recording]) -> list[list[Recording]]:
     return shards
 
 
-def _sample_frames(shards: Sequence[FeatureShard], most: int) -> Floats:
-    """At most ``most`` frames, evenly spaced through the corpus."""
-    starts = np.cumsum([0, *(sum(shard.lengths) for shard in shards)])
-    positions = np.linspace(0, starts[-1] - 1, min(most, starts[-1])).round().astype(np.int64)
-    sample = np.empty((len(positions), shards[0].front_end.size), np.float32)
-    with stage("UBM sample", len(shards)) as advance:
-
-        def fill(index: int) -> None:
-            start = starts[index]
-            for frames in shards[index].frames():
-                rows = slice(*np.searchsorted(positions, [start, start + len(frames)]))
-                sample[rows] = frames[positions[rows] - start]
-                start += len(frames)
-            advance(1)
-
-        for_each(fill, range(len(shards)))
-    return sample
-
-
 def _labelled(recordings: list[Recording], where: str) -> list[Recording]:
     """The bona fide recordings, each stretch of a file once."""
     bona_fide = [recording for recording in recordings if recording.attack is None]
@@ -257,7 +176,7 @@ def _train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
         None if any(each.seconds is None for each in sets) else gathered("seconds"),
     )
     _check_speakers(speakers.tolist(), ", ".join(each.origin for each in sets))
-    backend, folds = _train_backend(Examples.of(gathered("vectors"), speakers, seconds), None, recipe)
+    backend, folds = train_and_validate(Embedded(Examples.of(gathered("vectors"), speakers, seconds)), recipe)
     calibrator, calibration = _calibrator(folds, recipe)
     provenance = Provenance(
         version=__version__,
