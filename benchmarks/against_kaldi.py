@@ -38,10 +38,7 @@ def wav_copy(recordings: list[ew.Recording], manifest: Path) -> Path:
         path.read_bytes()
 
     for_each(copy, recordings)
-    rows = (
-        f"{row.id}\t{folder.name}/{row.id}.wav\t{row.speaker}\t{row.session}\t{row.gender}\n"
-        for row in recordings
-    )
+    rows = (f"{row.id}\t{folder.name}/{row.id}.wav\t{row.speaker}\t{row.session}\t{row.gender}\n" for row in recordings)
     manifest.write_text("id\tpath\tspeaker\tsession\tgender\n" + "".join(rows))
     return manifest
 
@@ -54,16 +51,7 @@ def earwitness(*arguments: object) -> tuple[float, float]:
         "start = time.perf_counter(); subprocess.run(sys.argv[1:], check=True);"
         "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1.024e-6)"
     )
-    command = [
-        sys.executable,
-        "-c",
-        measure,
-        sys.executable,
-        "-m",
-        "earwitness",
-        "--quiet",
-        *map(str, arguments),
-    ]
+    command = [sys.executable, "-c", measure, sys.executable, "-m", "earwitness", "--quiet", *map(str, arguments)]
     os.sync()
     seconds, gigabytes = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
     return float(seconds), float(gigabytes)
@@ -114,20 +102,11 @@ class Benchmark:
             kaldi.start_extractor(400)
             kaldi.lap()
         sizes = {"ubm.components": 2048, "ubm.iterations": 1, "extractor.rank": 400, "extractor.iterations": 1}
-        earwitness(
-            "train", sample, "--recipe", "baseline", "--out", model, *(f"--set={k}={sizes[k]}" for k in sizes)
-        )
+        earwitness("train", sample, "--recipe", "baseline", "--out", model, *(f"--set={k}={sizes[k]}" for k in sizes))
         assert ew.load(model).embedders[0].extractor.subspace.loadings.shape == (2048, 60, 400)
         kaldi.embed(data)
         report(
-            "The same at 2,048 × 400",
-            kaldi.lap(),
-            "embed",
-            data,
-            "--model",
-            model,
-            "--out",
-            self.work / "large.npz",
+            "The same at 2,048 × 400", kaldi.lap(), "embed", data, "--model", model, "--out", self.work / "large.npz"
         )
 
     def score(self) -> None:
@@ -137,27 +116,18 @@ class Benchmark:
 
         def draw(name: str, counts: np.ndarray) -> tuple[list[str], list[str]]:
             vectors, speakers = truth.sample(counts, rng)
-            ids, names = (
-                [f"{name}-{row:05}" for row in range(len(vectors))],
-                [f"speaker-{s:04}" for s in speakers],
-            )
+            ids, names = ([f"{name}-{row:05}" for row in range(len(vectors))], [f"speaker-{s:04}" for s in speakers])
             np.savez(folder / f"{name}.npz", ids=ids, embeddings=vectors.astype(np.float32), speakers=names)
-            lines = (
-                f"{key} [ {' '.join(map(str, vector))} ]\n" for key, vector in zip(ids, vectors, strict=True)
-            )
+            lines = (f"{key} [ {' '.join(map(str, vector))} ]\n" for key, vector in zip(ids, vectors, strict=True))
             (folder / "text").write_text("".join(lines))
             kaldi.run("set-up", "copy-vector ark:text ark:ivectors")
             return ids, names
 
         kaldi.train_backend(dict(zip(*draw("train", np.full(1000, 8)), strict=True)), lda=200)
-        earwitness(
-            "train", folder / "train.npz", "--recipe", "baseline", "--out", folder / "backend.safetensors"
-        )
+        earwitness("train", folder / "train.npz", "--recipe", "baseline", "--out", folder / "backend.safetensors")
         ids, speakers = draw("eval", np.r_[np.full(680, 8), np.ones(6501, int)])
         models, enroll, trials = speakers[: 680 * 8 : 8], folder / "enroll.txt", folder / "trials.txt"
-        enroll.write_text(
-            "".join(f"{name} {' '.join(ids[8 * at : 8 * at + 8])}\n" for at, name in enumerate(models))
-        )
+        enroll.write_text("".join(f"{name} {' '.join(ids[8 * at : 8 * at + 8])}\n" for at, name in enumerate(models)))
         trials.write_text("".join(f"{name} {test}\n" for name in models for test in ids[680 * 8 :]))
         kaldi.lap()
         kaldi.score(enroll, trials)
@@ -171,10 +141,7 @@ class Benchmark:
             both = self.kaldi.score(enroll, trials), ew.load(self.model).score(data, trials, enroll)
             figures = (ew.evaluate(scores, trials) for scores in both)
             print(
-                f"| EER / minDCF, {length} |",
-                *(f"{e.eer:.2%} / {e.min_dcf:.3f} |" for e in figures),
-                "| |",
-                flush=True,
+                f"| EER / minDCF, {length} |", *(f"{e.eer:.2%} / {e.min_dcf:.3f} |" for e in figures), "| |", flush=True
             )
         self.kaldi.lap()
 

@@ -82,11 +82,7 @@ def main() -> None:
             evaluation = ew.evaluate(system.score(fold.enrolment + tests, fold.trials))
             figures[length].append((evaluation.eer, evaluation.min_dcf, evaluation.cllr, evaluation.min_cllr))
     for length, rows in figures.items():
-        print(
-            "{:>2} s  EER {:.2%}  minDCF {:.3f}  Cllr {:.3f}  minCllr {:.3f}".format(
-                length, *np.mean(rows, axis=0)
-            )
-        )
+        print("{:>2} s  EER {:.2%}  minDCF {:.3f}  Cllr {:.3f}  minCllr {:.3f}".format(length, *np.mean(rows, axis=0)))
 
 
 if __name__ == "__main__":

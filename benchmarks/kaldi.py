@@ -42,9 +42,7 @@ class Kaldi:
         start = time.perf_counter()
         with (self.folder / "kaldi.log").open("a") as log:
             jobs = [
-                subprocess.Popen(
-                    ["bash", "-o", "pipefail", "-c", text], stderr=log, env=environment, cwd=self.folder
-                )
+                subprocess.Popen(["bash", "-o", "pipefail", "-c", text], stderr=log, env=environment, cwd=self.folder)
                 for text in commands
             ]
             statuses = [job.wait() for job in jobs]
@@ -110,9 +108,7 @@ class Kaldi:
         self.align()
         self.start_extractor(rank)
         for _ in range(iterations):
-            self.run(
-                "subspace", "ivector-extractor-acc-stats extractor ark:JOB.feats ark,s,cs:JOB.post acc.JOB"
-            )
+            self.run("subspace", "ivector-extractor-acc-stats extractor ark:JOB.feats ark,s,cs:JOB.post acc.JOB")
             self.run(
                 "subspace",
                 f"ivector-extractor-sum-accs {each('acc.#')} acc &&"

@@ -49,11 +49,7 @@ def main(manifest: Path, model: Path) -> None:
     speech = np.concatenate([each for shard in frames for each in shard])
     statistics = list(map_shards(extractor.statistics, frames))
     sums = sum_shards(subspace.sums, statistics)
-    (components, size, rank), count, square = (
-        subspace.loadings.shape,
-        len(audio),
-        np.ones((3000, 3000), np.float32),
-    )
+    (components, size, rank), count, square = (subspace.loadings.shape, len(audio), np.ones((3000, 3000), np.float32))
     models, tests = np.ones((680, len(plda.mean))), np.ones((6501, len(plda.mean)))
 
     fft = 1 << (round(front_end.window_ms * front_end.sample_rate / 1000) - 1).bit_length()
@@ -75,10 +71,7 @@ def main(manifest: Path, model: Path) -> None:
             components * (rank**3 / 3 + 6 * size * rank**2),
             lambda: rebased(new := maximise(sums), standard_basis(new, np.eye(rank), ubm.weights)).prepared(),
         ),
-        "I-vectors": (
-            count * (products + rank**3 / 3),
-            lambda: list(map_shards(extractor.extract, statistics)),
-        ),
+        "I-vectors": (count * (products + rank**3 / 3), lambda: list(map_shards(extractor.extract, statistics))),
         "PLDA scores (float64)": (
             2 * 680 * 6501 * (2 * plda.loadings.shape[1] + 1),
             lambda: plda_sides(plda, models, tests).matrix(),

@@ -34,15 +34,11 @@ def log_density(gap: np.ndarray, covariance: np.ndarray) -> float:
 def main() -> None:
     rng = np.random.default_rng(0)
     root = rng.normal(0, 1 / SIZE, (SIZE, SIZE))
-    plda = Plda(
-        np.zeros(SIZE), rng.normal(0, 0.7 / SIZE, (SIZE, SIZE)), root @ root.T / 4 + np.eye(SIZE) / SIZE / 4
-    )
+    plda = Plda(np.zeros(SIZE), rng.normal(0, 0.7 / SIZE, (SIZE, SIZE)), root @ root.T / 4 + np.eye(SIZE) / SIZE / 4)
     subspace = Subspace(rng.normal(0, 0.1, (COMPONENTS, 60, SIZE)).astype(np.float32)).prepared()
     counts = rng.gamma(0.3, 2, (TESTS, COMPONENTS))
     tests = Streamed(rng.standard_normal((TESTS, SIZE)), lambda rows: subspace.covariances(counts[rows]))
-    tests = tests.through(np.linalg.qr(rng.standard_normal((SIZE, SIZE)))[0], np.zeros(SIZE)).length_normalised(
-        "pln"
-    )
+    tests = tests.through(np.linalg.qr(rng.standard_normal((SIZE, SIZE)))[0], np.zeros(SIZE)).length_normalised("pln")
     models = length_normalise(rng.standard_normal((MODELS, SIZE)))
 
     total = plda.between + plda.within
@@ -85,9 +81,7 @@ def main() -> None:
             start = time.perf_counter()
             scores = fast(pairs)
             seconds.append(time.perf_counter() - start)
-        expected = np.array(
-            [naive(w, tests.means[t], s) for (w, t), s in zip(trials, covariances, strict=False)]
-        )
+        expected = np.array([naive(w, tests.means[t], s) for (w, t), s in zip(trials, covariances, strict=False)])
         error = (np.abs(scores[sample[:200]] - expected) / np.maximum(np.abs(expected), 1)).max()
         cells = (
             f"{seconds[2]:.1f} s",

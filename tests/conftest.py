@@ -12,12 +12,7 @@ from earwitness.progress import log
 from earwitness.simulation import RATE, simulate
 
 settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=40,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+    "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
@@ -74,9 +69,7 @@ def files(tmp_path_factory, training, testing, protocol, system):
     write_audio(folder / "eval", testing)
     trials, enrolment = protocol
     (folder / "trials.txt").write_text("".join(" ".join(trial) + "\n" for trial in trials))
-    (folder / "enroll.txt").write_text(
-        "".join(" ".join([name, *ids]) + "\n" for name, ids in enrolment.items())
-    )
+    (folder / "enroll.txt").write_text("".join(" ".join([name, *ids]) + "\n" for name, ids in enrolment.items()))
     system.save(folder / "model.safetensors")
     return folder
 

@@ -14,9 +14,7 @@ from earwitness.simulation import RATE
 def encode(path, samples, codec, rate=RATE, container=None):
     with av.open(str(path), "w", format=container) as file:
         stream = file.add_stream(codec, rate=rate, layout="mono")
-        frame = av.AudioFrame.from_ndarray(
-            soxr.resample(samples, RATE, rate)[None], format="flt", layout="mono"
-        )
+        frame = av.AudioFrame.from_ndarray(soxr.resample(samples, RATE, rate)[None], format="flt", layout="mono")
         frame.sample_rate, frame.pts = rate, 0
         file.mux(stream.encode(frame) + stream.encode(None))
     return path
@@ -46,9 +44,7 @@ def likeness(a, b, step=400):
 def test_formats_are_told_by_content_and_spans_are_exact(tmp_path, speech, container, subtype, tolerance, name):
     soundfile.write(tmp_path / name, speech, RATE, subtype, format=container)
     np.testing.assert_allclose(Audio(tmp_path / name).read(RATE), speech, atol=tolerance)
-    np.testing.assert_allclose(
-        Audio(tmp_path / name, 1.5, 2.25).read(RATE), speech[24000:36000], atol=tolerance
-    )
+    np.testing.assert_allclose(Audio(tmp_path / name, 1.5, 2.25).read(RATE), speech[24000:36000], atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -74,27 +70,14 @@ def test_formats_of_ffmpeg_and_spans_within_them(tmp_path, speech, name, codec, 
 @pytest.mark.parametrize("rate", [44_100, 48_000])
 def test_other_rates_are_resampled(rate):
     tone = lambda rate: np.sin(2 * np.pi * 440 * np.arange(rate) / rate)  # noqa: E731
-    np.testing.assert_allclose(
-        Audio.of((tone(rate), rate)).read(RATE)[500:-500], tone(RATE)[500:-500], atol=1e-3
-    )
+    np.testing.assert_allclose(Audio.of((tone(rate), rate)).read(RATE)[500:-500], tone(RATE)[500:-500], atol=1e-3)
 
 
 def test_bytes_open_files_and_arrays_of_every_shape(speech):
     soundfile.write(file := io.BytesIO(), speech, RATE, "FLOAT", format="WAV")
     file.seek(0)
-    arrays = (
-        speech[None],
-        speech[:, None],
-        np.c_[speech, speech],
-        np.array([speech, speech]),
-        np.c_[speech, -speech],
-    )
-    for source in (
-        file,
-        file.getvalue(),
-        ((speech * 32768).astype(np.int16), RATE),
-        *((a, RATE) for a in arrays),
-    ):
+    arrays = (speech[None], speech[:, None], np.c_[speech, speech], np.array([speech, speech]), np.c_[speech, -speech])
+    for source in (file, file.getvalue(), ((speech * 32768).astype(np.int16), RATE), *((a, RATE) for a in arrays)):
         np.testing.assert_allclose(Audio.of(source).read(RATE), speech, atol=1e-4)
 
 

@@ -18,9 +18,7 @@ from earwitness.backend.training import BackendSettings, train_backend
 
 def random_plda(rng, size=6, rank=3):
     root = rng.normal(0, 0.4, (size, size))
-    return Plda(
-        rng.standard_normal(size), rng.standard_normal((size, rank)), root @ root.T + 0.5 * np.eye(size)
-    )
+    return Plda(rng.standard_normal(size), rng.standard_normal((size, rank)), root @ root.T + 0.5 * np.eye(size))
 
 
 def trained(vectors, speakers, **settings):
@@ -32,9 +30,7 @@ def score_matrix(backend, enrolment, owners, tests, method="plda"):
         (owners.max() + 1, len(tests)),
         (Heard(x, np.ones(len(x))) for x in (enrolment, tests)),
     )
-    return backend.score(enrolment, owners, tests, Pairs.every(*shape), ScoringSettings(method=method)).reshape(
-        shape
-    )
+    return backend.score(enrolment, owners, tests, Pairs.every(*shape), ScoringSettings(method=method)).reshape(shape)
 
 
 def one_speaker_log_likelihood(plda, vectors):
@@ -52,11 +48,7 @@ def naive_llr(plda, enrolment, test):
 @given(st.integers(0, 2**32 - 1), st.integers(1, 6), st.integers(1, 5))
 def test_plda_scores_equal_the_stacked_gaussians(seed, rank, count):
     rng = np.random.default_rng(seed)
-    plda, enrolment, tests = (
-        random_plda(rng, rank=rank),
-        rng.normal(0, 2, (count, 6)),
-        rng.normal(0, 2, (3, 6)),
-    )
+    plda, enrolment, tests = (random_plda(rng, rank=rank), rng.normal(0, 2, (count, 6)), rng.normal(0, 2, (3, 6)))
     scores = plda_sides(plda, enrolment.mean(0, keepdims=True), tests, count).matrix()[0]
     np.testing.assert_allclose(scores, [naive_llr(plda, enrolment, test) for test in tests], atol=1e-8)
 
@@ -101,9 +93,7 @@ def test_one_step_equals_naive_em(rng):
     loadings = cross @ np.linalg.inv(weighted)
     updated = em_step(plda, Scatter.of(vectors, speakers))
     np.testing.assert_allclose(updated.between, loadings @ prior @ loadings.T, atol=1e-8)
-    np.testing.assert_allclose(
-        updated.within, (centred.T @ centred - loadings @ cross.T) / len(vectors), atol=1e-7
-    )
+    np.testing.assert_allclose(updated.within, (centred.T @ centred - loadings @ cross.T) / len(vectors), atol=1e-7)
 
 
 @pytest.mark.parametrize("rank", [2, 6])
@@ -122,9 +112,7 @@ def test_a_planted_model_is_recovered(rng, true_rank, rank):
     found = train_plda(Scatter.of(*truth.sample(rng.integers(1, 5, 20_000), rng)), rank, iterations=30)
     assert found.loadings.shape == (6, true_rank)
     for name in ("between", "within"):
-        assert np.linalg.norm(getattr(found, name) - getattr(truth, name)) < 0.03 * np.linalg.norm(
-            getattr(truth, name)
-        )
+        assert np.linalg.norm(getattr(found, name) - getattr(truth, name)) < 0.03 * np.linalg.norm(getattr(truth, name))
 
 
 def test_lda_wccn_and_centring(rng):
@@ -169,12 +157,7 @@ def test_collinear_embeddings(rng, caplog):
 
 @pytest.mark.parametrize(
     ("speakers", "cause"),
-    [
-        ([0, 1, 2, 3], "one recording"),
-        ([0, 0, 0, 0], "two speakers"),
-        ([0, 0, 1, 1], "copies"),
-        ([0, 1], "labels"),
-    ],
+    [([0, 1, 2, 3], "one recording"), ([0, 0, 0, 0], "two speakers"), ([0, 0, 1, 1], "copies"), ([0, 1], "labels")],
 )
 def test_data_that_cannot_train_are_explained(speakers, cause):
     with pytest.raises(EarwitnessError, match=cause):

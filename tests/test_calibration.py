@@ -38,19 +38,14 @@ def test_ratios_stay_finite_without_errors_and_never_fall_as_scores_rise(rng):
     is_target, seconds = np.arange(200) < 50, np.full(200, 5.0)
     perfect = train_calibrator(Labelled(np.where(is_target, 1.0, -1), is_target, seconds, seconds))
     np.testing.assert_allclose(apply(perfect, [1, -1], [5, 5], [5, 5]), [np.log(51), -np.log(151)], atol=1.1)
-    backwards = train_calibrator(
-        Labelled(rng.normal(np.where(is_target, -1.0, 1)), is_target, seconds, seconds)
-    )
+    backwards = train_calibrator(Labelled(rng.normal(np.where(is_target, -1.0, 1)), is_target, seconds, seconds))
     np.testing.assert_allclose(apply(backwards, [3, -3], [5, 5], [5, 5]), 0, atol=0.05)
 
 
 def test_scores_are_calibrated_by_default_on_unseen_voices(system):
     corpus = simulate(40, sessions=3, files=1, seconds=2, seed=5)
     trials = [
-        (a.id, b.id, a.speaker == b.speaker)
-        for a in corpus
-        for b in corpus
-        if a.id < b.id and a.gender == b.gender
+        (a.id, b.id, a.speaker == b.speaker) for a in corpus for b in corpus if a.id < b.id and a.gender == b.gender
     ]
     embeddings = system.embed(corpus)
     calibrated = ew.evaluate(system.score(embeddings, trials))
@@ -162,10 +157,7 @@ def test_adaptive_s_norm_equals_its_definition(system, testing, method):
     models, tests = heard[np.arange(3)], heard[np.arange(3, 7)]
 
     def matrix(left, right, top=0):
-        shape, settings = (
-            (len(left.vectors), len(right.vectors)),
-            ScoringSettings(method=method, cohort_top=top),
-        )
+        shape, settings = ((len(left.vectors), len(right.vectors)), ScoringSettings(method=method, cohort_top=top))
         return backend.score(left, np.arange(shape[0]), right, Pairs.every(*shape), settings).reshape(shape)
 
     raw, by_model, by_test = (
@@ -173,8 +165,6 @@ def test_adaptive_s_norm_equals_its_definition(system, testing, method):
         np.sort(matrix(models, cohort))[:, -15:],
         np.sort(matrix(cohort, tests), 0)[-15:],
     )
-    expected = (raw - by_model.mean(1)[:, None]) / by_model.std(1)[:, None] + (
-        raw - by_test.mean(0)
-    ) / by_test.std(0)
+    expected = (raw - by_model.mean(1)[:, None]) / by_model.std(1)[:, None] + (raw - by_test.mean(0)) / by_test.std(0)
     assert len(cohort.vectors) == 40
     np.testing.assert_allclose(matrix(models, tests, top=15), expected / 2, atol=1e-8)

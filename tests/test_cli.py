@@ -36,12 +36,9 @@ def test_the_command_line_gives_what_python_gives(run, folder):
     assert (status, out) == (0, "")
     assert "Subspace" in err
     assert run(*["embed", "eval", "--out", "e.npz", "--model", "m"])[:2] == (0, "")
-    assert run(
-        *["score", "e.npz", "--trials", "trials.txt", "--enroll", "enroll.txt", "--model", "m", "--out", "s"]
-    )[:2] == (
-        0,
-        "",
-    )
+    assert run(*["score", "e.npz", "--trials", "trials.txt", "--enroll", "enroll.txt", "--model", "m", "--out", "s"])[
+        :2
+    ] == (0, "")
     status, out, _ = run(*["evaluate", "s", "--key", "trials.txt", "--json", "--report", "r.html"])
 
     system = ew.train("train", recipe="baseline", settings={"ubm.components": 16, "extractor.rank": 20})

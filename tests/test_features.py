@@ -31,9 +31,7 @@ def kaldi_features(options, computer, front_end, samples):
 def test_log_mel_equals_kaldis(speech, taper, window_ms, hop_ms):
     front_end = FrontEnd(kind="logmel", filters=40, taper=taper, window_ms=window_ms, hop_ms=hop_ms)
     expected = kaldi_features(knf.FbankOptions(), knf.OnlineFbank, front_end, speech)
-    np.testing.assert_allclose(
-        front_end.statics((speech, RATE))[:, 1:] + 2 * np.log(32768), expected, atol=3e-3
-    )
+    np.testing.assert_allclose(front_end.statics((speech, RATE))[:, 1:] + 2 * np.log(32768), expected, atol=3e-3)
 
 
 def test_cepstra_and_energy_equal_kaldis(speech):

@@ -10,10 +10,7 @@ from earwitness.io.atomic import atomic_write
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     (path := tmp_path / "scores").write_text("old")
     path.chmod(0o600)
-    with (
-        pytest.raises(ew.EarwitnessError, match=r"scores: cannot be written \(No space"),
-        atomic_write(path) as file,
-    ):
+    with pytest.raises(ew.EarwitnessError, match=r"scores: cannot be written \(No space"), atomic_write(path) as file:
         file.write(b"half")
         raise OSError(28, "No space left on device")
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]

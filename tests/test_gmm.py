@@ -37,18 +37,14 @@ def naive_joint(gmm, frames):
 def test_likelihoods_equal_scipys(rng, full):
     gmm = random_gmm(rng, full)
     frames = gmm.sample(1300, rng)
-    np.testing.assert_allclose(
-        gmm.log_likelihoods(frames), logsumexp(naive_joint(gmm, frames), axis=1), atol=1e-10
-    )
+    np.testing.assert_allclose(gmm.log_likelihoods(frames), logsumexp(naive_joint(gmm, frames), axis=1), atol=1e-10)
 
 
 @both_kinds
 def test_float32_stays_accurate_far_from_the_origin(rng, full):
     gmm = random_gmm(rng, full, centre=3000)
     frames = gmm.sample(5000, rng).astype(np.float32)
-    np.testing.assert_allclose(
-        gmm.log_likelihoods(frames), logsumexp(naive_joint(gmm, frames), axis=1), atol=1e-3
-    )
+    np.testing.assert_allclose(gmm.log_likelihoods(frames), logsumexp(naive_joint(gmm, frames), axis=1), atol=1e-3)
     single, double = (gmm.updated(gmm.sums(x), np.full(4, 1e-6)) for x in (frames, frames.astype(float)))
     np.testing.assert_allclose(single.covariances, double.covariances, atol=1e-4)
 
@@ -88,9 +84,7 @@ def test_the_likelihood_never_falls(rng, full):
 def test_a_planted_mixture_is_recovered(rng, full):
     truth = random_gmm(rng, full, components=4, size=3, spread=0.3)
     truth = type(truth)(
-        truth.weights,
-        truth.means + np.array([[9, 5, 0], [9, -5, 0], [-9, 0, 5], [-9, 0, -5]]),
-        truth.covariances,
+        truth.weights, truth.means + np.array([[9, 5, 0], [9, -5, 0], [-9, 0, 5], [-9, 0, -5]]), truth.covariances
     )
     settings = UbmSettings(components=4, covariance="full" if full else "diagonal", iterations=20)
     found = train_gmm(truth.sample(40_000, rng).astype(np.float32), settings)
@@ -140,11 +134,7 @@ def test_map_adaptation_and_its_score_equal_their_definitions(rng, full):
     data_means = posteriors.T @ enrolment / posteriors.sum(0)[:, None]
     np.testing.assert_allclose(speaker.means, share * data_means + (1 - share) * ubm.means)
 
-    expected = (
-        logsumexp(naive_joint(speaker, test), axis=1) - logsumexp(naive_joint(ubm, test), axis=1)
-    ).mean()
+    expected = (logsumexp(naive_joint(speaker, test), axis=1) - logsumexp(naive_joint(ubm, test), axis=1)).mean()
     speakers = np.array([tilts(ubm, ubm), tilts(ubm, speaker)])
-    np.testing.assert_allclose(
-        frame_llrs(ubm, test, speakers, np.array([1, 0]), pruning=0), [expected, 0], atol=1e-10
-    )
+    np.testing.assert_allclose(frame_llrs(ubm, test, speakers, np.array([1, 0]), pruning=0), [expected, 0], atol=1e-10)
     assert frame_llrs(ubm, test, speakers, np.array([1]))[0] == pytest.approx(expected, abs=1e-3)

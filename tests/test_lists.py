@@ -73,15 +73,7 @@ def test_bad_manifests_name_the_file_and_the_cause(write, content, cause):
 
 
 def test_folders(tmp_path):
-    for name in (
-        "a/s1/x.wav",
-        "a/s2/deep/x.WAV",
-        "b/x.flac",
-        "b/x.wav",
-        "b/notes.txt",
-        "b/._x.wav",
-        ".git/y.wav",
-    ):
+    for name in ("a/s1/x.wav", "a/s2/deep/x.WAV", "b/x.flac", "b/x.wav", "b/notes.txt", "b/._x.wav", ".git/y.wav"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "a/s1/loop").symlink_to(tmp_path)
@@ -210,20 +202,7 @@ def test_scores_that_do_not_fit_their_key(write, scores, key, cause):
         ew.evaluate(write(scores), write(key, "key"))
 
 
-PIECES = [
-    *'\t\n\r ,;"#\0é01{}',
-    "\n",
-    "path",
-    "id",
-    "model",
-    "test",
-    "start",
-    "score",
-    "key",
-    "target",
-    "1.5",
-    "a",
-]
+PIECES = [*'\t\n\r ,;"#\0é01{}', "\n", "path", "id", "model", "test", "start", "score", "key", "target", "1.5", "a"]
 
 
 @pytest.mark.parametrize("reader", [ew.read_corpus, ew.read_trials, ew.read_scores, read_enrolment])

@@ -24,9 +24,7 @@ def naive_rates(targets, nontargets):
 def test_costs_equal_a_search_over_thresholds(targets, nontargets, costs):
     weights = np.array([costs.prior * costs.miss, (1 - costs.prior) * costs.false_alarm])
     threshold, roc = np.log(weights[1] / weights[0]), Roc(targets, nontargets)
-    assert roc.min_dcf(costs) == pytest.approx(
-        (naive_rates(targets, nontargets) @ weights).min() / weights.min()
-    )
+    assert roc.min_dcf(costs) == pytest.approx((naive_rates(targets, nontargets) @ weights).min() / weights.min())
     actual = weights @ [(targets < threshold).mean(), (nontargets >= threshold).mean()]
     assert roc.act_dcf(costs) == pytest.approx(actual / weights.min())
 
@@ -71,12 +69,7 @@ def test_scores_that_are_all_equal_are_useless_and_separate_ones_perfect():
 
 @pytest.mark.parametrize(
     ("targets", "nontargets", "cause"),
-    [
-        ([], [1], "no target"),
-        ([1], [], "no non-target"),
-        ([1, np.nan], [0], "NaN"),
-        ([1], [-np.inf, 0], "infinite"),
-    ],
+    [([], [1], "no target"), ([1], [], "no non-target"), ([1, np.nan], [0], "NaN"), ([1], [-np.inf, 0], "infinite")],
 )
 def test_unusable_scores_are_refused(targets, nontargets, cause):
     with pytest.raises(ew.EarwitnessError, match=cause):
@@ -93,6 +86,4 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path):
     assert "&lt;script&gt;" in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert len(sources) == 4
-    assert all(
-        b"<svg" in base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources
-    )
+    assert all(b"<svg" in base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources)

@@ -18,15 +18,11 @@ def test_a_recipe_survives_being_written(tmp_path, name):
 
 
 def test_a_file_changes_its_base_and_settings_change_the_file(tmp_path):
-    (tmp_path / "own.toml").write_text(
-        '\ufeffbase = "baseline"\n[ubm]\ncomponents = 8\niterations = 3\n', "utf-8"
-    )
+    (tmp_path / "own.toml").write_text('\ufeffbase = "baseline"\n[ubm]\ncomponents = 8\niterations = 3\n', "utf-8")
     recipe = ew.load_recipe(tmp_path / "own.toml", {"ubm.iterations": "4", "backend.wccn": "true"})
-    assert recipe == ew.load_recipe(
-        "baseline", {"ubm": {"components": 8, "iterations": 4}, "backend.wccn": True}
-    )
-    (tmp_path / "empty.toml").touch()
-    assert ew.load_recipe(tmp_path / "empty.toml") == ew.load_recipe("default")
+    assert recipe == ew.load_recipe("baseline", {"ubm": {"components": 8, "iterations": 4}, "backend.wccn": True})
+    (tmp_path / "seed.toml").write_text("seed = 1")
+    assert ew.load_recipe(tmp_path / "seed.toml") == ew.load_recipe("default", {"seed": 1})
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,7 @@ def test_metrics_match_the_asvspoof_2019_verification_scores():
 
 
 def test_metrics_match_a_countermeasures_scores():
-    evaluation = ew.evaluate(
-        DATA / "scores/rawgat-cm-eval.txt.gz", costs=ew.Costs(0.95, miss=1, false_alarm=10)
-    )
+    evaluation = ew.evaluate(DATA / "scores/rawgat-cm-eval.txt.gz", costs=ew.Costs(0.95, miss=1, false_alarm=10))
     rates = [100 * evaluation.roc.eer(convention) for convention in ("nearest", "hull")]
     assert rates == pytest.approx([1.060135, 1.052154], abs=1e-6)
     figures = [evaluation.min_dcf, evaluation.act_dcf, evaluation.cllr]

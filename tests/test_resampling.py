@@ -24,9 +24,7 @@ def test_a_draw_equals_repeating_its_speakers_trials(rng, convention):
     for draw, figures in zip(resampling.draws.T, resampling.figures(scores, costs, convention), strict=True):
         repeats = np.where(is_target, draw[tests // 3], draw[models // 2] * draw[tests // 3]).astype(int)
         roc = ew.Roc(*(np.repeat(scores[kind], repeats[kind]) for kind in (is_target, ~is_target)))
-        np.testing.assert_allclose(
-            figures, [roc.eer(convention), roc.min_dcf(costs), roc.act_dcf(costs), roc.cllr()]
-        )
+        np.testing.assert_allclose(figures, [roc.eer(convention), roc.min_dcf(costs), roc.act_dcf(costs), roc.cllr()])
 
 
 def test_intervals_cover_the_populations_figure(rng):
@@ -41,14 +39,10 @@ def test_intervals_cover_the_populations_figure(rng):
 
 def test_comparing_score_files_is_paired_and_ignores_their_order(tmp_path, rng, run):
     models, tests, is_target, scores = speaker_trials(rng, speakers=25)
-    table = pl.DataFrame(
-        {"model": [f"m{m}" for m in models], "test": [f"t{t}" for t in tests], "score": scores}
-    )
+    table = pl.DataFrame({"model": [f"m{m}" for m in models], "test": [f"t{t}" for t in tests], "score": scores})
     ew.Scores(table).save(tmp_path / "a")
     ew.Scores(table.with_columns(score=pl.Series(scores - 0.3 * is_target)).reverse()).save(tmp_path / "b")
-    table.select("model", "test", key=pl.Series(np.where(is_target, "target", "nontarget"))).write_csv(
-        tmp_path / "key"
-    )
+    table.select("model", "test", key=pl.Series(np.where(is_target, "target", "nontarget"))).write_csv(tmp_path / "key")
 
     arguments = "evaluate", tmp_path / "a", "--key", tmp_path / "key", "--resamples", 200, "--against"
     result = json.loads(run(*arguments, tmp_path / "b", "--json", "--report", tmp_path / "r.html")[1])

@@ -42,10 +42,7 @@ def test_the_duration_study(paper, testing, protocol):
         [expected.eer, expected.min_dcf]
     )
     for system, reference in (
-        study.table.filter(pl.col("system").str.contains("oracle"))
-        .select("system", "reference")
-        .unique()
-        .rows()
+        study.table.filter(pl.col("system").str.contains("oracle")).select("system", "reference").unique().rows()
     ):
         assert figure(study, "full", system) == pytest.approx(figure(study, "full", reference))
     assert figure(study, "0.5 s", "PLDA") > figure(study, "full", "PLDA")
@@ -58,8 +55,7 @@ def test_the_duration_study(paper, testing, protocol):
 
 def test_tests_shorter_than_the_longest_truncation_are_left_out(system, testing, protocol, caplog):
     short = [
-        ew.Recording(each.id, ew.Audio(each.audio.source, 0, 1)) if at == 3 else each
-        for at, each in enumerate(testing)
+        ew.Recording(each.id, ew.Audio(each.audio.source, 0, 1)) if at == 3 else each for at, each in enumerate(testing)
     ]
     study = ew.study_duration(system, ew.Protocol.read(short, *protocol), [3], resamples=10)
     assert figure(study, "full", "RS", "targets") == 23
@@ -77,16 +73,12 @@ def test_truncation_comes_before_warping(speech, rng):
 
 @pytest.mark.parametrize("recorded", [False, True])
 def test_noise_is_added_at_the_ratio_asked_for(rng, monkeypatch, recorded):
-    clean = np.r_[np.zeros(RATE), 0.2 * np.sin(np.arange(4 * RATE)), np.zeros(RATE)] + rng.normal(
-        0, 1e-4, 6 * RATE
-    )
+    clean = np.r_[np.zeros(RATE), 0.2 * np.sin(np.arange(4 * RATE)), np.zeros(RATE)] + rng.normal(0, 1e-4, 6 * RATE)
     monkeypatch.setattr(ew.FrontEnd, "__call__", lambda _, audio: audio[0])
     conditions = noise_levels([10, 0], (rng.normal(0, 0.3, 999), RATE) if recorded else None, RATE)
     *noisy, same = conditions.frames(ew.Audio((clean, RATE)), ew.FrontEnd(), rng)
     assert conditions.labels == ["0 dB", "10 dB", "clean"]
-    np.testing.assert_allclose(
-        [10 * np.log10(0.02 / np.var(each - clean)) for each in noisy], [0, 10], atol=0.1
-    )
+    np.testing.assert_allclose([10 * np.log10(0.02 / np.var(each - clean)) for each in noisy], [0, 10], atol=0.1)
     np.testing.assert_allclose(same, clean, atol=1e-7)
 
 
@@ -113,15 +105,7 @@ def test_both_studies_from_the_command_line(run, files, tmp_path):
 
     assert (
         run(
-            "study",
-            "noise",
-            "--model",
-            tmp_path / "model.safetensors",
-            *common,
-            "--snrs",
-            "0",
-            "--out",
-            tmp_path / "n",
+            "study", "noise", "--model", tmp_path / "model.safetensors", *common, "--snrs", "0", "--out", tmp_path / "n"
         )[0]
         == 0
     )

@@ -71,10 +71,7 @@ def test_the_gain_is_a_ratio_of_marginal_likelihoods(rng):
     statistics = draw(loadings, 1, rng)
     occupancy, first = np.diag(np.repeat(statistics.counts[0], FEATURES)), statistics.first[0].ravel()
     shift = occupancy @ loadings.reshape(-1, 3)
-    with_subspace, without = (
-        multivariate_normal(cov=occupancy + shift @ shift.T),
-        multivariate_normal(cov=occupancy),
-    )
+    with_subspace, without = (multivariate_normal(cov=occupancy + shift @ shift.T), multivariate_normal(cov=occupancy))
     expected = with_subspace.logpdf(first) - without.logpdf(first)
     assert Subspace(loadings).posterior(statistics).gains[0] == pytest.approx(expected)
 
@@ -126,8 +123,6 @@ def test_a_planted_subspace_is_recovered_even_with_an_unvisited_component(rng):
     for shard in shards:
         shard.counts[:, 0] = shard.first[:, 0] = truth[0] = 0
     ubm = DiagonalGmm(WEIGHTS, np.zeros((COMPONENTS, FEATURES)), np.ones((COMPONENTS, FEATURES)))
-    found = train_subspace(shards, ubm, ExtractorSettings(rank=3, iterations=8, ridge=0)).loadings.reshape(
-        -1, 3
-    )
+    found = train_subspace(shards, ubm, ExtractorSettings(rank=3, iterations=8, ridge=0)).loadings.reshape(-1, 3)
     expected = truth.reshape(-1, 3) @ truth.reshape(-1, 3).T
     assert np.linalg.norm(found @ found.T - expected) < 0.05 * np.linalg.norm(expected)

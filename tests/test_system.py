@@ -35,9 +35,7 @@ def test_stored_embeddings_score_as_the_audio_does(tmp_path, system, testing, pr
         system.score(tmp_path / "ours.npz", *protocol).values, system.score(testing, *protocol).values
     )
     np.savez(tmp_path / "bare.npz", ids=embeddings.ids, embeddings=embeddings.vectors)
-    bare, heard = (
-        system.score(data, *protocol, calibrated=False).values for data in (tmp_path / "bare.npz", testing)
-    )
+    bare, heard = (system.score(data, *protocol, calibrated=False).values for data in (tmp_path / "bare.npz", testing))
     np.testing.assert_allclose(bare, heard)
     assert "bare.npz: has no seconds" in caplog.text
 
@@ -81,12 +79,7 @@ def test_gain_offset_and_rate_barely_move_a_score(system, speech, testing):
 
 @methods
 def test_no_speech_is_no_evidence_and_is_named(system, speech, testing, method, caplog):
-    audio = {
-        "a": (speech, RATE),
-        "b": testing[1].audio,
-        "hush": (np.zeros(RATE), RATE),
-        "blip": (speech[:50], RATE),
-    }
+    audio = {"a": (speech, RATE), "b": testing[1].audio, "hush": (np.zeros(RATE), RATE), "blip": (speech[:50], RATE)}
     enrolment = {"a": ["a"], "mixed": ["hush", "a"], "mute": ["hush"]}
     trials = [("a", "b"), ("mixed", "b"), ("a", "blip"), ("mute", "b"), ("mute", "hush")]
     scores = system.score(audio, trials, enrolment, method=method).values

@@ -25,9 +25,7 @@ TINY = {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations": 2}
     ],
     ids=["plain", "full", "logmel", "warp", "lda", "gender", "posterior"],
 )
-def test_every_kind_of_system_tells_voices_apart_and_survives_saving(
-    tmp_path, training, testing, protocol, settings
-):
+def test_every_kind_of_system_tells_voices_apart_and_survives_saving(tmp_path, training, testing, protocol, settings):
     system = ew.train(training, recipe="baseline", settings=SMALL | settings)
     scores = system.score(testing, *protocol)
     assert ew.evaluate(scores).eer < 0.15
@@ -125,9 +123,7 @@ def test_hopeless_data_are_explained_before_any_audio_is_read(tmp_path, speakers
     assert "skipped" not in caplog.text
 
 
-def test_a_back_end_trained_on_stored_embeddings_equals_the_systems_own(
-    tmp_path, system, training, testing, protocol
-):
+def test_a_back_end_trained_on_stored_embeddings_equals_the_systems_own(tmp_path, system, training, testing, protocol):
     system.embed(training).save(tmp_path / "train.npz")
     ew.train(tmp_path / "train.npz", recipe="baseline").save(tmp_path / "model")
     backend, embeddings = ew.load(tmp_path / "model"), system.embed(testing)

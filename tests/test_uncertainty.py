@@ -20,11 +20,7 @@ from earwitness.backend.scoring import Pairs, plda_sides
 from earwitness.backend.uncertainty import Scaled, Streamed, oracle
 
 SIZE = 6
-seeds, kinds, ranks = (
-    st.integers(0, 2**32 - 1),
-    st.sampled_from(["full", "singular", "scaled"]),
-    st.integers(1, SIZE),
-)
+seeds, kinds, ranks = (st.integers(0, 2**32 - 1), st.sampled_from(["full", "singular", "scaled"]), st.integers(1, SIZE))
 
 
 def uncertain(rng, count, kind="full", dtype=np.float64):
@@ -48,9 +44,7 @@ def density(vector, mean, covariance):
 def one_speaker(plda, recordings):
     """The stacked Gaussian: the recordings share B, and each adds W and its own S."""
     count = len(recordings)
-    covariance = np.kron(np.ones((count, count)), plda.between) + block_diag(
-        *(plda.within + s for _, s in recordings)
-    )
+    covariance = np.kron(np.ones((count, count)), plda.between) + block_diag(*(plda.within + s for _, s in recordings))
     return density(np.concatenate([x for x, _ in recordings]), np.tile(plda.mean, count), covariance)
 
 
@@ -74,10 +68,7 @@ FORMULAS = {
         lambda plda, model, test, covariance: naive_ud(plda, [(model, 0)], (test, covariance)),
     ),
     "rs-ud": (decode_relative, naive_relative),
-    "rs-mi": (
-        impute,
-        lambda plda, model, *test: naive_relative(plda, model, imputed(plda, model, *test)[0], 0),
-    ),
+    "rs-mi": (impute, lambda plda, model, *test: naive_relative(plda, model, imputed(plda, model, *test)[0], 0)),
     "rs-sd": (
         lambda *arguments: impute(*arguments, significance=True),
         lambda plda, model, *test: naive_relative(plda, model, *imputed(plda, model, *test)),
@@ -100,9 +91,7 @@ def test_float32_covariances_serve(rng, name):
     plda, models, pairs = random_plda(rng), rng.normal(0, 2, (4, SIZE)), Pairs.every(4, 5)
     single, double = (uncertain(np.random.default_rng(1), 5, dtype=dtype) for dtype in (np.float32, np.float64))
     score = FORMULAS[name][0]
-    np.testing.assert_allclose(
-        score(plda, models, single, pairs), score(plda, models, double, pairs), atol=1e-4
-    )
+    np.testing.assert_allclose(score(plda, models, single, pairs), score(plda, models, double, pairs), atol=1e-4)
 
 
 def test_with_no_uncertainty_ud_is_plda_and_the_rest_are_relative_scoring(rng):
@@ -126,9 +115,7 @@ def test_the_imputed_vector_is_the_mode_of_the_two_gaussians(rng):
 
 
 @given(seeds, kinds, kinds, ranks)
-def test_exact_enrolment_from_unequal_recordings_equals_the_stacked_gaussians(
-    seed, enrolled_kind, test_kind, rank
-):
+def test_exact_enrolment_from_unequal_recordings_equals_the_stacked_gaussians(seed, enrolled_kind, test_kind, rank):
     rng, owners, pairs = np.random.default_rng(seed), np.array([2, 0, 2, 1, 2, 0]), Pairs.every(3, 2)
     plda, recordings, tests = (
         random_plda(rng, SIZE, rank),
@@ -164,9 +151,7 @@ def test_rounded_enrolment_is_close_to_exact_in_few_groups(rng, monkeypatch):
 def test_a_sparse_list_makes_only_the_covariances_that_it_needs_a_few_at_a_time(rng):
     plda, tests, asked = random_plda(rng), uncertain(rng, 1000), []
     watched = Streamed(tests.means, lambda rows: asked.append(rows) or tests.covariances(rows))
-    decode_relative(
-        plda, rng.normal(0, 2, (9, SIZE)), watched, Pairs(np.arange(60) % 9, np.arange(60) // 2 * 7)
-    )
+    decode_relative(plda, rng.normal(0, 2, (9, SIZE)), watched, Pairs(np.arange(60) % 9, np.arange(60) // 2 * 7))
     assert sorted(np.concatenate(asked)) == list(range(0, 210, 7))
     assert max(map(len, asked)) <= 8
 
@@ -180,9 +165,7 @@ def test_propagation_equals_its_formulas(rng, kind):
         length = np.linalg.norm(x)
         jacobian = (np.eye(4) - np.outer(x, x) / length**2) / length
         np.testing.assert_allclose([ln[row][0], pln[row][0]], [x / length] * 2)
-        np.testing.assert_allclose(
-            [ln[row][1], pln[row][1]], [s / length**2, jacobian @ s @ jacobian], atol=1e-12
-        )
+        np.testing.assert_allclose([ln[row][1], pln[row][1]], [s / length**2, jacobian @ s @ jacobian], atol=1e-12)
 
 
 def test_eln_gives_the_expected_length_and_the_weight_scales_the_covariance(system, testing):
@@ -207,9 +190,7 @@ def test_pln_agrees_with_monte_carlo_where_ln_does_not(rng):
 
 
 def test_the_oracle_is_the_squared_error_on_the_diagonal():
-    assert oracle(np.array([[1.0, 5]]), np.array([[3.0, 2]])).covariances(np.array([0])).tolist() == [
-        [[4, 0], [0, 9]]
-    ]
+    assert oracle(np.array([[1.0, 5]]), np.array([[3.0, 2]])).covariances(np.array([0])).tolist() == [[[4, 0], [0, 9]]]
 
 
 def test_a_planted_duration_model_is_recovered(rng):

@@ -38,9 +38,7 @@ def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
     return [slice(*ends) for ends in pairwise(count * at // max(parts, 1) for at in range(parts + 1))]
 
 
-def map_shards(
-    function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2
-) -> Iterator[Result]:
+def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2) -> Iterator[Result]:
     """Yield ``function(shard)`` in order, with at most ``ahead`` results a thread waiting."""
     if hasattr(_worker, "stop"):
         yield from map(function, shards)

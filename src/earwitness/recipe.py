@@ -66,12 +66,8 @@ def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] |
     tree: dict[str, Any] = {}
     for key, value in values.items():
         if key not in known:
-            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(
-                key, known, 1
-            )
-            raise RecipeError(
-                f"{where}: there is no setting {key}" + (f"; did you mean {close[0]}?" if close else "")
-            )
+            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+            raise RecipeError(f"{where}: there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
         group, _, name = key.rpartition(".")
         (tree.setdefault(group, {}) if group else tree)[name] = value
     return validate_recipe(tree, where)
@@ -96,6 +92,8 @@ def _read(recipe: PathLike) -> dict[str, object]:
         raise RecipeError(f"recipe {recipe}: is neither a file nor one of {names}") from None
     except (OSError, ValueError) as error:
         raise RecipeError(f"recipe {recipe}: is not readable TOML in UTF-8 ({error})") from None
+    if not values:
+        raise RecipeError(f"recipe {recipe}: is empty")
     base = values.pop("base", None if named else "default")
     if base is not None and base not in recipe_names():
         raise RecipeError(f"recipe {recipe}: its base {base!r} is not one of {names}")

@@ -45,10 +45,7 @@ class Voice:
         pitch, tract = (205, 1.15) if gender == "f" else (115, 1.0)
         habits = rng.lognormal(0, 0.04) * rng.lognormal(0, 0.035, 5) * rng.lognormal(0, 0.04, _VOWELS_HZ.shape)
         return cls(
-            gender,
-            pitch * rng.lognormal(0, 0.12),
-            tract * habits * _VOWELS_HZ,
-            *rng.uniform([0.6, 0.05], [1.1, 0.3]),
+            gender, pitch * rng.lognormal(0, 0.12), tract * habits * _VOWELS_HZ, *rng.uniform([0.6, 0.05], [1.1, 0.3])
         )
 
     def session(self, files: int, seconds: float, rng: np.random.Generator) -> Iterator[Floats]:
@@ -91,9 +88,7 @@ class Voice:
         return (pieces[:-1, _HOP:] + pieces[1:, :_HOP]).ravel()[:length]
 
 
-def simulate(
-    speakers: int, sessions: int = 3, files: int = 2, seconds: float = 4, seed: int = 0
-) -> list[Recording]:
+def simulate(speakers: int, sessions: int = 3, files: int = 2, seconds: float = 4, seed: int = 0) -> list[Recording]:
     """A corpus in memory, of both genders in turn. Corpora with different seeds share no voice."""
     recordings = []
     for number, rng in enumerate(np.random.default_rng(seed).spawn(speakers)):

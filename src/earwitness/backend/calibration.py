@@ -43,9 +43,7 @@ class Labelled(NamedTuple):
     test_seconds: Floats
 
     def take(self, rows: Flags | Integers) -> "Labelled":
-        return Labelled(
-            self.scores[rows], self.is_target[rows], self.enrolment_seconds[rows], self.test_seconds[rows]
-        )
+        return Labelled(self.scores[rows], self.is_target[rows], self.enrolment_seconds[rows], self.test_seconds[rows])
 
     def describe(self, kind: str) -> str:
         return f"{self.is_target.sum():,} target and {(~self.is_target).sum():,} non-target {kind} trials"
@@ -71,9 +69,7 @@ class Calibrator(Fitted):
         for at in range(0, len(scores), 1 << 16):
             part = slice(at, at + (1 << 16))
             model, place = pairs.models[part].astype(np.intp), tests[:, 1].take(pairs.tests[part])
-            short, long = (
-                slopes[:, end].take(model) * scores[part] + offsets[:, end].take(model) for end in (0, 1)
-            )
+            short, long = (slopes[:, end].take(model) * scores[part] + offsets[:, end].take(model) for end in (0, 1))
             llrs[part] = np.log(np.divide(*_likelihoods(short + place * (long - short), self.outliers)[1:]))
         return llrs
 
@@ -89,9 +85,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
 
     kinds = [np.flatnonzero(trials.is_target), np.flatnonzero(~trials.is_target)]
     if min(map(len, kinds)) < LEAST_TRIALS:
-        raise DataError(
-            f"calibration needs {LEAST_TRIALS} target and {LEAST_TRIALS} non-target trials with speech"
-        )
+        raise DataError(f"calibration needs {LEAST_TRIALS} target and {LEAST_TRIALS} non-target trials with speech")
     kinds = [np.random.default_rng(0).permutation(rows)[:_MOST_TRIALS] for rows in kinds]
     scores, is_target, enrolled, tested = trials.take(np.concatenate(kinds))
     counts = np.where(is_target, *map(len, kinds))
@@ -117,9 +111,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     rarest = [np.log(min(1 / (len(rows) + 2), _MOST_OUTLIERS)) for rows in kinds]
     bounds = [(0, None)] * 4 + [(None, None)] * 4 + [(least, np.log(_MOST_OUTLIERS)) for least in rarest]
     start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01))]
-    fit = minimize(
-        objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-10, "gtol": 1e-7}
-    )
+    fit = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-10, "gtol": 1e-7})
     slopes, offsets = fit.x[:8].reshape(2, 2, 2)
     return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans, np.exp(fit.x[8:]))
 

@@ -97,9 +97,7 @@ class Backend:
         if heard.ideal is not None:
             vectors = oracle(heard.vectors, heard.ideal).through(step.matrix, step.centre)
         elif settings.uncertainty == "posterior" and (posteriors := heard.posteriors):
-            vectors = Streamed(heard.vectors, lambda rows: scale * posteriors(rows)).through(
-                step.matrix, step.centre
-            )
+            vectors = Streamed(heard.vectors, lambda rows: scale * posteriors(rows)).through(step.matrix, step.centre)
 
         if not self.normalises_length:
             return vectors
@@ -125,21 +123,12 @@ class Backend:
         cohort, top = Heard(self.cohort.vectors, self.cohort.seconds), max(settings.cohort_top, LEAST_COHORT)
         as_tests = self._scorer(enrolment, owners, cohort, settings)
         as_models = self._scorer(cohort, np.arange(size), tests, settings)
-        of_models = nearest_moments(
-            lambda rows, members: as_tests(Pairs(rows, members)), owners.max() + 1, size, top
-        )
-        of_tests = nearest_moments(
-            lambda rows, members: as_models(Pairs(members, rows)), len(tests.vectors), size, top
-        )
+        of_models = nearest_moments(lambda rows, members: as_tests(Pairs(rows, members)), owners.max() + 1, size, top)
+        of_tests = nearest_moments(lambda rows, members: as_models(Pairs(members, rows)), len(tests.vectors), size, top)
         return adaptive_s_norm(scores, pairs, of_models, of_tests)
 
     def _scorer(
-        self,
-        enrolment: Heard,
-        owners: Integers,
-        tests: Heard,
-        settings: ScoringSettings,
-        advance: Advance = unwatched,
+        self, enrolment: Heard, owners: Integers, tests: Heard, settings: ScoringSettings, advance: Advance = unwatched
     ) -> Callable[[Pairs], Floats]:
         counts, method, plda = np.bincount(owners), settings.method, self.residual
         means = group_means(self.transform(enrolment.vectors), owners, counts)
@@ -152,18 +141,12 @@ class Backend:
             case "plda-average":
                 return plda_sides(self.plda, averages, self.transform(tests.vectors)).pairs
             case "rs":
-                return partial(
-                    decode_relative, self.plda, averages, Scaled.certain(self.transform(tests.vectors))
-                )
+                return partial(decode_relative, self.plda, averages, Scaled.certain(self.transform(tests.vectors)))
             case "rs-ud":
-                return partial(
-                    decode_relative, plda, averages, self.propagate(tests, settings), advance=advance
-                )
+                return partial(decode_relative, plda, averages, self.propagate(tests, settings), advance=advance)
             case "rs-mi" | "rs-sd":
                 uncertain = self.propagate(tests, settings)
-                return partial(
-                    impute, plda, averages, uncertain, significance=method == "rs-sd", advance=advance
-                )
+                return partial(impute, plda, averages, uncertain, significance=method == "rs-sd", advance=advance)
             case "ud-average":
                 models = enrol_certain(plda, averages)
             case "ud-exact":

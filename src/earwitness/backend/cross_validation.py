@@ -10,6 +10,7 @@ from earwitness.backend.examples import Examples
 from earwitness.backend.scoring import Pairs
 from earwitness.backend.training import BackendSettings, train_backend
 from earwitness.backend.uncertainty import Covariances
+from earwitness.errors import DataError
 
 _LEAST_SPEAKERS_A_FOLD, _MOST_SPEAKERS_A_FOLD = 10, 150
 _MOST_ROWS_A_FOLD = 1000
@@ -26,9 +27,7 @@ def deal_speakers(examples: Examples, folds: int, seed: int = 0) -> list[NDArray
     gives_targets = np.bincount(names.searchsorted(takes.speakers[one_each]), minlength=len(names)) > 1
     order = np.random.default_rng(seed).permutation(len(names))
     order = order[np.argsort(~gives_targets[order], kind="stable")]
-    chosen = order[
-        : np.clip(gives_targets.sum(), _LEAST_SPEAKERS_A_FOLD * folds, _MOST_SPEAKERS_A_FOLD * folds)
-    ]
+    chosen = order[: np.clip(gives_targets.sum(), _LEAST_SPEAKERS_A_FOLD * folds, _MOST_SPEAKERS_A_FOLD * folds)]
     chosen = chosen[np.argsort(takes.genders[firsts][chosen], kind="stable")]
     return [names[chosen[at::folds]] for at in range(min(folds, len(chosen)))]
 
@@ -48,9 +47,7 @@ def held_out_trials(
     """
     inside, occasions = np.isin(examples.speakers, held_out), _occasions(examples)
     backend = train_backend(examples[~inside], settings)
-    speakers, genders = (
-        np.unique(labels, return_inverse=True)[1] for labels in (examples.speakers, examples.genders)
-    )
+    speakers, genders = (np.unique(labels, return_inverse=True)[1] for labels in (examples.speakers, examples.genders))
 
     candidates = np.flatnonzero(inside & (examples.is_take | examples.is_copy))
     tests = np.sort(np.random.default_rng(seed).permutation(candidates)[:_MOST_ROWS_A_FOLD])
@@ -58,17 +55,16 @@ def held_out_trials(
     firsts = np.array([rows[0] for rows in members])[:, None]
     is_target = speakers[firsts] == speakers[tests]
     impostors = ~is_target & (genders[firsts] == genders[tests])
-    wanted = (is_target & (occasions[firsts] != occasions[tests])) | (
-        impostors if impostors.any() else ~is_target
-    )
+    wanted = (is_target & (occasions[firsts] != occasions[tests])) | (impostors if impostors.any() else ~is_target)
+
+    if not wanted.any():
+        raise DataError("the held-out speakers give no trials")
 
     rows, owners = np.concatenate(members), np.repeat(np.arange(len(members)), list(map(len, members)))
     heard, pairs = Heard(examples.vectors, examples.seconds, posteriors), Pairs(*np.nonzero(wanted))
     scores = backend.score(heard[rows], owners, heard[tests], pairs, scoring)
     enrolled_seconds = np.bincount(owners, examples.seconds[rows]).astype(float)
-    return Labelled(
-        scores, is_target[wanted], enrolled_seconds[pairs.models], examples.seconds[tests][pairs.tests]
-    )
+    return Labelled(scores, is_target[wanted], enrolled_seconds[pairs.models], examples.seconds[tests][pairs.tests])
 
 
 def _occasions(examples: Examples) -> Integers:

@@ -25,9 +25,7 @@ _GROUPS_AT_A_TIME = 256
 Group: TypeAlias = tuple[Integers, Floats, Floats]  # some models' indices, their means, and their covariance
 
 
-def decode(
-    plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance: Advance = unwatched
-) -> Floats:
+def decode(plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance: Advance = unwatched) -> Floats:
     """PLDA with uncertainty decoding:  log N(t; m, P + W + S) − log N(t; μ, B + W + S)."""
     scores, members = np.empty(len(pairs.models)), runs(models.groups)
     for part in even_slices(len(members), _GROUPS_AT_A_TIME):
@@ -40,20 +38,13 @@ def decode(
     return scores
 
 
-def decode_relative(
-    plda: Plda, models: Floats, tests: Uncertain, pairs: Pairs, advance: Advance = unwatched
-) -> Floats:
+def decode_relative(plda: Plda, models: Floats, tests: Uncertain, pairs: Pairs, advance: Advance = unwatched) -> Floats:
     """Relative scoring, plain if S = 0:  log N(t; w, W + S) − log N(t; μ, B + W + S)."""
     return _ratios(plda, [(np.arange(len(models)), models, plda.within)], len(models), tests, pairs, advance)
 
 
 def impute(
-    plda: Plda,
-    models: Floats,
-    tests: Uncertain,
-    pairs: Pairs,
-    significance: bool = False,
-    advance: Advance = unwatched,
+    plda: Plda, models: Floats, tests: Uncertain, pairs: Pairs, significance: bool = False, advance: Advance = unwatched
 ) -> Floats:
     """Relative scoring of the test as moved toward each model w, as far as its uncertainty allows.
 
@@ -74,9 +65,7 @@ def impute(
         packed.solve(factor, gaps[None])
         imputed = np.subtract(own, gaps, out=own)
         if not significance:
-            return (
-                np.square(imputed) @ weights[test.dtype] - np.vecdot(gaps, gaps) + np.log1p(spread).sum()
-            ) / 2
+            return (np.square(imputed) @ weights[test.dtype] - np.vecdot(gaps, gaps) + np.log1p(spread).sum()) / 2
         packed.invert(factor)
         remaining = identity - factor[0]
         return _log_densities(gaps, identity + remaining) - _log_densities(imputed, total + remaining)
@@ -148,9 +137,7 @@ def _test_by_test(
 
     def task(part: slice) -> None:
         rows = pairs.tests[[trials[0] for trials in by_test[part]]]
-        for row, covariance, trials in zip(
-            rows, packed.pack(tests.covariances(rows)), by_test[part], strict=True
-        ):
+        for row, covariance, trials in zip(rows, packed.pack(tests.covariances(rows)), by_test[part], strict=True):
             scores[trials] = score(tests.means[row].astype(covariance.dtype), covariance, pairs.models[trials])
             advance(len(trials))
 

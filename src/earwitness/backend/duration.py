@@ -36,10 +36,7 @@ class DurationModel(Fitted):
 
 
 def train_duration_model(
-    errors: Floats,
-    seconds: Floats,
-    whole_seconds: Floats,
-    posterior_gaps: Floats | None = None,
+    errors: Floats, seconds: Floats, whole_seconds: Floats, posterior_gaps: Floats | None = None
 ) -> DurationModel:
     """Fit by moments to ``errors`` (N, D), each a copy's embedding less its whole's.
 

@@ -67,9 +67,7 @@ def enrol_rounded(plda: Plda, recordings: Scaled, owners: Integers) -> Enrolled:
     spread, basis = diagonalise(recordings.shape, plda.within)
     counts, typical = np.bincount(owners), max(spread.mean(), 1e-300)
     weights = 1 / (1 + recordings.scales[:, None] * spread)
-    averages = group_means(weights * (recordings.means @ basis), owners, counts) / group_means(
-        weights, owners, counts
-    )
+    averages = group_means(weights * (recordings.means @ basis), owners, counts) / group_means(weights, owners, counts)
     averages = averages @ (plda.within @ basis).T
 
     octaves = -np.log2(np.bincount(owners, 1 / (1 + recordings.scales * typical)) / counts)

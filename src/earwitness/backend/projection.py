@@ -20,9 +20,7 @@ class Projection(Fitted):
         return (vectors - self.centre) @ self.matrix
 
 
-def train_projection(
-    scatter: Scatter, lda: int = 0, wccn: bool = False, prior_speakers: float = 0
-) -> Projection:
+def train_projection(scatter: Scatter, lda: int = 0, wccn: bool = False, prior_speakers: float = 0) -> Projection:
     """Centre, reduce to ``lda`` dimensions unless that is 0, and whiten the within-speaker covariance."""
     weight = scatter.shrinkage(prior_speakers)
     matrix = _supported_directions(scatter)

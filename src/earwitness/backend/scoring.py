@@ -62,9 +62,7 @@ class Sides:
         height = max(1, _BLOCK // len(self.tests))
         for top in range(0, len(self.models), height):
             inside = (models >= top) & (models < top + height) if height < len(self.models) else slice(None)
-            scores[inside] = (self.models[top : top + height] @ self.tests.T)[
-                models[inside] - top, tests[inside]
-            ]
+            scores[inside] = (self.models[top : top + height] @ self.tests.T)[models[inside] - top, tests[inside]]
         return scores
 
 

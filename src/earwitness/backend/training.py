@@ -39,10 +39,7 @@ def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
     projected = projection(chosen.vectors)
     projected = length_normalise(projected) if settings.length_normalise else projected
     plda = train_plda(
-        Scatter.of(projected, chosen.speakers),
-        settings.plda_rank,
-        settings.plda_iterations,
-        settings.prior_speakers,
+        Scatter.of(projected, chosen.speakers), settings.plda_rank, settings.plda_iterations, settings.prior_speakers
     )
 
     members = examples.longest_takes(examples.speakers)

@@ -76,9 +76,7 @@ def embed(
 
     check_embeddings_name(out)
     check_destination(out, [data, model])
-    ew.load(model).embed(data, covariances=covariances, channel=channel, skip_unreadable=skip_unreadable).save(
-        out
-    )
+    ew.load(model).embed(data, covariances=covariances, channel=channel, skip_unreadable=skip_unreadable).save(out)
 
 
 @app.command()
@@ -97,9 +95,7 @@ def score(
     """Score trials, as natural-log likelihood ratios."""
     check_destination(out, [data, trials, model, enroll])
     options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
-    ew.load(model).score(data, trials, enroll, settings=settings(changes), calibrated=not raw, **options).save(
-        out
-    )
+    ew.load(model).score(data, trials, enroll, settings=settings(changes), calibrated=not raw, **options).save(out)
 
 
 @app.command()
@@ -123,9 +119,7 @@ def calibrate(
 @app.command()
 def evaluate(
     scores: Annotated[Path, Argument(metavar="SCORES", help="Lines of `model test score`.")],
-    key: Annotated[
-        Path | None, Option(metavar="TRIALS", help="Lines of `model test target|nontarget`.")
-    ] = None,
+    key: Annotated[Path | None, Option(metavar="TRIALS", help="Lines of `model test target|nontarget`.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with plots.")] = None,
     against: Annotated[
@@ -135,19 +129,13 @@ def evaluate(
     prior: Prior = 0.01,
     miss_cost: Annotated[float, Option(help="The cost of a miss.")] = 1.0,
     false_alarm_cost: Annotated[float, Option(help="The cost of a false alarm.")] = 1.0,
-    column: Annotated[
-        str | None, Option(metavar="NAME", help="Which of several score columns to take.")
-    ] = None,
+    column: Annotated[str | None, Option(metavar="NAME", help="Which of several score columns to take.")] = None,
     resamples: Resamples = 1000,
 ) -> None:
     """Measure EER, minDCF, actDCF, Cllr and minCllr."""
     if report:
         check_destination(report, [scores, key, against])
-    options: dict[str, Any] = {
-        "costs": ew.Costs(prior, miss_cost, false_alarm_cost),
-        "eer": eer,
-        "column": column,
-    }
+    options: dict[str, Any] = {"costs": ew.Costs(prior, miss_cost, false_alarm_cost), "eer": eer, "column": column}
     result = (
         ew.compare_scores(scores, against, key, resamples=resamples, **options)
         if against

@@ -37,9 +37,7 @@ def options(
 def main() -> NoReturn:
     """Run a command. Any error is one line and exit status 2; EARWITNESS_TRACEBACK=1 shows where it arose."""
     log.addHandler(_StandardError())
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that temporary files are removed
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
         sys.exit(app(prog_name="earwitness", standalone_mode=False))

@@ -12,28 +12,15 @@ AUDIO = "An audio file, a speaker/**/file folder or a manifest"
 Model = Annotated[Path, Option("--model", metavar="MODEL", help="A model file from `earwitness train`.")]
 Enroll = Annotated[Path | None, Option(metavar="LIST", help="Lines of `model id id ...`.")]
 Key = Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test target|nontarget`.")]
-Recipe = Annotated[
-    str, Option(metavar="NAME|FILE.toml", help="default, baseline, saeidi-alku or your own file.")
-]
-Changes = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")
-]
-Cache = Annotated[
-    Path | None, Option(metavar="FOLDER", help="Keep features and statistics here for later runs.")
-]
-Channel = Annotated[
-    int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")
-]
+Recipe = Annotated[str, Option(metavar="NAME|FILE.toml", help="default, baseline, saeidi-alku or your own file.")]
+Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")]
+Cache = Annotated[Path | None, Option(metavar="FOLDER", help="Keep features and statistics here for later runs.")]
+Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")]
 Prior = Annotated[float, Option(help="The prior of a target, for detection costs.")]
-Resamples = Annotated[
-    int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")
-]
+Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")]
 SkipUnreadable = Annotated[
     bool,
-    Option(
-        "--skip-unreadable",
-        help="Name unreadable files and take them as having no speech, instead of stopping.",
-    ),
+    Option("--skip-unreadable", help="Name unreadable files and take them as having no speech, instead of stopping."),
 ]
 
 

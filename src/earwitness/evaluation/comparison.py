@@ -15,12 +15,7 @@ from earwitness.io.scores import Scores
 from earwitness.io.trials import Trials, TrialsLike, distinct
 from earwitness.progress import stage
 
-_FIGURES = {
-    "eer": ("EER", ".2%"),
-    "min_dcf": ("minDCF", ".4f"),
-    "act_dcf": ("actDCF", ".4f"),
-    "cllr": ("Cllr", ".4f"),
-}
+_FIGURES = {"eer": ("EER", ".2%"), "min_dcf": ("minDCF", ".4f"), "act_dcf": ("actDCF", ".4f"), "cllr": ("Cllr", ".4f")}
 
 
 class Difference(NamedTuple):
@@ -39,11 +34,7 @@ class Comparison:
 
     def as_dict(self) -> dict[str, object]:
         first, second = (evaluation.as_dict() for evaluation in self.evaluations.values())
-        return {
-            **first,
-            "against": second,
-            "differences": {k: v._asdict() for k, v in self.differences.items()},
-        }
+        return {**first, "against": second, "differences": {k: v._asdict() for k, v in self.differences.items()}}
 
     def rows(self) -> list[list[str]]:
         names = list(self.evaluations)
@@ -96,8 +87,7 @@ def compare_scores(
     a, b = evaluations.values()
     ends = interval(figures[0] - figures[1]).T.tolist()
     differences = {
-        key: Difference(getattr(a, key) - getattr(b, key), *end)
-        for key, end in zip(_FIGURES, ends, strict=True)
+        key: Difference(getattr(a, key) - getattr(b, key), *end) for key, end in zip(_FIGURES, ends, strict=True)
     }
     speakers = len(resampling.draws)
     method = f"Intervals are from {resamples:,} draws of {speakers:,} speakers, shared by both systems."

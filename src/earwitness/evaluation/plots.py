@@ -47,9 +47,7 @@ def score_distributions(name: str, evaluation: Evaluation) -> Figure:
         density = np.histogram(scores, edges, density=True)[0]
         axes.stairs(density, edges, fill=True, alpha=0.55, color=colour, label=label)
     if edges[0] < evaluation.costs.threshold < edges[-1]:
-        axes.axvline(
-            evaluation.costs.threshold, color="0.2", linestyle="--", linewidth=1, label="Bayes threshold"
-        )
+        axes.axvline(evaluation.costs.threshold, color="0.2", linestyle="--", linewidth=1, label="Bayes threshold")
     axes.set(xlabel="Score", ylabel="Density")
     axes.set_title(name, parse_math=False, fontsize="medium")
     axes.legend(frameon=False, fontsize="small")
@@ -62,16 +60,9 @@ def tippett(evaluations: Mapping[str, Evaluation]) -> Figure:
     lines, shares = [], np.linspace(0, 1, 501)
     for evaluation in evaluations.values():
         lines += axes.plot(np.quantile(evaluation.roc.targets, shares), 100 * (1 - shares))
-        axes.plot(
-            np.quantile(evaluation.roc.nontargets, shares),
-            100 * (1 - shares),
-            "--",
-            color=lines[-1].get_color(),
-        )
+        axes.plot(np.quantile(evaluation.roc.nontargets, shares), 100 * (1 - shares), "--", color=lines[-1].get_color())
     axes.axvline(0, color="0.6", linestyle=":", linewidth=1)
-    axes.set(
-        xlabel="Log-likelihood ratio (solid: targets, dashed: non-targets)", ylabel="Trials at or above (%)"
-    )
+    axes.set(xlabel="Log-likelihood ratio (solid: targets, dashed: non-targets)", ylabel="Trials at or above (%)")
     _legend(axes, lines, evaluations, "upper right")
     return figure
 
@@ -85,9 +76,7 @@ def bayes_errors(evaluations: Mapping[str, Evaluation]) -> Figure:
         lines += axes.plot(log_odds, list(map(evaluation.roc.act_dcf, applications)))
         axes.plot(log_odds, list(map(evaluation.roc.min_dcf, applications)), "--", color=lines[-1].get_color())
     axes.axhline(1, color="0.6", linestyle=":", linewidth=1)
-    axes.set(
-        xlabel="Prior log odds (solid: actual, dashed: least)", ylabel="Normalised Bayes error", ylim=(0, 1.25)
-    )
+    axes.set(xlabel="Prior log odds (solid: actual, dashed: least)", ylabel="Normalised Bayes error", ylim=(0, 1.25))
     _legend(axes, lines, evaluations, "upper center")
     return figure
 

@@ -57,18 +57,14 @@ class Resampling:
     def figures(self, scores: Floats, costs: Costs, convention: EerConvention = "hull") -> Floats:
         """EER, minDCF, actDCF and Cllr in each draw: (R, 4), NaN where a draw lacks one kind of trial."""
         # The hull can only turn at a target's score, so the non-targets between two of those share a bin.
-        edges = np.unique(
-            np.append(scores[self.is_target] if convention == "hull" else scores, costs.threshold)
-        )
+        edges = np.unique(np.append(scores[self.is_target] if convention == "hull" else scores, costs.threshold))
         bins, accepted_from = (
             np.searchsorted(edges, scores, side="right"),
             np.searchsorted(edges, costs.threshold) + 1,
         )
         bits = np.logaddexp(0, np.where(self.is_target, -scores, scores)) / np.log(2)
         shape, kinds = (len(edges) + 1, len(self.speakers)), (self.is_target, ~self.is_target)
-        counters = [
-            sparse.csr_array((np.ones(kind.sum()), (bins[kind], self.couples[kind])), shape) for kind in kinds
-        ]
+        counters = [sparse.csr_array((np.ones(kind.sum()), (bins[kind], self.couples[kind])), shape) for kind in kinds]
         losses = [np.bincount(self.couples[kind], bits[kind], len(self.speakers)) for kind in kinds]
 
         first, second = self.speakers.T

@@ -14,9 +14,7 @@ PRUNING = 1e-4  # wider than for statistics, since adaptation reorders a frame's
 def adapt(ubm: Gmm, sums: GmmSums, relevance: float = 16) -> Gmm:
     """μ̂꜀ = (Σₜ γₜ꜀ xₜ + r μ꜀) / (n꜀ + r), from ``ubm.sums`` of the speaker's frames."""
     first = sums.monomials[:, 1 : 1 + len(ubm.centre)]
-    return replace(
-        ubm, means=ubm.centre + (first + relevance * ubm.offsets) / (sums.counts[:, None] + relevance)
-    )
+    return replace(ubm, means=ubm.centre + (first + relevance * ubm.offsets) / (sums.counts[:, None] + relevance))
 
 
 def tilts(ubm: Gmm, speaker: Gmm) -> Floats:
@@ -29,9 +27,7 @@ def tilts(ubm: Gmm, speaker: Gmm) -> Floats:
     return np.column_stack([-np.vecdot(ubm.offsets + shifts / 2, slopes), slopes])
 
 
-def frame_llrs(
-    ubm: Gmm, frames: Floats, speakers: Floats, chosen: Integers, pruning: float = PRUNING
-) -> Floats:
+def frame_llrs(ubm: Gmm, frames: Floats, speakers: Floats, chosen: Integers, pruning: float = PRUNING) -> Floats:
     """The mean over frames of log p(x | speaker) − log p(x | UBM), for each of ``speakers[chosen]``.
 
     ``speakers`` (M, C, 1 + D) holds tilts. A frame's ratio is Σ꜀ γ꜀ exp(tilt꜀ · [1, x]), with γ the UBM's

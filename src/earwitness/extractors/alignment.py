@@ -74,9 +74,7 @@ def _prune(
 
 
 @compiled
-def accumulate(
-    offsets: Integers, components: Integers, posteriors: Floats, values: Floats, sums: Floats
-) -> None:
+def accumulate(offsets: Integers, components: Integers, posteriors: Floats, values: Floats, sums: Floats) -> None:
     """sums[c] += Σₜ γₜ꜀ values[t], over as many leading columns of ``values`` as ``sums`` has."""
     for t in range(len(offsets) - 1):
         row = values[t]

@@ -170,9 +170,7 @@ class FullGmm(Gmm):
 
     def _precision_terms(self) -> tuple[Floats, Floats]:
         rows, columns = np.triu_indices(len(self.centre))
-        quadratic = (self._whiteners.mT @ self._whiteners)[:, rows, columns] * np.where(
-            rows == columns, -0.5, -1
-        )
+        quadratic = (self._whiteners.mT @ self._whiteners)[:, rows, columns] * np.where(rows == columns, -0.5, -1)
         return np.linalg.slogdet(self.covariances)[1], quadratic
 
     def _covariances_from(self, offsets: Floats, products: Floats, floor: Floats) -> Floats:

@@ -82,9 +82,7 @@ def train_subspace(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSetting
 
 def last_step(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSettings, seed: int = 0) -> Step:
     shape = (*ubm.means.shape, settings.rank)
-    subspace = Subspace(
-        np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(_STARTING_SCALE)
-    )
+    subspace = Subspace(np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(_STARTING_SCALE))
     with stage("Subspace", settings.iterations * len(shards)) as advance:
         for _ in range(settings.iterations - 1):
             subspace = em_step(subspace, shards, ubm.weights, settings.ridge, advance).after

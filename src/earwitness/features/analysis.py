@@ -77,9 +77,7 @@ def _transpose(samples: Floats, hops: Floats) -> None:
 
 
 @compiled
-def _cut_windows(
-    hops: Floats, window: Floats, preemphasis: np.float32, data: Floats, variances: Floats
-) -> None:
+def _cut_windows(hops: Floats, window: Floats, preemphasis: np.float32, data: Floats, variances: Floats) -> None:
     """Take each frame's mean away, measure what is left, then pre-emphasise it, taper it and pad it."""
     means, squares = np.zeros(LANES, np.float32), np.zeros(LANES, np.float32)
     hop, share = len(hops), np.float32(1 / len(window))
@@ -130,12 +128,7 @@ def _fft(data: Floats, spare: Floats, turns: NDArray[np.complex64]) -> tuple[Flo
             j, turn = np.uint32(index), index >> stage << (stage + 1)
             once, twice, thrice = turns[turn], turns[2 * turn], turns[3 * turn]
             for lane in range(LANES):
-                a, b, c, d = (
-                    _get(data, j, lane),
-                    _get(second, j, lane),
-                    _get(third, j, lane),
-                    _get(fourth, j, lane),
-                )
+                a, b, c, d = (_get(data, j, lane), _get(second, j, lane), _get(third, j, lane), _get(fourth, j, lane))
                 _put(spare, 4 * j, lane, (a + c) + (b + d))
                 _put(spare, 4 * j + 1, lane, ((a + c) - (b + d)) * twice)
                 _put(spare, 4 * j + 2, lane, ((a - c) - _times_i(b - d)) * once)
@@ -161,9 +154,7 @@ def _real_powers(data: Floats, turns: NDArray[np.complex64], places: Integers, p
         for lane in range(LANES):
             a, b = _get(data, place, lane), _get(data, mirror, lane).conjugate()
             doubled = (a + b) - turn * (a - b)
-            powers[k * LANES + lane] = np.float32(0.25) * (
-                doubled.real * doubled.real + doubled.imag * doubled.imag
-            )
+            powers[k * LANES + lane] = np.float32(0.25) * (doubled.real * doubled.real + doubled.imag * doubled.imag)
 
 
 @compiled

@@ -33,11 +33,7 @@ class Audio:
 
     @classmethod
     def of(
-        cls,
-        source: "AudioLike",
-        start: float | None = None,
-        end: float | None = None,
-        channel: int | None = None,
+        cls, source: "AudioLike", start: float | None = None, end: float | None = None, channel: int | None = None
     ) -> "Audio":
         """Take a path, a file's bytes, an open binary file or ``(samples, rate)``."""
         if isinstance(source, Audio):

@@ -25,9 +25,7 @@ def mix_down(blocks: Iterator[Floats], rate: int) -> Iterator[Floats]:
         # A channel wired in opposite phase would cancel the voice, so turn it over.
         centred = channels - channels.mean(axis=1, keepdims=True)
         agreement = centred @ centred[powers[-1].sum(axis=1).argmax()]
-        yield (
-            np.where(agreement * (agreement[0] or 1) < 0, -1, 1).astype(np.float32) @ channels / len(channels)
-        )
+        yield (np.where(agreement * (agreement[0] or 1) < 0, -1, 1).astype(np.float32) @ channels / len(channels))
     if powers and not _one_voice(np.hstack(powers)):
         raise AudioError(
             "its channels carry different voices; choose one with --channel or a manifest's channel column"

@@ -40,9 +40,7 @@ def read_corpus(data: CorpusLike, channel: int | None = None) -> list[Recording]
     if not recordings:
         raise DataError("no recordings were given")
     if channel is not None:
-        recordings = [
-            replace(r, audio=replace(r.audio, channel=r.audio.channel or channel)) for r in recordings
-        ]
+        recordings = [replace(r, audio=replace(r.audio, channel=r.audio.channel or channel)) for r in recordings]
     return _without_repeats(recordings, describe_source(data))
 
 

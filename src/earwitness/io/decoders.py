@@ -19,9 +19,7 @@ from earwitness.errors import AudioError
 BLOCK = 1 << 20  # samples a channel: about a minute at 16 kHz
 
 # Only containers that hold their own audio. Playlists and scripts (hls, concat) would open other files.
-FFMPEG_FORMATS = (
-    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,w64,wav,wv"
-)
+FFMPEG_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,w64,wav,wv"
 INDEXED_FORMATS = ("mov", "matroska")  # where a seek lands at a known time
 RUN_UP_SECONDS = 2  # decoded before a span, so that the codec has settled
 

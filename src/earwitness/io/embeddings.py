@@ -52,9 +52,7 @@ class Embeddings:
                 raise ModelError(f"{self.origin}: some {name} are below zero")
             object.__setattr__(self, name, array)
         if self.vectors.ndim != 2 or not self.vectors.size:
-            raise ModelError(
-                f"{self.origin}: the vectors have shape {self.vectors.shape}, not (recordings, size)"
-            )
+            raise ModelError(f"{self.origin}: the vectors have shape {self.vectors.shape}, not (recordings, size)")
         count, size = self.vectors.shape
         shapes = {"vectors": (count, size), "covariances": (count, size, size)}
         shapes |= {name: (count, *np.shape(getattr(self, name))[-1:]) for name in ("counts", "fit")}
@@ -110,17 +108,7 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
     """Read an ``.npz`` file that has ``ids`` and ``embeddings``, whoever wrote it."""
     if isinstance(path, Embeddings):
         return path
-    known = (
-        "ids",
-        "embeddings",
-        "seconds",
-        "speakers",
-        "covariances",
-        "counts",
-        "fit",
-        "extractor",
-        "format_version",
-    )
+    known = ("ids", "embeddings", "seconds", "speakers", "covariances", "counts", "fit", "extractor", "format_version")
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in known if name in archive}

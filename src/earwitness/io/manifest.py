@@ -44,11 +44,7 @@ def read_manifest(path: Path) -> list[Recording]:
     )
     recordings = []
     for name, file, start, end, channel, *labels in zip(*(column.to_list() for column in columns), strict=True):
-        span = (
-            ""
-            if start is None and end is None
-            else f"@{start or 0:.10g}-{'' if end is None else f'{end:.10g}'}"
-        )
+        span = "" if start is None and end is None else f"@{start or 0:.10g}-{'' if end is None else f'{end:.10g}'}"
         name = name or file + span + ("" if channel is None else f":{channel}")
         recordings.append(Recording(name, Audio(path.parent / file, start, end, channel), *labels))
     return recordings

@@ -53,15 +53,9 @@ class Scores:
         labels = key.table.unique(maintain_order=True)
         joined = scored.join(labels, on=_PAIR, how="full", coalesce=True, maintain_order="left_right")
         for faulty, cause in (
-            (
-                labels.filter(labels.select(_PAIR).is_duplicated()),
-                f"{key.origin}: has two different keys for",
-            ),
+            (labels.filter(labels.select(_PAIR).is_duplicated()), f"{key.origin}: has two different keys for"),
             (joined.filter(pl.col("key").is_null()), f"{key.origin}: lacks trials scored in {self.origin}:"),
-            (
-                joined.filter(pl.col("score").is_null()),
-                f"{self.origin}: lacks trials listed in {key.origin}:",
-            ),
+            (joined.filter(pl.col("score").is_null()), f"{self.origin}: lacks trials listed in {key.origin}:"),
         ):
             if len(faulty):
                 pairs = faulty.select(pl.concat_str(_PAIR, separator=" ").unique(maintain_order=True))
@@ -84,11 +78,7 @@ def read_scores(path: PathLike, column: str | None = None) -> Scores:
     columns = {"score": table.numbers(table.filled(score, "score"), "score")}
 
     model, test = table.named(*MODEL_HEADINGS), table.named(*TEST_HEADINGS)
-    ids = (
-        [other for other in others if other.name != score.name]
-        if model is None or test is None
-        else [model, test]
-    )
+    ids = [other for other in others if other.name != score.name] if model is None or test is None else [model, test]
     if len(ids) >= 2:
         columns = {"model": table.filled(ids[0], "model"), "test": table.filled(ids[1], "test"), **columns}
     return Scores(pl.DataFrame(columns if key is None else {**columns, "key": key}), str(path))
@@ -101,8 +91,7 @@ def _is_numeric(column: pl.Series) -> bool:
 
 def _has_words(table: Table) -> bool:
     return any(
-        column.head(1).str.contains("(?i)^(non-?target|target|bonafide|spoof)$").any()
-        for column in table.columns
+        column.head(1).str.contains("(?i)^(non-?target|target|bonafide|spoof)$").any() for column in table.columns
     )
 
 
@@ -114,7 +103,5 @@ def _guess_score(table: Table, columns: list[pl.Series]) -> pl.Series:
     if not numeric:
         raise ListError(f"{table.path}: has no column of scores; each line should be `model test score`")
     if len(numeric) > 1:
-        raise ListError(
-            f"{table.path}: several columns may be the scores; name one, by its header, with --column"
-        )
+        raise ListError(f"{table.path}: several columns may be the scores; name one, by its header, with --column")
     return numeric[0]

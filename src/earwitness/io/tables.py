@@ -78,9 +78,7 @@ class Table:
         """Raise for the first faulty row, if there is one. ``{}`` in the cause stands for its value."""
         if faulty.any():
             row = faulty.arg_true()[0]
-            raise ListError(
-                f"{self.path}, line {self.rows[LINE][row]}: " + cause.format(repr(column[row] or ""))
-            )
+            raise ListError(f"{self.path}, line {self.rows[LINE][row]}: " + cause.format(repr(column[row] or "")))
 
     def filled(self, column: pl.Series, what: str) -> pl.Series:
         self.refuse(column.is_null(), column, f"has no {what}")
@@ -114,9 +112,7 @@ def read_table(path: PathLike, headings: Collection[str], least_headings: int = 
         head = head[: head.rfind(b"\n") + 1]
     lines = decode(head, path).split("\n")
     sample = [
-        (at, line)
-        for at, line in enumerate(lines)
-        if line.strip(SEPARATORS + '"\r') and not re.match(COMMENT, line)
+        (at, line) for at, line in enumerate(lines) if line.strip(SEPARATORS + '"\r') and not re.match(COMMENT, line)
     ]
     sample = sample[:_SAMPLED_LINES]
     if not sample:
@@ -132,9 +128,7 @@ def read_table(path: PathLike, headings: Collection[str], least_headings: int = 
         decode(content, path)
         raise ListError(f"{path}: is not a well-formed table; look for a stray quotation mark") from error
     table = Table(path, rows.drop(str(width)), names, separator)
-    table.refuse(
-        rows[str(width)].is_not_null(), rows[str(width)], f"has more than {width} fields, from {{}} on"
-    )
+    table.refuse(rows[str(width)].is_not_null(), rows[str(width)], f"has more than {width} fields, from {{}} on")
     if rows.is_empty():
         raise ListError(f"{path}: has a header but no rows")
     return table

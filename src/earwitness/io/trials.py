@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Integers
+from earwitness.arrays import Flags, Integers
 from earwitness.errors import ListError
 from earwitness.io.atomic import PathLike
 from earwitness.io.tables import COMMENT, Table, decode, plain_name, read_bytes, read_table
@@ -37,6 +37,16 @@ class Trials:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def bona_fide(self) -> "Trials":
+        """The target and non-target trials, of which there must be both."""
+        if "key" not in self.table.columns or not {"target", "nontarget"} <= set(self.table["key"].unique()):
+            raise ListError(f"{self.origin}: needs trials marked target and trials marked nontarget")
+        return Trials(self.table.filter(pl.col("key").is_in(["target", "nontarget"])), self.origin)
+
+    @property
+    def is_target(self) -> Flags:
+        return (self.table["key"] == "target").to_numpy()
 
 
 TrialsLike: TypeAlias = Trials | PathLike | Iterable[Sequence[object]]
@@ -140,15 +150,5 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_header(fields: list[str]) -> bool:
-    known = (
-        *TEST_HEADINGS,
-        "id",
-        "ids",
-        "recording",
-        "recordings",
-        "utterance",
-        "utterances",
-        "file",
-        "path",
-    )
+    known = (*TEST_HEADINGS, "id", "ids", "recording", "recordings", "utterance", "utterances", "file", "path")
     return len(fields) > 1 and plain_name(fields[1]) in known

@@ -39,9 +39,7 @@ def truncations(durations: Sequence[float]) -> Conditions:
         ends = [*(round(each / front_end.frame_seconds) for each in seconds), None]
         return [front_end.normalise(speech[:end]) for end in ends]
 
-    return Conditions(
-        "Duration study", "Speech", [*(f"{each:g} s" for each in seconds), "full"], frames, seconds[-1]
-    )
+    return Conditions("Duration study", "Speech", [*(f"{each:g} s" for each in seconds), "full"], frames, seconds[-1])
 
 
 def noise_levels(ratios_db: Sequence[float], noise: AudioLike | None, rate: int) -> Conditions:
@@ -65,9 +63,7 @@ def noise_levels(ratios_db: Sequence[float], noise: AudioLike | None, rate: int)
             else np.resize(np.roll(recorded, rng.integers(len(recorded))), len(clean))
         )
         added = added * np.sqrt(np.exp(energies[speech]).mean() / max(added.var(), 1e-20))
-        return [
-            front_end((clean + gain * added, rate)) for gain in (*(10 ** (-ratio / 20) for ratio in ratios), 0)
-        ]
+        return [front_end((clean + gain * added, rate)) for gain in (*(10 ** (-ratio / 20) for ratio in ratios), 0)]
 
     return Conditions("Noise study", "SNR", [*(f"{ratio:g} dB" for ratio in ratios), "clean"], frames)
 

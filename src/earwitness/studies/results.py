@@ -37,9 +37,7 @@ class Study:
     table: pl.DataFrame
 
     @classmethod
-    def of(
-        cls, conditions: Conditions, sizes: Mapping[str, tuple[int, int]], figures: Floats, costs: Costs
-    ) -> Self:
+    def of(cls, conditions: Conditions, sizes: Mapping[str, tuple[int, int]], figures: Floats, costs: Costs) -> Self:
         """``figures`` is (1 + draws, groups, conditions, systems, 2), with the trials as they are first."""
         figures = np.concatenate([figures, figures.mean(axis=2, keepdims=True)], axis=2)
         changes = figures - figures[:, :, :, [CONTENDERS.index(each.reference) for each in CONTENDERS]]
@@ -49,10 +47,7 @@ class Study:
             ["group", "targets", "nontargets", "condition", "system", "reference"],
             orient="row",
         )
-        ends = [
-            np.stack([interval(every[1:, at]) for at in range(len(sizes))], axis=1)
-            for every in (figures, changes)
-        ]
+        ends = [np.stack([interval(every[1:, at]) for at in range(len(sizes))], axis=1) for every in (figures, changes)]
         columns = zip(
             ("", "_low", "_high", "_change_low", "_change_high"), (figures[0], *ends[0], *ends[1]), strict=True
         )
@@ -60,9 +55,7 @@ class Study:
             metric + suffix: values[..., at].ravel()
             for (at, metric), (suffix, values) in product(enumerate(("eer", "min_dcf")), columns)
         }
-        return cls(
-            conditions.title, conditions.axis, costs, len(figures) - 1, table.hstack(pl.DataFrame(named))
-        )
+        return cls(conditions.title, conditions.axis, costs, len(figures) - 1, table.hstack(pl.DataFrame(named)))
 
     def __str__(self) -> str:
         parts = [self.title, self._legend]
@@ -95,10 +88,7 @@ class Study:
                 lines = {
                     _flat(each): scale
                     * np.array(
-                        [
-                            [rows[label][_flat(each)][metric + end] for label in labels]
-                            for end in ("", "_low", "_high")
-                        ]
+                        [[rows[label][_flat(each)][metric + end] for label in labels] for end in ("", "_low", "_high")]
                     )
                     for each in systems
                 }
@@ -139,9 +129,7 @@ class Study:
             mark = "< " if row[f"{metric}_change_high"] < 0 else "> " if row[f"{metric}_change_low"] > 0 else ""
             return f"{mark}{value}\n{low}-{high}"
 
-        body = (
-            [label, *(cell(row[_flat(each)]) for each in systems)] for label, row in self._rows(group).items()
-        )
+        body = ([label, *(cell(row[_flat(each)]) for each in systems)] for label, row in self._rows(group).items())
         return [[self.axis, *(each.name for each in systems)], *body]
 
 

@@ -31,9 +31,7 @@ class Contender(NamedTuple):
 
     @property
     def settings(self) -> ScoringSettings:
-        uncertainty: Literal["posterior", "duration"] = (
-            "posterior" if self.source == "posterior" else "duration"
-        )
+        uncertainty: Literal["posterior", "duration"] = "posterior" if self.source == "posterior" else "duration"
         return ScoringSettings(method=self.method, uncertainty=uncertainty, propagation=self.propagation)
 
     @property

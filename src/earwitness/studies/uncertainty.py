@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import polars as pl
+from numpy.typing import NDArray
 
 from earwitness.arrays import Flags, Floats
-from earwitness.errors import DataError, ListError
+from earwitness.errors import DataError
 from earwitness.evaluation.metrics import Costs, Roc
 from earwitness.evaluation.resampling import Resampling
 from earwitness.io.audio import AudioLike
@@ -39,15 +40,15 @@ class Protocol:
 
     @classmethod
     def read(cls, test: CorpusLike, trials: TrialsLike, enroll: EnrolmentLike | None = None) -> "Protocol":
-        listed, recordings = read_trials(trials), read_corpus(test)
-        if "key" not in listed.table.columns or not {"target", "nontarget"} <= set(
-            listed.table["key"].unique()
-        ):
-            raise ListError(f"{listed.origin}: a study needs trials marked target and trials marked nontarget")
-        listed = replace(listed, table=listed.table.filter(pl.col("key").is_in(["target", "nontarget"])))
+        listed, recordings = read_trials(trials).bona_fide(), read_corpus(test)
         enrolment = None if enroll is None else read_enrolment(enroll)
         pairing = pair_up([recording.id for recording in recordings], listed, enrolment, describe_source(test))
-        return cls(recordings, pairing, (listed.table["key"] == "target").to_numpy())
+        return cls(recordings, pairing, listed.is_target)
+
+    def genders(self) -> NDArray[Any]:
+        """Each trial's, by the label on its model's first recording."""
+        firsts = self.pairing.enrolment[np.unique(self.pairing.owners, return_index=True)[1]]
+        return np.array([self.recordings[row].gender for row in firsts])[self.pairing.pairs.models]
 
 
 def study_duration(
@@ -72,14 +73,10 @@ def study_noise(
     resamples: int = 500,
 ) -> Study:
     """Add noise to each test at these ratios in decibels. The oracle knows the clean recording."""
-    return run_study(
-        system, protocol, noise_levels(snrs, noise, system.recipe.features.sample_rate), costs, resamples
-    )
+    return run_study(system, protocol, noise_levels(snrs, noise, system.recipe.features.sample_rate), costs, resamples)
 
 
-def run_study(
-    system: System, protocol: Protocol, conditions: Conditions, costs: Costs, resamples: int
-) -> Study:
+def run_study(system: System, protocol: Protocol, conditions: Conditions, costs: Costs, resamples: int) -> Study:
     recordings, pairing = protocol.recordings, protocol.pairing
     resampling = Resampling.of(*pairing.pairs, protocol.is_target, resamples)
     enrolled_rows, places = np.unique(pairing.enrolment, return_inverse=True)
@@ -88,50 +85,39 @@ def run_study(
     enrolled = replace(enrolled, speakers=None, ids=np.char.add("enrolment ", enrolled.ids))
     versions = _embed_versions(system, [recordings[row] for row in pairing.tests], conditions)
 
-    seconds = versions[-1].seconds
-    assert seconds is not None
-    long_enough = seconds + 1e-6 >= conditions.least_seconds
-    kept = long_enough[pairing.pairs.tests]
-    least = conditions.least_seconds
-    shortfall = f"{(~long_enough).sum():,} of {len(seconds):,} tests have under {least:g} s of speech"
-    if len(np.unique(protocol.is_target[kept])) < 2:
-        raise DataError(f"{shortfall}, which leaves too few trials; the longest has {seconds.max():.1f} s")
-    if not kept.all():
-        log.warning(f"{shortfall}, and are left out")
-
-    genders = np.array(
-        [recordings[row].gender for row in pairing.enrolment[np.unique(pairing.owners, return_index=True)[1]]]
-    )
-    pairing = Pairing(
-        pairing.models,
-        places,
-        pairing.owners,
-        len(enrolled) + np.arange(len(seconds)),
-        pairing.pairs.take(kept),
-    )
+    kept = _long_enough(protocol, versions[-1], conditions.least_seconds)
+    test_rows = len(enrolled) + np.arange(len(pairing.tests))
+    pairing = replace(pairing, enrolment=places, tests=test_rows, pairs=pairing.pairs.take(kept))
     resampling, ideal = resampling.take(kept), np.vstack([enrolled.vectors, versions[-1].vectors])
-    groups = {"pooled": np.ones(kept.sum(), bool)} | {
-        name: (genders == name)[pairing.pairs.models] for name in "fm"
-    }
-    groups = {
-        name: trials for name, trials in groups.items() if len(np.unique(resampling.is_target[trials])) == 2
-    }
+    is_target, genders = resampling.is_target, protocol.genders()[kept]
+    groups = {"pooled": np.ones(len(genders), bool), "f": genders == "f", "m": genders == "m"}
+    sizes = {name: (int(is_target[own].sum()), int((~is_target[own]).sum())) for name, own in groups.items()}
+    sizes = {name: size for name, size in sizes.items() if all(size)}
 
-    figures = np.empty((1 + resamples, len(groups), len(versions), len(CONTENDERS), 2))
+    figures = np.empty((1 + resamples, len(sizes), len(versions), len(CONTENDERS), 2))
     with stage("Scoring and resampling", len(versions) * len(CONTENDERS)) as advance:
         for condition, tests in enumerate(versions):
             embeddings = Embeddings.joined([enrolled, tests])
             for at, contender in enumerate(CONTENDERS):
                 known = ideal if contender.source == "oracle" else None
                 scores = score_embeddings(system, embeddings, pairing, contender.settings, known)
-                for group, trials in enumerate(groups.values()):
+                for group, trials in enumerate(groups[name] for name in sizes):
                     figures[:, group, condition, at] = _figures(scores[trials], resampling.take(trials), costs)
                 advance(1)
-    sizes = {
-        name: (int(resampling.is_target[trials].sum()), int((~resampling.is_target[trials]).sum()))
-        for name, trials in groups.items()
-    }
     return Study.of(conditions, sizes, figures, costs)
+
+
+def _long_enough(protocol: Protocol, whole: Embeddings, least: float) -> Flags:
+    """The trials whose test has the speech that every condition needs."""
+    assert whole.seconds is not None
+    short = whole.seconds + 1e-6 < least
+    kept = ~short[protocol.pairing.pairs.tests]
+    shortfall = f"{short.sum():,} of {len(short):,} tests have under {least:g} s of speech"
+    if len(np.unique(protocol.is_target[kept])) < 2:
+        raise DataError(f"{shortfall}, which leaves too few trials; the longest has {whole.seconds.max():.1f} s")
+    if short.any():
+        log.warning(f"{shortfall}, and are left out")
+    return kept
 
 
 def _figures(scores: Floats, resampling: Resampling, costs: Costs) -> Floats:

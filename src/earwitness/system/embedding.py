@@ -63,9 +63,7 @@ def embed_frames(
     # Statistics are gathered a few recordings at a time, which evens out their lengths among the threads.
     # Extraction then takes large batches, which read the subspace once for many recordings.
     threads, row_bytes = thread_count(), sum(4 * embedder.extractor.ubm.means.size for embedder in embedders)
-    batches = even_slices(
-        count, max(1, min(_RECORDINGS_A_THREAD * threads, _MOST_STATISTICS_BYTES // row_bytes))
-    )
+    batches = even_slices(count, max(1, min(_RECORDINGS_A_THREAD * threads, _MOST_STATISTICS_BYTES // row_bytes)))
     statistics = [Statistics.zeros(-(-count // len(batches)), embedder.extractor.ubm) for embedder in embedders]
 
     def gather(batch: slice, part: slice) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from earwitness import packed
-from earwitness.arrays import Floats, Integers
+from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.examples import CopySettings, Examples
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.statistics import Statistics
@@ -30,48 +30,50 @@ def shard_examples(
 ) -> tuple[Examples, Floats]:
     """Examples of every recording, take and copy, and their counts, from which posteriors can be made again.
 
-    A take's statistics are the sum of its recordings'. A copy is cut from their speech frames before
-    normalisation, as a short test would be. Takes are numbered from ``first_take``.
+    Takes are numbered from ``first_take``. ``halve_sessions`` makes two takes of even a short session.
     """
-    recordings, front_end = shard.usable, shard.front_end
-    lengths = shard.usable_lengths
-    takes = _takes(
-        recordings, lengths, statistics, settings.join_seconds / front_end.frame_seconds, halve_sessions
-    )
-    sizes = [round(seconds / front_end.frame_seconds) for seconds in settings.seconds]
+    recordings, frame_seconds = shard.usable, shard.front_end.frame_seconds
+    labels = np.array([(each.speaker, session_of(each), each.gender or "") for each in recordings])
+    takes = _takes(recordings, shard.usable_lengths, statistics, settings.join_seconds / frame_seconds, halve_sessions)
+    sizes = [round(seconds / frame_seconds) for seconds in settings.seconds]
 
-    def examples(
-        own: Statistics,
-        rows: Sequence[int],
-        numbers: Sequence[int],
-        is_recording: bool,
-        is_take: Sequence[bool],
-    ) -> Examples:
-        posterior = extractor.subspace.posterior(own, covariances=not is_recording)
-        traces = np.zeros(len(own)) if posterior.covariances is None else packed.traces(posterior.covariances)
-        labels = np.array(
-            [
-                (recordings[row].speaker, session_of(recordings[row]), recordings[row].gender or "")
-                for row in rows
-            ]
-        ).T
-        seconds = own.counts.sum(axis=1, dtype=np.float64).round() * front_end.frame_seconds
-        flags = np.full(len(own), is_recording), np.array(is_take)
+    def examples(own: Statistics, rows: Integers, numbers: Integers, is_take: Flags) -> Examples:
+        are_recordings = own is statistics
+        posterior = extractor.subspace.posterior(own, covariances=not are_recordings)
         return Examples(
-            posterior.means,
-            seconds,
-            labels[0],
-            labels[1],
-            labels[2],
-            first_take + np.array(numbers),
-            *flags,
-            traces,
+            vectors=posterior.means,
+            seconds=own.counts.sum(axis=1, dtype=np.float64).round() * frame_seconds,
+            speakers=labels[rows, 0],
+            sessions=labels[rows, 1],
+            genders=labels[rows, 2],
+            takes=first_take + numbers,
+            is_recording=np.full(len(own), are_recordings),
+            is_take=is_take,
+            traces=np.zeros(len(own)) if posterior.covariances is None else packed.traces(posterior.covariances),
         )
 
-    parts = [
-        examples(statistics, range(len(recordings)), [0] * len(recordings), True, [False] * len(recordings))
-    ]
-    counts, frames = [statistics.counts], enumerate(shard.speech_frames())
+    every = np.arange(len(recordings))
+    parts, counts = [examples(statistics, every, 0 * every, np.zeros(len(every), bool))], [statistics.counts]
+    firsts = np.array([rows[0] for rows in takes])
+    for own, numbers, is_take in _takes_and_copies(shard, statistics, extractor, takes, sizes):
+        parts.append(examples(own, firsts[numbers], numbers, is_take))
+        counts.append(own.counts)
+    return Examples.joined(parts), np.concatenate(counts)
+
+
+def _takes_and_copies(
+    shard: FeatureShard,
+    statistics: Statistics,
+    extractor: IvectorExtractor,
+    takes: Sequence[list[int]],
+    sizes: Sequence[int],
+) -> Iterator[tuple[Statistics, Integers, Flags]]:
+    """Batches of statistics, with each row's take and whether it is all of that take.
+
+    A take's statistics are the sum of its recordings'. A copy is cut from their speech frames before
+    normalisation, as a short test would be.
+    """
+    lengths, cached = shard.usable_lengths, enumerate(shard.speech_frames())
     for batch in even_slices(len(takes), _TAKES_AT_A_TIME):
         plan = [
             (number, cut)
@@ -80,23 +82,14 @@ def shard_examples(
         ]
         own = Statistics.zeros(len(plan), extractor.ubm)
         for at, (number, cut) in enumerate(plan):
-            rows = takes[number]
             if cut is None:
-                speech = np.concatenate(list(islice((each for row, each in frames if row in rows), len(rows))))
-                own.counts[at], own.first[at] = (
-                    statistics.counts[rows].sum(axis=0),
-                    statistics.first[rows].sum(axis=0),
-                )
+                rows = takes[number]
+                speech = np.concatenate(list(islice((each for row, each in cached if row in rows), len(rows))))
+                own.counts[at] = statistics.counts[rows].sum(axis=0)
+                own.first[at] = statistics.first[rows].sum(axis=0)
             else:
-                own.fill(at, front_end.normalise(speech[cut]), extractor.ubm, extractor.pruning)
-        numbers = [number for number, _ in plan]
-        parts.append(
-            examples(
-                own, [takes[number][0] for number in numbers], numbers, False, [cut is None for _, cut in plan]
-            )
-        )
-        counts.append(own.counts)
-    return Examples.joined(parts), np.concatenate(counts)
+                own.fill(at, shard.front_end.normalise(speech[cut]), extractor.ubm, extractor.pruning)
+        yield own, np.array([number for number, _ in plan]), np.array([cut is None for _, cut in plan])
 
 
 def session_of(recording: Recording) -> str:

@@ -48,12 +48,7 @@ class System:
     origin: str = "the model"
 
     def embed(
-        self,
-        data: CorpusLike,
-        *,
-        covariances: bool = False,
-        channel: int | None = None,
-        skip_unreadable: bool = False,
+        self, data: CorpusLike, *, covariances: bool = False, channel: int | None = None, skip_unreadable: bool = False
     ) -> Embeddings:
         """Embed a file, a folder, a manifest, a list of files or a mapping from id to audio.
 
@@ -92,9 +87,7 @@ class System:
         """
         from earwitness.system.scoring import Request, score_trials
 
-        return score_trials(
-            self, Request(data, trials, enroll, method, settings, channel, skip_unreadable), calibrated
-        )
+        return score_trials(self, Request(data, trials, enroll, method, settings, channel, skip_unreadable), calibrated)
 
     def calibrate(
         self,
@@ -133,13 +126,9 @@ class System:
             raise ModelError(f"{embeddings.origin}: has {given} dimensions, but {self.origin} takes {size}")
         own = self.provenance.extractor
         if own and embeddings.extractor and embeddings.extractor != own:
-            raise ModelError(
-                f"{embeddings.origin}: was not made by {self.origin}; embed the audio again with it"
-            )
+            raise ModelError(f"{embeddings.origin}: was not made by {self.origin}; embed the audio again with it")
         if len(self.streams) > 1 and (embeddings.fit is None or embeddings.seconds is None):
-            raise ModelError(
-                f"{embeddings.origin}: lacks the fit and seconds by which {self.origin} picks a gender"
-            )
+            raise ModelError(f"{embeddings.origin}: lacks the fit and seconds by which {self.origin} picks a gender")
         components = sum(len(s.embedder.extractor.ubm.weights) for s in self.streams.values() if s.embedder)
         has_counts = embeddings.counts is not None and embeddings.counts.shape[1] == components
         if scoring.needs_posteriors and not has_counts and embeddings.covariances is None:
@@ -150,9 +139,7 @@ class System:
             return embeddings
         typical = self.provenance.speech_seconds / self.provenance.recordings
         if typical:
-            log.warning(
-                f"{embeddings.origin}: has no seconds, so each is taken as {typical:.1f} s, as in training"
-            )
+            log.warning(f"{embeddings.origin}: has no seconds, so each is taken as {typical:.1f} s, as in training")
         return replace(embeddings, seconds=np.full(len(embeddings), typical or 1.0))
 
     def describe(self) -> str:

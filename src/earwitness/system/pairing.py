@@ -65,11 +65,7 @@ def pair_up(
         (tests, trials.origin, ""),
         (
             enrolled,
-            *(
-                (trials.origin, "; is an enrolment list needed?")
-                if enrolment is None
-                else ("the enrolment list", "")
-            ),
+            *((trials.origin, "; is an enrolment list needed?") if enrolment is None else ("the enrolment list", "")),
         ),
     ):
         if missing := sorted({name for name in names if name not in rows}):

@@ -58,14 +58,9 @@ def _by_stream(system: System, embeddings: Embeddings, ideal: Floats | None) -> 
             counts = embeddings.counts[:, component : (component := component + len(extractor.ubm.weights))]
             posteriors = _rows_of(counts, extractor.subspace.covariances)
         elif embeddings.covariances is not None:
-            posteriors = _rows_of(
-                embeddings.covariances[:, columns, columns], lambda stored: stored.astype(np.float32)
-            )
+            posteriors = _rows_of(embeddings.covariances[:, columns, columns], lambda stored: stored.astype(np.float32))
         yield Heard(
-            embeddings.vectors[:, columns],
-            embeddings.seconds,
-            posteriors,
-            None if ideal is None else ideal[:, columns],
+            embeddings.vectors[:, columns], embeddings.seconds, posteriors, None if ideal is None else ideal[:, columns]
         )
 
 

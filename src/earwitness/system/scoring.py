@@ -9,7 +9,7 @@ import polars as pl
 from earwitness.arrays import Flags, Floats
 from earwitness.backend.calibration import Labelled, train_calibrator
 from earwitness.backend.chain import ScoringSettings
-from earwitness.errors import DataError, EarwitnessError, ListError, first_few
+from earwitness.errors import DataError, EarwitnessError, first_few
 from earwitness.io.corpus import CorpusLike, describe_source, read_corpus
 from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
 from earwitness.io.recording import Recording
@@ -50,9 +50,7 @@ class _Outcome:
     @property
     def sides_seconds(self) -> tuple[Floats, Floats]:
         pairing = self.pairing
-        return np.bincount(pairing.owners, self.seconds[pairing.enrolment]).astype(float), self.seconds[
-            pairing.tests
-        ]
+        return np.bincount(pairing.owners, self.seconds[pairing.enrolment]).astype(float), self.seconds[pairing.tests]
 
 
 def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
@@ -66,9 +64,7 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
         log.warning(f"these scores are raw, not likelihood ratios: {system.origin} {cause}")
     if not outcome.heard.all():
         values[~outcome.heard] = 0
-        pairs = outcome.trials.table.filter(~outcome.heard).select(
-            pl.concat_str("model", "test", separator=" ")
-        )
+        pairs = outcome.trials.table.filter(~outcome.heard).select(pl.concat_str("model", "test", separator=" "))
         log.warning(
             f"{len(pairs):,} of the trials score 0 for lack of speech: {first_few(pairs.to_series().to_list())}"
         )
@@ -76,20 +72,13 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
 
 
 def calibrate(system: System, request: Request) -> System:
-    scoring, trials = _chosen(system, request), read_trials(request.trials)
+    scoring, trials = _chosen(system, request), read_trials(request.trials).bona_fide()
     if scoring is None:
         raise EarwitnessError("gmm-ubm scores cannot be calibrated; choose a method that scores embeddings")
-    if "key" not in trials.table.columns:
-        raise ListError(f"{trials.origin}: has no column that says which trials are targets")
-    trials = replace(trials, table=trials.table.filter(pl.col("key").is_in(["target", "nontarget"])))
-    if not len(trials):
-        raise ListError(f"{trials.origin}: has no target or non-target trials")
     outcome = _score(system, request, trials, scoring)
     (enrolled, tested), pairs = outcome.sides_seconds, outcome.pairing.pairs
-    is_target = (trials.table["key"] == "target").to_numpy()
-    labelled = Labelled(outcome.scores, is_target, enrolled[pairs.models], tested[pairs.tests]).take(
-        outcome.heard
-    )
+    labelled = Labelled(outcome.scores, trials.is_target, enrolled[pairs.models], tested[pairs.tests])
+    labelled = labelled.take(outcome.heard)
     try:
         calibrator = train_calibrator(labelled, system.recipe.calibration.prior)
     except DataError as error:
@@ -132,9 +121,7 @@ def _score(system: System, request: Request, trials: Trials, scoring: ScoringSet
         if scoring is None:
             scores, seconds = score_frames(system, recordings, pairing, request.skip_unreadable)
         else:
-            embeddings = embed_recordings(
-                system.embedders, recordings, None, skip_unreadable=request.skip_unreadable
-            )
+            embeddings = embed_recordings(system.embedders, recordings, None, skip_unreadable=request.skip_unreadable)
 
     if scoring is not None:
         assert embeddings.seconds is not None

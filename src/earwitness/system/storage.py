@@ -33,9 +33,7 @@ def save(system: System, path: PathLike) -> None:
         parts: dict[str, Fitted] = {label: getattr(stream.backend, label) for label in _BACKEND_PARTS}
         if stream.embedder:
             parts |= {"ubm": stream.embedder.extractor.ubm, "subspace": stream.embedder.extractor.subspace}
-        arrays |= {
-            f"{name}/{part}/{key}": array for part in parts for key, array in parts[part].arrays().items()
-        }
+        arrays |= {f"{name}/{part}/{key}": array for part in parts for key, array in parts[part].arrays().items()}
     if system.calibrator:
         arrays |= {f"calibrator/{key}": array for key, array in system.calibrator.arrays().items()}
     description = {
@@ -53,9 +51,7 @@ def load(path: PathLike) -> System:
         recipe = validate_recipe(description["recipe"], "its recipe")
         streams = {name: _stream(arrays, name, recipe) for name in description["streams"]}
         calibrator = _part(arrays, "calibrator", Calibrator) if "calibrator/slopes" in arrays else None
-        return System(
-            recipe, streams, calibrator, Provenance.model_validate(description["provenance"]), str(path)
-        )
+        return System(recipe, streams, calibrator, Provenance.model_validate(description["provenance"]), str(path))
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
         raise ModelError(f"{path}: is not a model that this version can read ({cause})") from error

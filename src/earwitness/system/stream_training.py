@@ -48,9 +48,7 @@ def train_and_validate(
     """The back end, and each fold's trials. A fold that leaves too little to train on is passed over."""
     with stage("Back end", 1):
         backend, folds = train_backend(embedded.examples, recipe.backend), []
-    for number, held_out in enumerate(
-        deal_speakers(embedded.examples, recipe.calibration.folds, recipe.seed), 1
-    ):
+    for number, held_out in enumerate(deal_speakers(embedded.examples, recipe.calibration.folds, recipe.seed), 1):
         with quietly(), suppress(DataError):
             examples, posteriors, _ = embed_without(set(held_out)) if embed_without else embedded
             with stage(f"Trials for calibration, fold {number}", 1):

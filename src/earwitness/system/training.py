@@ -76,9 +76,7 @@ def train(
         recordings=len(usable),
         skipped=len(recordings) - len(usable),
         speech_seconds=sum(sum(shard.lengths) for shard in every) * chosen.features.frame_seconds,
-        extractor=fingerprint(
-            chosen.features, models=[part for e in extractors for part in (e.ubm, e.subspace)]
-        ),
+        extractor=fingerprint(chosen.features, models=[part for e in extractors for part in (e.ubm, e.subspace)]),
         calibration=calibration,
     )
     return System(chosen, streams, calibrator, provenance)
@@ -96,12 +94,8 @@ def _calibrator(folds: Sequence[Labelled], recipe: Recipe) -> tuple[Calibrator |
 
 def _features(recordings: Sequence[Recording], recipe: Recipe, cache: Cache, where: str) -> list[FeatureShard]:
     with stage("Features", len(recordings)) as advance:
-        shards = list(
-            map_shards(lambda part: cache.features(part, recipe.features, advance), _shards(recordings))
-        )
-    outcomes = [
-        row for shard in shards for row in zip(shard.recordings, shard.lengths, shard.errors, strict=True)
-    ]
+        shards = list(map_shards(lambda part: cache.features(part, recipe.features, advance), _shards(recordings)))
+    outcomes = [row for shard in shards for row in zip(shard.recordings, shard.lengths, shard.errors, strict=True)]
     errors = [error for _, _, error in outcomes if error]
     for error in errors[:20]:
         log.warning(f"skipped {error}")
@@ -117,9 +111,7 @@ def _shards(recordings: Sequence[Recording]) -> list[list[Recording]]:
     """Keep each speaker's recordings together, unless they alone would overfill a shard."""
     size = min(_MOST_RECORDINGS_A_SHARD, max(16, len(recordings) // _FEWEST_SHARDS))
     shards: list[list[Recording]] = [[]]
-    for _, group in groupby(
-        sorted(recordings, key=lambda r: (r.speaker, session_of(r))), key=lambda r: r.speaker
-    ):
+    for _, group in groupby(sorted(recordings, key=lambda r: (r.speaker, session_of(r))), key=lambda r: r.speaker):
         own = list(group)
         if shards[-1] and len(shards[-1]) + len(own) / 2 > size:
             shards.append([])
@@ -171,10 +163,8 @@ def _train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
     def gathered(name: str) -> Any:
         return np.concatenate([getattr(each, name)[each.has_speech] for each in sets])
 
-    speakers, seconds = (
-        gathered("speakers"),
-        None if any(each.seconds is None for each in sets) else gathered("seconds"),
-    )
+    speakers = gathered("speakers")
+    seconds = None if any(each.seconds is None for each in sets) else gathered("seconds")
     _check_speakers(speakers.tolist(), ", ".join(each.origin for each in sets))
     backend, folds = train_and_validate(Embedded(Examples.of(gathered("vectors"), speakers, seconds)), recipe)
     calibrator, calibration = _calibrator(folds, recipe)
