@@ -56,7 +56,9 @@ def test_lossy_formats_of_libsndfile(tmp_path, speech, container, subtype):
     assert likeness(Audio(tmp_path / "a", 3, 5).read(RATE), speech[3 * RATE :]) > 0.95
 
 
-@pytest.mark.parametrize(("name", "codec", "rate"), [("a.m4a", "aac", 44_100), ("a.webm", "libopus", 48_000)])
+@pytest.mark.parametrize(
+    ("name", "codec", "rate"), [("a.m4a", "aac", 44_100), ("a.webm", "libopus", 48_000), ("a.mp3", "mp3", 44_100)]
+)
 @pytest.mark.parametrize("start", [1, 9])
 def test_formats_of_ffmpeg_and_spans_within_them(tmp_path, speech, name, codec, rate, start):
     samples = np.r_[speech, speech[::-1]]
@@ -65,6 +67,10 @@ def test_formats_of_ffmpeg_and_spans_within_them(tmp_path, speech, name, codec, 
     span = Audio(path, start, start + 2).read(RATE)
     assert len(span) == 2 * RATE
     assert likeness(span, samples[start * RATE :]) > 0.95
+
+
+def test_mp3s_joined_end_to_end_are_read_whole(tmp_path, speech):
+    assert len(Audio(encode(tmp_path / "a.mp3", speech, "mp3").read_bytes() * 2).read(RATE)) >= 2 * len(speech)
 
 
 @pytest.mark.parametrize("rate", [44_100, 48_000])

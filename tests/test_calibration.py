@@ -34,12 +34,12 @@ def test_a_planted_dependence_on_both_durations_is_recovered(rng, prior):
     assert apply(calibrator, [5], [60], [20]) == pytest.approx(apply(calibrator, [5], [9000], [9000]))
 
 
-def test_ratios_stay_finite_without_errors_and_never_fall_as_scores_rise(rng):
+def test_ratios_stay_finite_without_errors_and_useless_scores_are_refused(rng):
     is_target, seconds = np.arange(200) < 50, np.full(200, 5.0)
     perfect = train_calibrator(Labelled(np.where(is_target, 1.0, -1), is_target, seconds, seconds))
     np.testing.assert_allclose(apply(perfect, [1, -1], [5, 5], [5, 5]), [np.log(51), -np.log(151)], atol=1.1)
-    backwards = train_calibrator(Labelled(rng.normal(np.where(is_target, -1.0, 1)), is_target, seconds, seconds))
-    np.testing.assert_allclose(apply(backwards, [3, -3], [5, 5], [5, 5]), 0, atol=0.05)
+    with pytest.raises(ew.EarwitnessError, match="no higher than the non-targets"):
+        train_calibrator(Labelled(rng.normal(np.where(is_target, -1.0, 1)), is_target, seconds, seconds))
 
 
 def test_scores_are_calibrated_by_default_on_unseen_voices(system):
@@ -142,9 +142,15 @@ def test_targets_that_sound_like_someone_else_bound_the_ratio(rng):
     assert highest <= np.log(40_002) + 1e-9
 
 
+def test_embeddings_keep_the_sessions_that_calibration_must_cross(system):
+    embeddings = system.embed(simulate(24, sessions=2, files=2, seconds=2, seed=3))
+    # Each speaker has four single models and two of a whole session, and each meets the other session's two files.
+    assert ew.train(embeddings).provenance.calibration.startswith(f"{24 * 6 * 2} target")
+
+
 def test_two_speakers_give_raw_scores_and_a_note(training, caplog):
     assert ew.train(training[:6], settings=SMALL).calibrator is None
-    assert "too few speakers to calibrate" in caplog.text
+    assert "too few to calibrate" in caplog.text
 
 
 @pytest.mark.parametrize("method", ["cosine", "ud"])

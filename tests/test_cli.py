@@ -98,6 +98,7 @@ def test_info_describes_the_model_and_is_a_recipe(run, system):
         ("embed eval --out e.ark --model model.safetensors", "must end in .npz"),
         ("embed model.safetensors --out e.npz --model model.safetensors", "is not audio"),
         (f"{SCORE} --out trials.txt", "also an input"),
+        (f"{SCORE} --out eval/voice2-000/session0/0.wav", "is a recording"),
         (f"{SCORE} --out s --method guess", "guess"),
         (f"{SCORE.replace('eval', 'train')} --out s", "not in train"),
         ("evaluate trials.txt", "no column of scores"),

@@ -1,9 +1,11 @@
 import kaldi_native_fbank as knf
 import numpy as np
 import pytest
+import soxr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from scipy.signal import lfilter
 
 from earwitness import FrontEnd
 from earwitness.features.deltas import with_deltas
@@ -112,7 +114,9 @@ def test_speech_detection_finds_the_loud_stretch_at_any_gain(rng):
     assert detect_speech(levels_db * np.log(10) / 10, 30, margin=3)[0].sum() == 206
 
 
-@pytest.mark.parametrize("kind", ["zeros", "dither", "hiss", "tone", "offset", "click", "empty", "one frame"])
+@pytest.mark.parametrize(
+    "kind", ["zeros", "dither", "hiss", "tone", "offset", "click", "gated", "rumble", "throb", "empty", "one frame"]
+)
 def test_what_is_not_speech_gives_no_frames(kind, rng, speech):
     samples = {
         "zeros": np.zeros(RATE * 3),
@@ -121,6 +125,9 @@ def test_what_is_not_speech_gives_no_frames(kind, rng, speech):
         "tone": np.sin(np.arange(RATE * 3) * 0.2),
         "offset": np.full(RATE * 3, 0.3),
         "click": rng.normal(0, 1e-3, RATE * 3) + (np.arange(RATE * 3) == 9000),
+        "gated": rng.normal(0, 1e-4, RATE * 9) * np.repeat([0.3, 1], [RATE, RATE * 8]),
+        "rumble": lfilter([1], [1, -0.999], rng.normal(0, 1e-3, RATE * 9)),
+        "throb": rng.normal(0, 0.01, RATE * 3) * (1.05 + np.sin(np.arange(RATE * 3) / 640)),
         "empty": np.zeros(0),
         "one frame": speech[2000:2400],
     }[kind]
@@ -134,3 +141,11 @@ def test_features_ignore_gain_and_offset(speech, kind, normalisation):
     frames = front_end((speech, RATE))
     assert frames.shape[1] == front_end.size
     np.testing.assert_allclose(front_end((speech / 20 + 0.02, RATE)), frames, atol=0.02)
+
+
+@pytest.mark.parametrize("settings", [{}, {"kind": "logmel"}, {"energy": False, "deltas": 0}])
+def test_narrow_band_speech_is_told_from_wide(speech, settings):
+    front_end, narrow = FrontEnd(**settings), (soxr.resample(speech, RATE, 8000), 8000)
+    assert [front_end.is_narrow(front_end.speech_frames(audio)) for audio in ((speech, RATE), narrow)] == [False, True]
+    telephone = FrontEnd(sample_rate=8000, high_hz=3700)
+    assert not telephone.is_narrow(telephone.speech_frames(narrow))

@@ -59,6 +59,7 @@ def test_channels_attacks_and_default_ids(write):
         ("path\tstart\n\na.wav\tsoon\n", "line 3: the start 'soon' is not a number"),
         ("path\tstart\tend\na.wav\t3\t2\n", "line 2: the end .* is not after"),
         ("path\tend\na.wav\t1,500\n", "decimals or thousands"),
+        ("path\tStart (ms)\na.wav\t500\n", "not in seconds"),
         ("path\tchannel\na.wav\t0\n", "count from 1"),
         ("path,speaker\na,b.wav,c\n", "line 2: has more than 2 fields"),
         ("path\tpath\na.wav\tb.wav\n", "two columns named path"),
@@ -70,6 +71,11 @@ def test_channels_attacks_and_default_ids(write):
 def test_bad_manifests_name_the_file_and_the_cause(write, content, cause):
     with pytest.raises(ListError, match=rf"list\.txt.*{cause}"):
         ew.read_corpus(write(content))
+
+
+@pytest.mark.parametrize("text", ["path,Start (sec),End (sec)\na.wav,1,3\n", "path,offset,duration\na.wav,1,2\n"])
+def test_other_names_for_spans(write, tmp_path, text):
+    assert ew.read_corpus(write(text))[0].audio == ew.Audio(tmp_path / "a.wav", 1, 3)
 
 
 def test_folders(tmp_path):
@@ -173,10 +179,11 @@ def test_one_of_several_score_columns(write):
 
 
 @pytest.mark.parametrize("name", ["plain", "with space", "a,b", 'say "a"', "a;b"])
-def test_scores_read_back_as_they_were_saved(tmp_path, name):
+@pytest.mark.parametrize("file", ["scores", "scores.gz"])
+def test_scores_read_back_as_they_were_saved(tmp_path, name, file):
     scores = ew.Scores(pl.DataFrame({"model": [name, "007"], "test": ["1e5", name], "score": [1.25, -3.0]}))
-    scores.save(tmp_path / "scores")
-    assert ew.read_scores(tmp_path / "scores").table.equals(scores.table)
+    scores.save(tmp_path / file)
+    assert ew.read_scores(tmp_path / file).table.equals(scores.table)
 
 
 def test_scores_join_their_key_by_id(write):

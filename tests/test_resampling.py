@@ -12,7 +12,7 @@ def speaker_trials(rng, speakers=12, gap=3.0):
     """Two models and three tests a speaker. Speakers differ in how well they are recognised."""
     models, tests = np.indices((2 * speakers, 3 * speakers)).reshape(2, -1)
     is_target = models // 2 == tests // 3
-    return models, tests, is_target, rng.normal(is_target * rng.normal(gap, 1, speakers)[tests // 3] - 1)
+    return models + 3 * speakers, tests, is_target, rng.normal(is_target * rng.normal(gap, 1, speakers)[tests // 3] - 1)
 
 
 @pytest.mark.parametrize("convention", ["hull", "nearest", "interpolated"])
@@ -22,9 +22,16 @@ def test_a_draw_equals_repeating_its_speakers_trials(rng, convention):
     resampling = Resampling.of(models, tests, is_target, resamples=10)
     assert resampling.draws.shape == (12, 10)
     for draw, figures in zip(resampling.draws.T, resampling.figures(scores, costs, convention), strict=True):
-        repeats = np.where(is_target, draw[tests // 3], draw[models // 2] * draw[tests // 3]).astype(int)
+        repeats = np.where(is_target, draw[tests // 3], draw[(models - 36) // 2] * draw[tests // 3]).astype(int)
         roc = ew.Roc(*(np.repeat(scores[kind], repeats[kind]) for kind in (is_target, ~is_target)))
         np.testing.assert_allclose(figures, [roc.eer(convention), roc.min_dcf(costs), roc.act_dcf(costs), roc.cllr()])
+
+
+def test_a_recording_that_is_both_model_and_test_is_one_speaker(tmp_path, rng):
+    pairs = [(a, b) for a in range(12) for b in range(a)]
+    lines = (f"u{a} u{b} {rng.normal()} {'target' if a // 3 == b // 3 else 'nontarget'}\n" for a, b in pairs)
+    (tmp_path / "scores").write_text("".join(lines))
+    assert "of 4 speakers" in ew.compare_scores(tmp_path / "scores", tmp_path / "scores", resamples=10).method
 
 
 def test_intervals_cover_the_populations_figure(rng):

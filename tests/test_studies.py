@@ -6,6 +6,7 @@ from conftest import SMALL
 import earwitness as ew
 from earwitness.simulation import RATE
 from earwitness.studies.conditions import noise_levels, truncations
+from earwitness.system.embedding import embed_frames
 
 PAPER = SMALL | {"ubm.components": 16, "extractor.rank": 16, "backend.lda": 10, "copies.seconds": [0.5, 1]}
 
@@ -64,17 +65,19 @@ def test_tests_shorter_than_the_longest_truncation_are_left_out(system, testing,
         ew.study_duration(system, ew.Protocol.read(testing, *protocol))
 
 
-def test_truncation_comes_before_warping(speech, rng):
-    front_end = ew.FrontEnd(normalisation="warp")
+def test_truncation_comes_before_warping(paper, speech, rng):
+    front_end, extractor = paper.recipe.features, paper.embedders[0].extractor
     short, full = truncations([1]).frames(ew.Audio((speech, RATE)), front_end, rng)
-    np.testing.assert_array_equal(short, front_end.normalise(front_end.speech_frames((speech, RATE))[:100]))
-    assert np.abs(short - full[:100]).max() > 0.5
+    vector = embed_frames(paper.embedders[:1], ["short"], lambda *_: short).vectors
+    before, after = front_end.normalise(full[:100]), front_end.normalise(full)[:100]
+    np.testing.assert_allclose(vector, extractor.extract(extractor.statistics([before]))[0], atol=1e-4)
+    assert np.abs(vector - extractor.extract(extractor.statistics([after]))[0]).max() > 0.1
 
 
 @pytest.mark.parametrize("recorded", [False, True])
 def test_noise_is_added_at_the_ratio_asked_for(rng, monkeypatch, recorded):
     clean = np.r_[np.zeros(RATE), 0.2 * np.sin(np.arange(4 * RATE)), np.zeros(RATE)] + rng.normal(0, 1e-4, 6 * RATE)
-    monkeypatch.setattr(ew.FrontEnd, "__call__", lambda _, audio: audio[0])
+    monkeypatch.setattr(ew.FrontEnd, "speech_frames", lambda _, audio: audio[0])
     conditions = noise_levels([10, 0], (rng.normal(0, 0.3, 999), RATE) if recorded else None, RATE)
     *noisy, same = conditions.frames(ew.Audio((clean, RATE)), ew.FrontEnd(), rng)
     assert conditions.labels == ["0 dB", "10 dB", "clean"]

@@ -90,6 +90,15 @@ def test_no_speech_is_no_evidence_and_is_named(system, speech, testing, method, 
     assert system.score(audio, [("hush", "hush")], method=method).values.tolist() == [0]
 
 
+def test_narrow_band_pairs_cannot_match_until_the_model_is_calibrated_on_them(system, testing, protocol, caplog):
+    narrow = {each.id: (each.audio.read(8000), 8000) for each in testing}
+    scores = system.score(narrow, *protocol)
+    assert scores.values.max() < 0
+    assert ew.evaluate(scores).eer < 0.3
+    assert "144 trials are narrow-band on both sides" in caplog.text
+    assert system.calibrate(narrow, *protocol).score(narrow, *protocol).values.max() > 1
+
+
 def test_embedding_nothing_but_silence_is_an_error(system):
     with pytest.raises(ew.EarwitnessError, match=r"0\.1 s, in hush"):
         system.embed({"hush": (np.zeros(0), RATE)})

@@ -80,6 +80,7 @@ def write_audio(root: Path, recordings: Sequence[Recording]) -> None:
 
     for recording in recordings:
         (root / recording.id).parent.mkdir(parents=True, exist_ok=True)
+        (root / recording.id).unlink(missing_ok=True)
         with atomic_write(root / recording.id) as file:
             soundfile.write(file, recording.audio.read(RATE), RATE, "PCM_16", format="WAV")
 

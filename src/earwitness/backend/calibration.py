@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from earwitness.arrays import Fitted, Flags, Floats, Integers
 from earwitness.backend.scoring import Pairs
@@ -24,6 +24,7 @@ from earwitness.settings import Settings
 KNEE_SECONDS = 4.0
 LEAST_TRIALS = 10  # of each kind
 _MOST_TRIALS = 200_000  # of each kind; more would only slow the fit of ten numbers
+_LEAST_SLOPE = 0.1  # in nats for one standard deviation of the scores
 _MOST_OUTLIERS = 0.2
 _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell them apart
 
@@ -32,6 +33,13 @@ class CalibrationSettings(Settings):
     folds: int = Field(default=2, ge=0, le=20)
     retrain: bool = False
     prior: float = Field(default=0.5, gt=0, lt=1)
+
+    @field_validator("folds")
+    @classmethod
+    def _not_one(cls, folds: int) -> int:
+        if folds == 1:
+            raise ValueError("one fold leaves nobody to train on; use 2 or more, or 0 for none")
+        return folds
 
 
 class Labelled(NamedTuple):
@@ -113,6 +121,8 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01))]
     fit = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-10, "gtol": 1e-7})
     slopes, offsets = fit.x[:8].reshape(2, 2, 2)
+    if (corners @ slopes.ravel()).mean() < _LEAST_SLOPE:
+        raise DataError("the targets score no higher than the non-targets, so there is nothing to calibrate")
     return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans, np.exp(fit.x[8:]))
 
 

@@ -23,7 +23,7 @@ def _listed(value: object) -> object:
 
 
 class CopySettings(Settings):
-    seconds: Annotated[tuple[Annotated[float, Field(ge=0.1)], ...], BeforeValidator(_listed)] = (1, 2, 5, 10)
+    seconds: Annotated[tuple[Annotated[float, Field(ge=0.1, le=3600)], ...], BeforeValidator(_listed)] = (1, 2, 5, 10)
     join_seconds: float = Field(default=60, ge=0)
 
 
@@ -48,13 +48,31 @@ class Examples:
     traces: Floats
 
     @classmethod
-    def of(cls, vectors: Floats, speakers: ArrayLike, seconds: Floats | None = None) -> Self:
-        """From bare embeddings. Each is a session and a take of its own, unless it repeats another."""
-        count, whole = len(vectors), np.ones(len(vectors), bool)
+    def of(
+        cls,
+        vectors: Floats,
+        speakers: ArrayLike,
+        seconds: Floats | None = None,
+        sessions: ArrayLike | None = None,
+        genders: ArrayLike | None = None,
+    ) -> Self:
+        """From bare embeddings. Each is a take unless it repeats another, and a session unless it names one."""
+        count = len(vectors)
         firsts, takes = np.unique(vectors, axis=0, return_index=True, return_inverse=True)[1:]
-        is_take, seconds = np.isin(np.arange(count), firsts), np.ones(count) if seconds is None else seconds
-        labels = np.asarray(speakers, str), takes.astype(str), np.full(count, "")
-        return cls(vectors, seconds, *labels, takes, whole, is_take, np.zeros(count))
+        speakers, sessions, genders = (
+            np.full(count, "") if x is None else np.asarray(x, str) for x in (speakers, sessions, genders)
+        )
+        return cls(
+            vectors=vectors,
+            seconds=np.ones(count) if seconds is None else seconds,
+            speakers=speakers,
+            sessions=np.where(sessions == "", takes.astype(str), speakers + "/" + sessions),
+            genders=genders,
+            takes=takes,
+            is_recording=np.ones(count, bool),
+            is_take=np.isin(np.arange(count), firsts),
+            traces=np.zeros(count),
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

@@ -32,7 +32,9 @@ class Scatter:
         means = group_means(vectors, labels, counts)
         deviations = vectors - means[labels]
         if not np.abs(deviations).max() > 1e-6 * np.abs(means).max():
-            raise DataError("each speaker's recordings are copies of one another, so nothing shows how a voice varies")
+            raise DataError(
+                "each speaker's recordings embed alike: they are copies, or the model's sizes are too small"
+            )
         return cls(counts, means, deviations.T @ deviations)
 
     @property

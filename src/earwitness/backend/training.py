@@ -69,6 +69,8 @@ def _duration_model(examples: Examples, centre: Floats) -> DurationModel:
     errors, gaps = copies.vectors - wholes.vectors, copies.traces - wholes.traces
     directions = length_normalise(wholes.vectors - centre)
     errors = errors - np.vecdot(errors, directions)[:, None] * directions
+    if not errors.any():
+        return DurationModel.none(len(centre))
     return train_duration_model(errors, copies.seconds, wholes.seconds, gaps)
 
 

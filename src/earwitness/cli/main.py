@@ -37,7 +37,9 @@ def options(
 def main() -> NoReturn:
     """Run a command. Any error is one line and exit status 2; EARWITNESS_TRACEBACK=1 shows where it arose."""
     log.addHandler(_StandardError())
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
+    for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # exit in order, so that temporary files are removed
+        if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
         sys.exit(app(prog_name="earwitness", standalone_mode=False))

@@ -76,7 +76,7 @@ def compare_scores(
     )
     if not len(both):
         raise ListError(f"{first.origin}: has no target trials, by which to tell its speakers apart")
-    models, tests = (distinct(both[side])[1] for side in ("model", "test"))
+    models, tests = distinct(pl.concat([both["model"], both["test"]]))[1].reshape(2, -1)
     resampling = Resampling.of(models, tests, (both["key"] == "target").to_numpy(), resamples)
     figures = []
     with stage("Resampling speakers", 2) as advance:

@@ -106,8 +106,8 @@ class Roc(Curve):
         for name, scores in (("target", self.targets), ("non-target", self.nontargets)):
             if not len(scores):
                 raise DataError(f"there are no {name} trials")
-            if not np.isfinite(scores[[0, -1]]).all():
-                raise DataError(f"some {name} scores are NaN or infinite")
+            if not (np.abs(scores[[0, -1]]) < 1e100).all():
+                raise DataError(f"some {name} scores are NaN, infinite or absurdly large")
         self.thresholds, trials = np.unique(np.concatenate([self.targets, self.nontargets]), return_counts=True)
         hits = np.bincount(np.searchsorted(self.thresholds, self.targets), minlength=len(trials))
         super().__init__(hits, trials - hits)

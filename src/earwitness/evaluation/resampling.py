@@ -37,12 +37,14 @@ class Resampling:
 
     @classmethod
     def of(cls, models: Integers, tests: Integers, is_target: Flags, resamples: int, seed: int = 0) -> Self:
-        """Speakers need no labels: a speaker is a set of models and tests that target trials connect."""
+        """Speakers need no labels: a speaker is a set of models and tests that target trials connect.
+
+        ``models`` and ``tests`` (N,) share one numbering, since a recording may serve as both.
+        """
         if not 10 <= resamples <= 100_000:
             raise EarwitnessError("the number of resamples must lie between 10 and 100,000")
-        tests = tests.astype(np.int64) + models.max() + 1
         links = sparse.coo_array(
-            (np.ones(is_target.sum()), (models[is_target], tests[is_target])), (tests.max() + 1,) * 2
+            (np.ones(is_target.sum()), (models[is_target], tests[is_target])), (max(models.max(), tests.max()) + 1,) * 2
         )
         labels = connected_components(links, directed=False)[1]
         names, both = np.unique(np.concatenate([labels[models], labels[tests]]), return_inverse=True)

@@ -1,5 +1,6 @@
 """The front end: its settings, and the path from audio to normalised speech frames."""
 
+import math
 from functools import lru_cache
 from typing import Literal, Self
 
@@ -11,11 +12,13 @@ from earwitness.features.analysis import Analysis
 from earwitness.features.deltas import with_deltas
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.spectrum import Taper, dct_matrix, log_energies, mel_filters, taper
-from earwitness.features.speech import detect_speech
+from earwitness.features.speech import DB, articulation, detect_speech
 from earwitness.io.audio import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
 from earwitness.settings import Settings
 
 LEAST_SPEECH_SECONDS = 0.1
+_NARROW_DROP = 22 * DB  # above any wide-band training speech, and below nearly all of it at 8 kHz
+_LEAST_ARTICULATION = 3
 
 
 class FrontEnd(Settings):
@@ -79,18 +82,29 @@ class FrontEnd(Settings):
         return parts[0] if len(parts) == 1 else np.concatenate([transform[:0], *parts])
 
     def speech_frames(self, audio: AudioLike) -> Floats:
-        """The frames that hold speech, not yet normalised; none if they last under LEAST_SPEECH_SECONDS.
+        """The frames that hold speech, not yet normalised; none if they are too few, or only noise.
 
         Energies are relative to the level of the loud speech, so no feature depends on the recording's gain.
         """
         statics = self.statics(audio)
         margin = round(self.speech_margin_ms / self.hop_ms)
         speech, level = detect_speech(statics[:, 0], self.speech_range_db, margin)
-        if np.count_nonzero(speech) * self.frame_seconds < LEAST_SPEECH_SECONDS:
+        seconds, lag = np.count_nonzero(speech) * self.frame_seconds, math.ceil(max(self.window_ms, 25) / self.hop_ms)
+        if seconds < LEAST_SPEECH_SECONDS or articulation(statics, speech, lag) < _LEAST_ARTICULATION:
             return np.empty((0, self.size), np.float32)
         statics[:, : 1 if self.kind == "mfcc" else None] -= level
         frames = with_deltas(statics if self.energy else statics[:, 1:], self.deltas, self.delta_width)
         return frames.compress(speech, axis=0) if self.detect_speech else frames
+
+    def is_narrow(self, speech_frames: Floats) -> bool:
+        """Whether speech lacks the filters' band above the telephone's, as 8 kHz audio does."""
+        analysis, transform = _analysis(self)
+        hertz = analysis.filters.argmax(axis=1) * self.sample_rate / len(analysis.turns)
+        above, within = hertz > 4500, (hertz > 300) & (hertz < 3400)
+        if not (above.any() and within.any() and len(speech_frames)):
+            return False
+        spectrum = transform[1:, 1:] @ speech_frames[::8, int(self.energy) :][:, : transform.shape[1] - 1].mean(axis=0)
+        return bool(spectrum[within].mean() - spectrum[above].mean() > _NARROW_DROP)
 
     def normalise(self, frames: Floats) -> Floats:
         window = round(self.normalisation_seconds / self.frame_seconds)

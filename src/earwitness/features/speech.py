@@ -1,4 +1,6 @@
-"""Speech detection from frame energies."""
+"""Speech detection from frame energies, and a check that what it found moves like a voice."""
+
+import math
 
 import numpy as np
 
@@ -9,6 +11,8 @@ DB = float(np.log(10) / 10)  # one decibel, in natural-log energy
 DIGITAL_SILENCE = -119 * DB  # just above the floor that energies are given
 AUDIBLE = -90 * DB  # one step of 16-bit audio
 ABOVE_BACKGROUND = 6 * DB
+_LEAST_GROWTH = 1.03  # so that a faint drift over a long recording does not count
+_NOISE_DEVIATION = 0.45  # of the growth in noise, for one pair of frames
 
 
 def detect_speech(log_energies: Floats, range_db: float, margin: int = 0) -> tuple[Flags, float]:
@@ -38,3 +42,27 @@ def _mark(energies: Floats, ordered: Floats, depth: float, margin: int, speech: 
             for near in range(max(t - margin, 0), min(t + margin + 1, len(energies))):
                 speech[near] = energies[near] > DIGITAL_SILENCE
     return float(loud)
+
+
+def articulation(spectra: Floats, speech: Flags, lag: int) -> float:
+    """How surely the spectrum's shape moves as a voice's does, in standard errors of steady noise.
+
+    Frames ``lag`` apart do not overlap. In noise of any colour or level, they already differ as much as frames
+    three times as far apart. In speech the difference keeps growing. ``spectra`` are the front end's statics.
+    """
+    (near, _), (far, pairs) = (_mean_change(spectra, speech, each) for each in (lag, 3 * lag))
+    return (far / near - _LEAST_GROWTH) * math.sqrt(pairs) / _NOISE_DEVIATION if near else 0.0
+
+
+@compiled
+def _mean_change(spectra: Floats, speech: Flags, lag: int) -> tuple[float, int]:
+    """The mean square change of shape, level aside, between speech frames ``lag`` apart, and their number."""
+    total, pairs, size = 0.0, 0, spectra.shape[1]
+    for t in range(len(spectra) - lag):
+        if speech[t] and speech[t + lag]:
+            sums = squares = np.float32(0)
+            for d in range(1, size):
+                change = spectra[t + lag, d] - spectra[t, d]
+                sums, squares = sums + change, squares + change * change
+            total, pairs = total + squares - sums * sums / size, pairs + 1
+    return total / max(pairs, 1), pairs

@@ -11,13 +11,21 @@ from earwitness.errors import EarwitnessError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_EXTENSIONS = (
+    "3gp aac aif aifc aiff amr ape au caf flac m4a mka mkv mov mp3 mp4 oga ogg opus sph w64 wav wave webm wma "
+    "wv wv1 wv2"
+)
+AUDIO_SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
+
 
 def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
-    """Refuse, before any long work, a destination that cannot be written or is one of the inputs."""
+    """Refuse, before any long work, a destination that cannot be written, is an input, or is a recording."""
     target = Path(path).resolve()
     if target.exists():
         if not target.is_file():
             raise EarwitnessError(f"{path}: is a folder or a device; give the name of a file to write")
+        if target.suffix.lower() in AUDIO_SUFFIXES:
+            raise EarwitnessError(f"{path}: is a recording, which writing would destroy")
         if any(source and Path(source).exists() and target.samefile(source) for source in inputs):
             raise EarwitnessError(f"{path}: is also an input, which writing would destroy")
     if not target.parent.is_dir():

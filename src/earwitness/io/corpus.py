@@ -7,15 +7,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from earwitness.errors import DataError, ListError
-from earwitness.io.atomic import PathLike
+from earwitness.io.atomic import AUDIO_SUFFIXES, PathLike
 from earwitness.io.audio import Audio, AudioLike
 from earwitness.io.recording import Recording
 
-_EXTENSIONS = (
-    "3gp aac aif aifc aiff amr ape au caf flac m4a mka mkv mov mp3 mp4 oga ogg opus sph w64 wav wave webm wma "
-    "wv wv1 wv2"
-)
-AUDIO_SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
 MANIFEST_SUFFIXES = (".tsv", ".csv", ".txt", ".gz")
 
 CorpusLike: TypeAlias = AudioLike | Mapping[str, AudioLike] | Iterable[Recording | PathLike]

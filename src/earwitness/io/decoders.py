@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
@@ -20,7 +20,7 @@ BLOCK = 1 << 20  # samples a channel: about a minute at 16 kHz
 
 # Only containers that hold their own audio. Playlists and scripts (hls, concat) would open other files.
 FFMPEG_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,w64,wav,wv"
-INDEXED_FORMATS = ("mov", "matroska")  # where a seek lands at a known time
+INDEXED_FORMATS = ("mov", "matroska", "mp3")  # where a seek lands at a known time
 RUN_UP_SECONDS = 2  # decoded before a span, so that the codec has settled
 
 
@@ -69,9 +69,12 @@ def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
     """
     import soundfile
 
-    try:
+    sound = None
+    with suppress(soundfile.LibsndfileError):
         sound = soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else _descriptor(source))
-    except soundfile.LibsndfileError:
+    if sound is not None and sound.format == "MP3":  # libsndfile stops at a length that it may only have guessed
+        sound = sound.close()
+    if sound is None:
         file = io.BytesIO(source) if isinstance(source, bytes) else os.fdopen(_descriptor(source), "rb")
         with file, _ffmpeg_decoder(file) as decoder:
             yield decoder
@@ -114,8 +117,15 @@ def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
     except (av.FFmpegError, OSError) as error:
         raise AudioError("is not audio in a known format, or its header is damaged") from error
 
+    def decoded_frames() -> Iterator[Any]:
+        # An MP3 stream may have tags between its frames, which players step over.
+        tolerated = [av.InvalidDataError] if container.format.name == "mp3" else []
+        for packet in container.demux(stream):
+            with suppress(*tolerated):
+                yield from packet.decode()
+
     def read(first: int, stop: int) -> Iterator[Floats]:
-        frames, position = container.decode(stream), 0
+        frames, position = decoded_frames(), 0
         if first > 2 * RUN_UP_SECONDS * rate and container.format.name.startswith(INDEXED_FORMATS):
             origin, tick = stream.start_time or 0, stream.time_base or Fraction(1, rate)
             container.seek(origin + int((first / rate - RUN_UP_SECONDS) / tick), stream=stream)

@@ -24,7 +24,8 @@ class Embeddings:
     ids          (N,)
     vectors      (N, D)
     seconds      (N,)        seconds of speech; 0 marks a recording that has none
-    speakers     (N,)        empty where unknown
+    speakers     (N,)        empty where unknown, as are sessions and genders
+    narrow       (N,)        whether the speech lacks the model's band above the telephone's
     covariances  (N, D, D)   each vector's posterior covariance, if it was asked for
     counts       (N, C)      frames in each UBM component, from which the model makes the covariances again
     fit          (N, S)      mean log-likelihood of a frame under each stream's UBM
@@ -38,15 +39,18 @@ class Embeddings:
     covariances: Floats | None = None
     counts: Floats | None = None
     fit: Floats | None = None
+    sessions: NDArray[np.str_] | None = None
+    genders: NDArray[np.str_] | None = None
+    narrow: NDArray[np.bool_] | None = None
     extractor: str | None = None
     origin: str = "the embeddings"
 
     def __post_init__(self) -> None:
         for name, array in self._rows().items():
             array = np.asarray(array)
-            if name in ("ids", "speakers"):
+            if name in ("ids", "speakers", "sessions", "genders"):
                 array = array.astype(str, copy=False)
-            elif array.dtype.kind not in "fiu" or not np.isfinite(array).all():
+            elif array.dtype.kind not in "fiub" or not np.isfinite(array).all():
                 raise ModelError(f"{self.origin}: the {name} hold values that are not finite numbers")
             elif name in ("seconds", "counts") and (array < 0).any():
                 raise ModelError(f"{self.origin}: some {name} are below zero")
@@ -108,7 +112,11 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
     """Read an ``.npz`` file that has ``ids`` and ``embeddings``, whoever wrote it."""
     if isinstance(path, Embeddings):
         return path
-    known = ("ids", "embeddings", "seconds", "speakers", "covariances", "counts", "fit", "extractor", "format_version")
+    known = [
+        "embeddings",
+        "format_version",
+        *(f.name for f in fields(Embeddings) if f.name not in ("vectors", "origin")),
+    ]
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in known if name in archive}

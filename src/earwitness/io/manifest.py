@@ -1,5 +1,6 @@
 """Manifests: tables with a row for each recording."""
 
+import re
 from pathlib import Path
 
 import polars as pl
@@ -10,6 +11,7 @@ from earwitness.io.recording import Recording
 from earwitness.io.tables import Table, read_table
 
 _PATH = ("path", "file", "filename", "filepath", "audio", "audiopath", "wav", "wavpath")
+_OTHER_UNITS = r"(start|begin|offset|end|stop)(time)?(ms|msec|milliseconds|min|minutes|samples?|frames?)"
 _GENDERS = {"male": "m", "female": "f"}
 _BONA_FIDE = ("bonafide", "bona fide", "bona-fide", "human", "genuine", "-")
 
@@ -26,8 +28,12 @@ def read_manifest(path: Path) -> list[Recording]:
         column = table.named(*headings)
         return pl.Series([None] * len(paths), dtype=pl.String) if column is None else column
 
-    starts = table.numbers(text("start", "starttime", "starts", "begin"), "start")
-    ends = table.numbers(text("end", "endtime", "ends", "stop"), "end")
+    if unclear := [name for name in table.names or [] if re.fullmatch(_OTHER_UNITS, name)]:
+        raise ListError(f"{path}: the column {unclear[0]} is not in seconds; give start and end in seconds")
+    starts = table.numbers(text(*_times("start", "begin", "offset")), "start")
+    ends = table.numbers(text(*_times("end", "stop")), "end")
+    if table.named(*_times("end", "stop")) is None:
+        ends = starts + table.numbers(text(*_times("duration")).set(starts.is_null(), None), "duration")
     table.refuse((starts < 0) | starts.is_infinite(), starts, "the start {} is not a time in the recording")
     table.refuse(ends <= starts.fill_null(0), ends, "the end {} is not after the start")
     attacks = text("attack")
@@ -48,6 +54,12 @@ def read_manifest(path: Path) -> list[Recording]:
         name = name or file + span + ("" if channel is None else f":{channel}")
         recordings.append(Recording(name, Audio(path.parent / file, start, end, channel), *labels))
     return recordings
+
+
+def _times(*names: str) -> list[str]:
+    return [
+        name + word + unit for name in names for word in ("", "time") for unit in ("", "s", "sec", "secs", "seconds")
+    ]
 
 
 def _channels(table: Table, column: pl.Series) -> pl.Series:

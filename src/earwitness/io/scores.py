@@ -1,6 +1,7 @@
 """Score files, and joining them to a key."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import polars as pl
 
@@ -38,6 +39,8 @@ class Scores:
                 separator="\t" if any(awkward) else " ",
                 quote_style="necessary" if any(awkward) else "never",
                 float_precision=6,
+                compression="gzip" if Path(path).suffix.lower() == ".gz" else "uncompressed",
+                check_extension=False,
             )
 
     def with_key(self, key: Trials) -> "Scores":

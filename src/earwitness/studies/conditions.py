@@ -16,7 +16,7 @@ _FLAT_BELOW_HZ = 100
 
 @dataclass(frozen=True)
 class Conditions:
-    """``frames(audio, front_end, rng)`` gives normalised frames for each label.
+    """``frames(audio, front_end, rng)`` gives the speech frames for each label, not yet normalised.
 
     Tests with less speech than ``least_seconds`` are left out of every condition.
     """
@@ -37,7 +37,7 @@ def truncations(durations: Sequence[float]) -> Conditions:
     def frames(audio: Audio, front_end: FrontEnd, _: np.random.Generator) -> list[Floats]:
         speech = front_end.speech_frames(audio)
         ends = [*(round(each / front_end.frame_seconds) for each in seconds), None]
-        return [front_end.normalise(speech[:end]) for end in ends]
+        return [speech[:end] for end in ends]
 
     return Conditions("Duration study", "Speech", [*(f"{each:g} s" for each in seconds), "full"], frames, seconds[-1])
 
@@ -56,14 +56,17 @@ def noise_levels(ratios_db: Sequence[float], noise: AudioLike | None, rate: int)
         energies = front_end.statics((clean, rate))[:, 0]
         speech = detect_speech(energies, front_end.speech_range_db)[0]
         if not speech.any():
-            return [front_end((clean, rate))] * (len(ratios) + 1)
+            return [front_end.speech_frames((clean, rate))] * (len(ratios) + 1)
         added = (
             _pink(len(clean), rate, rng)
             if recorded is None
             else np.resize(np.roll(recorded, rng.integers(len(recorded))), len(clean))
         )
         added = added * np.sqrt(np.exp(energies[speech]).mean() / max(added.var(), 1e-20))
-        return [front_end((clean + gain * added, rate)) for gain in (*(10 ** (-ratio / 20) for ratio in ratios), 0)]
+        return [
+            front_end.speech_frames((clean + gain * added, rate))
+            for gain in (*(10 ** (-ratio / 20) for ratio in ratios), 0)
+        ]
 
     return Conditions("Noise study", "SNR", [*(f"{ratio:g} dB" for ratio in ratios), "clean"], frames)
 

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from earwitness.arrays import Flags, Floats
+from earwitness.arrays import Flags, Floats, Integers
 from earwitness.errors import DataError
 from earwitness.evaluation.metrics import Costs, Roc
 from earwitness.evaluation.resampling import Resampling
@@ -45,10 +43,11 @@ class Protocol:
         pairing = pair_up([recording.id for recording in recordings], listed, enrolment, describe_source(test))
         return cls(recordings, pairing, listed.is_target)
 
-    def genders(self) -> NDArray[Any]:
-        """Each trial's, by the label on its model's first recording."""
-        firsts = self.pairing.enrolment[np.unique(self.pairing.owners, return_index=True)[1]]
-        return np.array([self.recordings[row].gender for row in firsts])[self.pairing.pairs.models]
+    def trial_rows(self) -> tuple[Integers, Integers]:
+        """The row of each trial's first enrolment recording, and of its test."""
+        pairing = self.pairing
+        firsts = pairing.enrolment[np.unique(pairing.owners, return_index=True)[1]]
+        return firsts[pairing.pairs.models], pairing.tests[pairing.pairs.tests]
 
 
 def study_duration(
@@ -78,18 +77,23 @@ def study_noise(
 
 def run_study(system: System, protocol: Protocol, conditions: Conditions, costs: Costs, resamples: int) -> Study:
     recordings, pairing = protocol.recordings, protocol.pairing
-    resampling = Resampling.of(*pairing.pairs, protocol.is_target, resamples)
+    resampling = Resampling.of(*protocol.trial_rows(), protocol.is_target, resamples)
     enrolled_rows, places = np.unique(pairing.enrolment, return_inverse=True)
     enrolled = embed_recordings(system.embedders, [recordings[row] for row in enrolled_rows], None)
     note_no_speech([recordings[row] for row in enrolled_rows[~enrolled.has_speech]], "not used as evidence")
-    enrolled = replace(enrolled, speakers=None, ids=np.char.add("enrolment ", enrolled.ids))
+    enrolled = replace(
+        enrolled, speakers=None, sessions=None, genders=None, ids=np.char.add("enrolment ", enrolled.ids)
+    )
     versions = _embed_versions(system, [recordings[row] for row in pairing.tests], conditions)
 
     kept = _long_enough(protocol, versions[-1], conditions.least_seconds)
     test_rows = len(enrolled) + np.arange(len(pairing.tests))
     pairing = replace(pairing, enrolment=places, tests=test_rows, pairs=pairing.pairs.take(kept))
     resampling, ideal = resampling.take(kept), np.vstack([enrolled.vectors, versions[-1].vectors])
-    is_target, genders = resampling.is_target, protocol.genders()[kept]
+    is_target, genders = (
+        resampling.is_target,
+        np.array([each.gender for each in recordings])[protocol.trial_rows()[0][kept]],
+    )
     groups = {"pooled": np.ones(len(genders), bool), "f": genders == "f", "m": genders == "m"}
     sizes = {name: (int(is_target[own].sum()), int((~is_target[own]).sum())) for name, own in groups.items()}
     sizes = {name: size for name, size in sizes.items() if all(size)}

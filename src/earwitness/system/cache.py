@@ -32,6 +32,7 @@ class FeatureShard:
     """The speech frames of some recordings, end to end in one file and not yet normalised.
 
     A recording's entry in ``lengths`` is 0 if it has no speech or could not be read; ``errors`` says which.
+    ``narrow`` counts the narrow-band recordings.
     """
 
     path: Path
@@ -39,6 +40,7 @@ class FeatureShard:
     recordings: Sequence[Recording]
     lengths: list[int]
     errors: list[str | None]
+    narrow: int
 
     @property
     def usable(self) -> list[Recording]:
@@ -80,7 +82,10 @@ class FeatureShard:
 
 def _load_statistics(path: Path) -> Statistics:
     with path.open("rb") as file:
-        return Statistics(*(np.load(file) for _ in range(3)))
+        try:
+            return Statistics(*(np.load(file) for _ in range(3)))
+        except (EOFError, ValueError) as error:
+            raise OSError(f"{path}: is damaged; empty the cache") from error
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ class Cache:
             advance(len(recordings))
             return FeatureShard(path, front_end, recordings, *json.loads(index.read_bytes()))
 
-        lengths = [0] * len(recordings)
+        lengths, narrow = [0] * len(recordings), 0
         errors: list[str | None] = [None] * len(recordings)
         with atomic_write(index) as index_file, atomic_write(path) as file:
             for row, recording in enumerate(recordings):
@@ -119,9 +124,10 @@ class Cache:
                 else:
                     file.write(np.ascontiguousarray(frames).data)
                     lengths[row] = len(frames)
+                    narrow += front_end.is_narrow(frames)
                 advance(1)
-            index_file.write(json.dumps([lengths, errors]).encode())
-        return FeatureShard(path, front_end, recordings, lengths, errors)
+            index_file.write(json.dumps([lengths, errors, narrow]).encode())
+        return FeatureShard(path, front_end, recordings, lengths, errors, narrow)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -37,8 +38,11 @@ def embed_recordings(
             covariances,
             advance,
         )
-    speakers = [recording.speaker or "" for recording in recordings]
-    return replace(embeddings, speakers=np.array(speakers) if any(speakers) else None, extractor=extractor)
+    labels = {
+        f"{name}s": [getattr(each, name) or "" for each in recordings] for name in ("speaker", "session", "gender")
+    }
+    known: dict[str, Any] = {name: values for name, values in labels.items() if any(values)}
+    return replace(embeddings, **known, extractor=extractor)
 
 
 def embed_frames(
@@ -48,7 +52,7 @@ def embed_frames(
     covariances: bool = False,
     advance: Advance = unwatched,
 ) -> Embeddings:
-    """``frames_of(row, front_end)`` gives a row's normalised frames. It is called from several threads."""
+    """``frames_of(row, front_end)`` gives a row's speech frames, not yet normalised. Several threads call it."""
     edges = np.cumsum([0, *(embedder.extractor.size for embedder in embedders)])
     count, size = len(ids), int(edges[-1])
     if covariances and 4 * count * size**2 > MOST_COVARIANCE_BYTES:
@@ -56,6 +60,7 @@ def embed_frames(
         raise DataError(f"covariances of {size} dimensions are limited to {most:,} recordings at a time")
     vectors, seconds = np.empty((count, size), np.float32), np.zeros(count)
     spreads = np.zeros((count, size, size), np.float32) if covariances else None
+    narrow = np.zeros(count, bool)
     fit = np.empty((count, len(embedders)), np.float32)
     counts = [np.empty((count, len(embedder.extractor.ubm.weights)), np.float32) for embedder in embedders]
     front_ends = list(dict.fromkeys(embedder.front_end for embedder in embedders))
@@ -70,6 +75,8 @@ def embed_frames(
         for row in range(part.start, part.stop):
             frames = {each: frames_of(batch.start + row, each) for each in front_ends}
             seconds[batch.start + row] = min(len(frames[each]) * each.frame_seconds for each in front_ends)
+            narrow[batch.start + row] = any(each.is_narrow(frames[each]) for each in front_ends)
+            frames = {each: each.normalise(frames[each]) for each in front_ends}
             for embedder, own in zip(embedders, statistics, strict=True):
                 own.fill(row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning)
             advance(1)
@@ -89,13 +96,15 @@ def embed_frames(
         rows = batch.stop - batch.start
         for_each(partial(gather, batch), even_slices(rows, rows, multiple=32 * threads))
         for_each(partial(extract, batch), even_slices(rows, rows, multiple=threads))
-    return Embeddings(np.array(ids), vectors, seconds, covariances=spreads, counts=np.hstack(counts), fit=fit)
+    return Embeddings(
+        np.array(ids), vectors, seconds, covariances=spreads, counts=np.hstack(counts), fit=fit, narrow=narrow
+    )
 
 
 def read_frames(front_end: FrontEnd, recording: Recording, skip_unreadable: bool) -> Floats:
     check_not_abandoned()
     try:
-        return front_end(recording.audio)
+        return front_end.speech_frames(recording.audio)
     except AudioError as error:
         if not skip_unreadable:
             raise

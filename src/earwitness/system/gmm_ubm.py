@@ -30,7 +30,7 @@ def score_frames(
     def frames_of(row: int) -> Floats:
         frames = read_frames(recipe.features, recordings[row], skip_unreadable)
         seconds[row] = len(frames) * recipe.features.frame_seconds
-        return frames
+        return recipe.features.normalise(frames)
 
     def enrol(model: int) -> tuple[int, Floats]:
         frames = np.concatenate([frames_of(row) for row in members[model]])

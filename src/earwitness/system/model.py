@@ -26,7 +26,10 @@ ScoringMethod: TypeAlias = Literal[Method, "gmm-ubm"]
 
 
 class Provenance(Settings):
-    """What a system was trained on. ``extractor`` is the fingerprint that its embeddings carry."""
+    """What a system was trained on. ``extractor`` is the fingerprint that its embeddings carry.
+
+    ``narrow_band`` is true if it was calibrated mostly on narrow-band speech.
+    """
 
     version: str
     speakers: int
@@ -35,6 +38,7 @@ class Provenance(Settings):
     speech_seconds: float
     extractor: str | None
     calibration: str | None = None
+    narrow_band: bool = False
 
 
 @dataclass(frozen=True, eq=False)

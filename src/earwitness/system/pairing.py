@@ -10,7 +10,7 @@ import numpy as np
 from earwitness.arrays import Flags, Integers
 from earwitness.backend.scoring import Pairs
 from earwitness.errors import ListError, first_few
-from earwitness.io.corpus import AUDIO_SUFFIXES
+from earwitness.io.atomic import AUDIO_SUFFIXES
 from earwitness.io.trials import Trials, distinct
 
 

@@ -39,13 +39,23 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class _Outcome:
-    """Raw ``scores`` (N,), which trials were ``heard`` (N,), and the ``seconds`` of each row of the data."""
+    """Raw ``scores`` (N,), which trials were ``heard`` (N,), and each row's ``seconds`` and ``narrow``."""
 
     trials: Trials
     pairing: Pairing
     scores: Floats
     heard: Flags
     seconds: Floats
+    narrow: Flags | None
+
+    @property
+    def both_narrow(self) -> Flags:
+        """The trials whose test is narrow-band, as is any of the model's recordings."""
+        pairing = self.pairing
+        if self.narrow is None or not self.narrow.any():
+            return np.zeros(len(self.scores), bool)
+        enrolled = np.bincount(pairing.owners, self.narrow[pairing.enrolment]) > 0
+        return enrolled[pairing.pairs.models] & (self.narrow[pairing.tests] > 0)[pairing.pairs.tests]
 
     @property
     def sides_seconds(self) -> tuple[Floats, Floats]:
@@ -59,6 +69,13 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
     values = outcome.scores
     if calibrated and system.calibrator and scoring == system.recipe.scoring:
         values = system.calibrator(values, outcome.pairing.pairs, *outcome.sides_seconds)
+        if not system.provenance.narrow_band and (unsafe := outcome.both_narrow).any():
+            # To a wide-band model any two such recordings sound alike. Keep their order, but below zero.
+            values[unsafe] = -np.logaddexp(0, -values[unsafe] / 2)
+            log.warning(
+                f"{unsafe.sum():,} trials are narrow-band on both sides, where {system.origin} cannot vouch for a "
+                "match, so they stay below 0; calibrate it on such speech, or train with features.sample_rate=8000"
+            )
     elif calibrated:
         cause = "is calibrated for its own scoring settings only" if system.calibrator else "has no calibration"
         log.warning(f"these scores are raw, not likelihood ratios: {system.origin} {cause}")
@@ -83,11 +100,12 @@ def calibrate(system: System, request: Request) -> System:
         calibrator = train_calibrator(labelled, system.recipe.calibration.prior)
     except DataError as error:
         raise DataError(f"{trials.origin}: {error}") from None
+    facts = {"calibration": labelled.describe("given"), "narrow_band": bool(outcome.both_narrow.mean() > 0.5)}
     return replace(
         system,
         recipe=system.recipe.model_copy(update={"scoring": scoring}),
         calibrator=calibrator,
-        provenance=system.provenance.model_copy(update={"calibration": labelled.describe("given")}),
+        provenance=system.provenance.model_copy(update=facts),
     )
 
 
@@ -106,6 +124,7 @@ def _chosen(system: System, request: Request) -> ScoringSettings | None:
 def _score(system: System, request: Request, trials: Trials, scoring: ScoringSettings | None) -> _Outcome:
     data, enrolment = request.data, None if request.enroll is None else read_enrolment(request.enroll)
     names: Sequence[Recording | str]
+    narrow = None
     if isinstance(data, Embeddings) or is_embeddings_file(data):
         embeddings = read_embeddings(data)
         if scoring is None:
@@ -125,6 +144,7 @@ def _score(system: System, request: Request, trials: Trials, scoring: ScoringSet
 
     if scoring is not None:
         assert embeddings.seconds is not None
+        narrow = embeddings.narrow
         with stage("Scoring", len(trials)) as advance:
             scores, seconds = (
                 score_embeddings(system, embeddings, pairing, scoring, advance=advance),
@@ -132,4 +152,4 @@ def _score(system: System, request: Request, trials: Trials, scoring: ScoringSet
             )
     silent = pairing.rows[seconds[pairing.rows] == 0]
     note_no_speech([names[row] for row in silent], "not used as evidence")
-    return _Outcome(trials, pairing, scores, pairing.heard(seconds > 0), seconds)
+    return _Outcome(trials, pairing, scores, pairing.heard(seconds > 0), seconds, narrow)

@@ -76,6 +76,7 @@ def train(
         recordings=len(usable),
         skipped=len(recordings) - len(usable),
         speech_seconds=sum(sum(shard.lengths) for shard in every) * chosen.features.frame_seconds,
+        narrow_band=2 * sum(shard.narrow for shard in every) > len(usable),
         extractor=fingerprint(chosen.features, models=[part for e in extractors for part in (e.ubm, e.subspace)]),
         calibration=calibration,
     )
@@ -88,7 +89,7 @@ def _calibrator(folds: Sequence[Labelled], recipe: Recipe) -> tuple[Calibrator |
         with suppress(DataError):
             return train_calibrator(trials, recipe.calibration.prior), trials.describe("cross-validated")
     if recipe.calibration.folds:
-        log.warning("there are too few speakers to calibrate on; scores will be raw until you run calibrate")
+        log.warning("these speakers are too few to calibrate on; scores will be raw until you run calibrate")
     return None, None
 
 
@@ -161,12 +162,14 @@ def _train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
             raise ModelError(f"{each.origin}: is of another size or model than {sets[0].origin}")
 
     def gathered(name: str) -> Any:
+        if any(getattr(each, name) is None for each in sets):
+            return None
         return np.concatenate([getattr(each, name)[each.has_speech] for each in sets])
 
-    speakers = gathered("speakers")
-    seconds = None if any(each.seconds is None for each in sets) else gathered("seconds")
+    speakers, seconds, narrow = map(gathered, ("speakers", "seconds", "narrow"))
     _check_speakers(speakers.tolist(), ", ".join(each.origin for each in sets))
-    backend, folds = train_and_validate(Embedded(Examples.of(gathered("vectors"), speakers, seconds)), recipe)
+    examples = Examples.of(gathered("vectors"), speakers, seconds, gathered("sessions"), gathered("genders"))
+    backend, folds = train_and_validate(Embedded(examples), recipe)
     calibrator, calibration = _calibrator(folds, recipe)
     provenance = Provenance(
         version=__version__,
@@ -175,6 +178,7 @@ def _train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
         skipped=sum(map(len, sets)) - len(speakers),
         speech_seconds=0 if seconds is None else seconds.sum(),
         extractor=sets[0].extractor,
+        narrow_band=narrow is not None and narrow.mean() > 0.5,
         calibration=calibration,
     )
     return System(recipe, {"main": Stream(None, backend)}, calibrator, provenance)
