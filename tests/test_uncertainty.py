@@ -153,7 +153,7 @@ def test_a_sparse_list_makes_only_the_covariances_that_it_needs_a_few_at_a_time(
     watched = Streamed(tests.means, lambda rows: asked.append(rows) or tests.covariances(rows))
     decode_relative(plda, rng.normal(0, 2, (9, SIZE)), watched, Pairs(np.arange(60) % 9, np.arange(60) // 2 * 7))
     assert sorted(np.concatenate(asked)) == list(range(0, 210, 7))
-    assert max(map(len, asked)) <= 8
+    assert max(map(len, asked)) <= 24
 
 
 @pytest.mark.parametrize("kind", ["full", "scaled"])

@@ -74,8 +74,8 @@ class Calibrator(Fitted):
         """Calibrate the trials (N,), given each model's seconds (M,) and each test's (T,)."""
         models, tests = _blend(enrolment_seconds, self.spans[0]), _blend(test_seconds, self.spans[1])
         slopes, offsets, llrs = models @ self.slopes, models @ self.offsets, np.empty(len(scores))
-        for at in range(0, len(scores), 1 << 16):
-            part = slice(at, at + (1 << 16))
+        for at in range(0, len(scores), 1 << 14):
+            part = slice(at, at + (1 << 14))
             model, place = pairs.models[part].astype(np.intp), tests[:, 1].take(pairs.tests[part])
             short, long = (slopes[:, end].take(model) * scores[part] + offsets[:, end].take(model) for end in (0, 1))
             llrs[part] = np.log(np.divide(*_likelihoods(short + place * (long - short), self.outliers)[1:]))

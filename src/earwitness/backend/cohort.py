@@ -10,14 +10,19 @@ from earwitness.parallel import even_slices
 
 LEAST_COHORT = 10
 _SCORES_AT_A_TIME = 1 << 22
+_CACHED = 1 << 15
 
 
 def adaptive_s_norm(
     scores: Floats, pairs: Pairs, models: tuple[Floats, Floats], tests: tuple[Floats, Floats]
 ) -> Floats:
     """½ ((s − μₘ) / σₘ + (s − μₜ) / σₜ), with each side's ``nearest_moments``."""
-    from_model = (scores - models[0][pairs.models]) / models[1][pairs.models]
-    return (from_model + (scores - tests[0][pairs.tests]) / tests[1][pairs.tests]) / 2
+    normalised = np.zeros(len(scores))
+    for at in range(0, len(scores), _CACHED):
+        part = slice(at, at + _CACHED)
+        for (means, deviations), rows in zip((models, tests), pairs, strict=True):
+            normalised[part] += (scores[part] - means.take(rows[part])) / deviations.take(rows[part]) / 2
+    return normalised
 
 
 def nearest_moments(

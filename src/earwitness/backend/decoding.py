@@ -19,7 +19,7 @@ from earwitness.backend.uncertainty import Scaled, Uncertain
 from earwitness.parallel import even_slices, for_each
 from earwitness.progress import Advance, unwatched
 
-_TESTS_A_TASK = 8
+_TESTS_A_TASK = 24
 _GROUPS_AT_A_TIME = 256
 
 Group: TypeAlias = tuple[Integers, Floats, Floats]  # some models' indices, their means, and their covariance

@@ -62,7 +62,8 @@ class Sides:
         height = max(1, _BLOCK // len(self.tests))
         for top in range(0, len(self.models), height):
             inside = (models >= top) & (models < top + height) if height < len(self.models) else slice(None)
-            scores[inside] = (self.models[top : top + height] @ self.tests.T)[models[inside] - top, tests[inside]]
+            places = (models[inside] - top).astype(np.intp, copy=False) * len(self.tests) + tests[inside]
+            scores[inside] = (self.models[top : top + height] @ self.tests.T).take(places)
         return scores
 
 

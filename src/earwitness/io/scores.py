@@ -33,12 +33,11 @@ class Scores:
         """Write ``model test score`` with no header: with spaces, or with tabs if an id would be misread."""
         awkward = self.table.select(pl.col(_PAIR).unique().str.contains(r'[\s,;"]').any()).row(0)
         with atomic_write(path) as file:
-            self.table.select(*_PAIR, "score").write_csv(
+            self.table.select(*_PAIR, pl.col("score").round(6)).write_csv(
                 file,
                 include_header=False,
                 separator="\t" if any(awkward) else " ",
                 quote_style="necessary" if any(awkward) else "never",
-                float_precision=6,
                 compression="gzip" if Path(path).suffix.lower() == ".gz" else "uncompressed",
                 check_extension=False,
             )

@@ -174,8 +174,9 @@ def _parse(content: bytes, separator: str, first: int, width: int) -> pl.DataFra
         )
         if separator != " ":
             rows = rows.with_columns(pl.col(names).str.strip_chars().replace("", None))
-        comment = pl.col("0").str.contains(f"^{COMMENT}").fill_null(False)
-        return rows.filter(pl.any_horizontal(pl.col(names).is_not_null()) & ~comment)
+        if b"#" in text:
+            rows = rows.filter(~pl.col("0").str.contains(f"^{COMMENT}").fill_null(False))
+        return rows.filter(pl.any_horizontal(pl.col(names).is_not_null())) if rows["0"].has_nulls() else rows
 
     rows = parse(content)
     if separator == " " and (any(rows[name].has_nulls() for name in names[:-1]) or b"\t" in content):

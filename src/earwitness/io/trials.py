@@ -86,7 +86,7 @@ def _from_tuples(source: Iterable[Sequence[object]]) -> Table:
 def distinct(column: pl.Series) -> tuple[list[str], Integers]:
     """The distinct ids, and each row's index among them."""
     names = column.unique().sort()
-    return names.to_list(), column.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.int32)
+    return names.to_list(), column.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.intp)
 
 
 def split_key(table: Table) -> tuple[pl.Series | None, list[pl.Series]]:
