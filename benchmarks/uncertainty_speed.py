@@ -3,12 +3,15 @@
     python benchmarks/uncertainty_speed.py
 
 680 averaged enrolments meet 6,501 tests at 200 dimensions. Each test's covariance is an extractor's posterior,
-made from its counts and carried through a projection and PLN inside the timing. The naive scorer factorises
-the same-speaker Gaussian anew for each trial, in float64, on a sample of the trials.
+made from its counts and carried through a projection and PLN. "Streamed" times that too, as `score` does it;
+"ready" starts from propagated covariances held in memory. The naive scorer factorises the same-speaker
+Gaussian anew for each trial, in float64, on a sample of the trials.
 """
 
 import resource
 import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy.linalg import cho_factor, solve_triangular
@@ -20,7 +23,7 @@ from earwitness.backend.projection import length_normalise
 from earwitness.backend.scoring import Pairs
 from earwitness.backend.uncertainty import Streamed
 from earwitness.extractors.subspace import Subspace
-from earwitness.parallel import map_shards
+from earwitness.parallel import even_slices, for_each, map_shards
 
 MODELS, TESTS, SIZE, COMPONENTS, SAMPLED = 680, 6501, 200, 64, 2000
 
@@ -51,14 +54,14 @@ def main() -> None:
 
     scorers = {
         "PLDA + UD": (
-            lambda pairs: decode(plda, enrol_certain(plda, models), tests, pairs),
+            partial(decode, plda, enrol_certain(plda, models)),
             lambda w, t, s: log_density(t - w @ gain, spread + s) - log_density(t, total + s),
         ),
         "RS + UD": (
-            lambda pairs: decode_relative(plda, models, tests, pairs),
+            partial(decode_relative, plda, models),
             lambda w, t, s: log_density(t - w, plda.within + s) - log_density(t, total + s),
         ),
-        "RS + MI": (lambda pairs: impute(plda, models, tests, pairs), naive_imputation),
+        "RS + MI": (partial(impute, plda, models), naive_imputation),
     }
     every = Pairs.every(MODELS, TESTS)
     sample = rng.choice(len(every.models), SAMPLED, replace=False)
@@ -71,26 +74,28 @@ def main() -> None:
     start = time.perf_counter()
     list(map_shards(one_factorisation, [range(at, SAMPLED, 8) for at in range(8)]))
     naive_seconds = (time.perf_counter() - start) * len(every.models) / SAMPLED
-    print(f"One factorisation for each trial would take {naive_seconds:.0f} s\n")
+    print(f"One factorisation for each trial would take {naive_seconds:.0f} s")
 
-    print("| Scorer | All trials | Ratio | Largest relative error | 200 trials | 2,000 trials |")
-    print("|---" * 6 + "|")
+    def timed(scorer: Callable, tests: Streamed, pairs: Pairs) -> tuple[float, np.ndarray]:
+        start = time.perf_counter()
+        scores = scorer(tests, pairs)
+        return time.perf_counter() - start, scores
+
+    rows = {}
     for name, (fast, naive) in scorers.items():
-        seconds = []
-        for pairs in (every.take(sample[:200]), every.take(sample), every):
-            start = time.perf_counter()
-            scores = fast(pairs)
-            seconds.append(time.perf_counter() - start)
+        few, more = (timed(fast, tests, every.take(sample[:count]))[0] for count in (200, SAMPLED))
+        seconds, scores = timed(fast, tests, every)
         expected = np.array([naive(w, tests.means[t], s) for (w, t), s in zip(trials, covariances, strict=False)])
         error = (np.abs(scores[sample[:200]] - expected) / np.maximum(np.abs(expected), 1)).max()
-        cells = (
-            f"{seconds[2]:.1f} s",
-            f"{naive_seconds / seconds[2]:.0f}",
-            f"{error:.0e}",
-            *(f"{s:.2f} s" for s in seconds[:2]),
-        )
-        print(f"| {name} | {' | '.join(cells)} |")
-    print(f"\nPeak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
+        rows[name] = f"{seconds:.1f} s | {naive_seconds / seconds:.0f} | {error:.0e} | {few:.2f} s | {more:.2f} s"
+    print(f"Peak memory when streamed: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.024e-6:.2f} GB\n")
+
+    stored = np.empty((TESTS, SIZE, SIZE), np.float32)
+    for_each(lambda part: np.copyto(stored[part], tests.covariances(np.arange(TESTS)[part])), even_slices(TESTS, 32))
+    print("| Scorer | Ready | Streamed | Ratio | Largest relative error | 200 trials | 2,000 trials |")
+    print("|---" * 7 + "|")
+    for name, (fast, _) in scorers.items():
+        print(f"| {name} | {timed(fast, Streamed(tests.means, stored.__getitem__), every)[0]:.1f} s | {rows[name]} |")
 
 
 if __name__ == "__main__":

@@ -94,6 +94,12 @@ def test_float32_covariances_serve(rng, name):
     np.testing.assert_allclose(score(plda, models, single, pairs), score(plda, models, double, pairs), atol=1e-4)
 
 
+def test_imputation_with_more_models_than_dimensions_equals_its_formula(rng):
+    plda, models, tests = random_plda(rng), rng.normal(0, 2, (20, SIZE)), uncertain(rng, 1, "singular")
+    expected = [FORMULAS["rs-mi"][1](plda, model, *each(tests)[0]) for model in models]
+    np.testing.assert_allclose(impute(plda, models, tests, Pairs.every(20, 1)), expected, rtol=0, atol=1e-8)
+
+
 def test_with_no_uncertainty_ud_is_plda_and_the_rest_are_relative_scoring(rng):
     plda, models, means, pairs = (
         random_plda(rng),

@@ -51,26 +51,33 @@ def impute(
         t̂ = t + S (S + W)⁻¹ (w − t)        log N(t̂; w, W + R) − log N(t̂; μ, B + W + R)
 
     Modified imputation has R = 0. Significance decoding keeps what remains of S: R = S − S (S + W)⁻¹ S.
-    In the basis where W = I and B = diag(ψ), w − t̂ = (S + I)⁻¹ (w − t) and R = I − (S + I)⁻¹.
+    In the basis A where W = I and B = diag(ψ), with V = W A:
+
+        w − t̂ = Vᵀ (S + W)⁻¹ (w − t)        R = I − Vᵀ (S + W)⁻¹ V
     """
     spread, basis = diagonalise(plda.between, plda.within)
-    identity, total = packed.pack(np.eye(len(spread))), packed.pack(np.diag(1 + spread))
-    enrolled = _in_both_types((models - plda.mean) @ basis)
-    weights = _in_both_types(1 / (1 + spread))
+    within, identity, total = map(packed.pack, (plda.within, np.eye(len(spread)), np.diag(1 + spread)))
+    arrays = _in_both_types(models, (models - plda.mean) @ basis, plda.within @ basis, 1 / (1 + spread))
 
     def score(test: Floats, covariance: Floats, chosen: Integers) -> Floats:
-        own, factor = enrolled[test.dtype][chosen], (covariance + identity).astype(test.dtype)[None]
+        given, enrolled, into_basis, weights = arrays[test.dtype]
+        factor, gaps = (covariance + within).astype(test.dtype)[None], given[chosen]
+        gaps -= test
         packed.factorise(factor)
-        gaps = own - test
-        packed.solve(factor, gaps[None])
-        imputed = np.subtract(own, gaps, out=own)
-        if not significance:
-            return (np.square(imputed) @ weights[test.dtype] - np.vecdot(gaps, gaps) + np.log1p(spread).sum()) / 2
-        packed.invert(factor)
-        remaining = identity - factor[0]
-        return _log_densities(gaps, identity + remaining) - _log_densities(imputed, total + remaining)
+        if significance or len(gaps) > len(test):  # with many models, an inverse beats two triangular solves
+            packed.invert(factor)
+            gaps = gaps @ (gain := packed.unpack(factor[0]) @ into_basis)
+        else:
+            packed.solve(factor, gaps[None])
+            gaps = gaps @ into_basis
+        imputed = enrolled[chosen]
+        imputed -= gaps
+        if significance:
+            remaining = identity - packed.pack(into_basis.T @ gain)
+            return _log_densities(gaps, identity + remaining) - _log_densities(imputed, total + remaining)
+        return (np.square(imputed, out=imputed) @ weights - np.vecdot(gaps, gaps) + np.log1p(spread).sum()) / 2
 
-    return _test_by_test(tests.through(basis, plda.mean), pairs, score, advance)
+    return _test_by_test(tests, pairs, score, advance)
 
 
 def _ratios(
@@ -101,7 +108,7 @@ def _ratios(
     def score(test: Floats, covariance: Floats, chosen: Integers) -> Floats:
         scores = np.empty(len(chosen))
         for part in runs(owners[chosen]):
-            gaps = centres[test.dtype][chosen[part]]
+            gaps = centres[test.dtype][0][chosen[part]]
             gaps -= test
             scores[part] = _log_densities(gaps, shared[owners[chosen[part[0]]]] + covariance)
         return scores - _log_densities((test - plda.mean).astype(test.dtype)[None], anyones + covariance)
@@ -145,5 +152,5 @@ def _test_by_test(
     return scores
 
 
-def _in_both_types(array: Floats) -> dict[np.dtype, Floats]:
-    return {np.dtype(kind): array.astype(kind) for kind in (np.float32, np.float64)}
+def _in_both_types(*arrays: Floats) -> dict[np.dtype, list[Floats]]:
+    return {np.dtype(kind): [array.astype(kind) for array in arrays] for kind in (np.float32, np.float64)}

@@ -33,7 +33,7 @@ class Streamed:
         def covariances(rows: Integers) -> Floats:
             before = self.covariances(rows)
             cast = matrix.astype(before.dtype)
-            return cast.T @ (before @ cast)
+            return cast.T @ (before.reshape(-1, len(cast)) @ cast).reshape(len(before), *cast.shape)
 
         return type(self)((self.means - centre) @ matrix, covariances)
 
@@ -43,7 +43,7 @@ class Streamed:
 
         def covariances(rows: Integers) -> Floats:
             before = self.covariances(rows)
-            scaled = before / (lengths[rows, None, None] ** 2).astype(before.dtype)
+            scaled = before * (lengths[rows, None, None] ** -2).astype(before.dtype)
             if propagation == "pln":
                 # (I − u uᵀ) S (I − u uᵀ) = S − u vᵀ − v uᵀ,  with v = S u − ½ (uᵀ S u) u
                 u = units[rows, :, None].astype(before.dtype)
