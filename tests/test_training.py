@@ -123,7 +123,9 @@ def test_hopeless_data_are_explained_before_any_audio_is_read(tmp_path, speakers
     assert "skipped" not in caplog.text
 
 
-def test_a_back_end_trained_on_stored_embeddings_equals_the_systems_own(tmp_path, system, training, testing, protocol):
+def test_a_back_end_trained_on_stored_embeddings_equals_the_systems_own(tmp_path, training, testing, protocol):
+    # With leave_out, the system's own back end would train on other vectors than those that it embeds.
+    system = ew.train(training, recipe="baseline", settings=SMALL | {"extractor.leave_out": False})
     system.embed(training).save(tmp_path / "train.npz")
     ew.train(tmp_path / "train.npz", recipe="baseline").save(tmp_path / "model")
     backend, embeddings = ew.load(tmp_path / "model"), system.embed(testing)
