@@ -40,12 +40,12 @@ class Pairing:
         rows = self.rows
         return replace(self, enrolment=rows.searchsorted(self.enrolment), tests=rows.searchsorted(self.tests))
 
-    def heard(self, has_speech: Flags) -> Flags:
-        """The trials whose test has speech, as has at least one of the model's recordings."""
-        if has_speech.all():
-            return np.ones(len(self.pairs.models), bool)
-        enrolled = np.bincount(self.owners, has_speech[self.enrolment], self.models) > 0
-        return enrolled[self.pairs.models] & has_speech[self.tests][self.pairs.tests]
+    def on_both_sides(self, flags: Flags) -> Flags:
+        """The trials whose test's row is flagged, as is at least one of the model's recordings."""
+        if flags.all() or not flags.any():
+            return np.full(len(self.pairs.models), flags.any())
+        enrolled = np.bincount(self.owners, flags[self.enrolment], self.models) > 0
+        return enrolled[self.pairs.models] & flags[self.tests][self.pairs.tests]
 
 
 def pair_up(

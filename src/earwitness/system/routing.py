@@ -27,7 +27,7 @@ def score_embeddings(
 ) -> Floats:
     """Raw scores, with 0 for trials that lack speech. ``ideal`` holds the oracle's vectors, row for row."""
     has_speech, scores = embeddings.has_speech, np.zeros(len(pairing.pairs.models))
-    heard, spoken = pairing.heard(has_speech), has_speech[pairing.enrolment]
+    heard, spoken = pairing.on_both_sides(has_speech), has_speech[pairing.enrolment]
     chosen = np.zeros(pairing.models, int)
     if embeddings.fit is not None and embeddings.seconds is not None and len(system.streams) > 1:
         evidence = (embeddings.fit * embeddings.seconds[:, None])[pairing.enrolment]

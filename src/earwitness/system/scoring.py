@@ -39,23 +39,13 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class _Outcome:
-    """Raw ``scores`` (N,), which trials were ``heard`` (N,), and each row's ``seconds`` and ``narrow``."""
+    """Raw ``scores`` (N,), which trials were ``heard`` (N,) and ``both_narrow`` (N,), and each row's ``seconds``."""
 
-    trials: Trials
     pairing: Pairing
     scores: Floats
     heard: Flags
+    both_narrow: Flags
     seconds: Floats
-    narrow: Flags | None
-
-    @property
-    def both_narrow(self) -> Flags:
-        """The trials whose test is narrow-band, as is any of the model's recordings."""
-        pairing = self.pairing
-        if self.narrow is None or not self.narrow.any():
-            return np.zeros(len(self.scores), bool)
-        enrolled = np.bincount(pairing.owners, self.narrow[pairing.enrolment]) > 0
-        return enrolled[pairing.pairs.models] & (self.narrow[pairing.tests] > 0)[pairing.pairs.tests]
 
     @property
     def sides_seconds(self) -> tuple[Floats, Floats]:
@@ -64,8 +54,8 @@ class _Outcome:
 
 
 def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
-    scoring = _chosen(system, request)
-    outcome = _score(system, request, read_trials(request.trials), scoring)
+    scoring, trials = _chosen(system, request), read_trials(request.trials)
+    outcome = _score(system, request, trials, scoring)
     values = outcome.scores
     if calibrated and system.calibrator and scoring == system.recipe.scoring:
         values = system.calibrator(values, outcome.pairing.pairs, *outcome.sides_seconds)
@@ -81,11 +71,11 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
         log.warning(f"these scores are raw, not likelihood ratios: {system.origin} {cause}")
     if not outcome.heard.all():
         values[~outcome.heard] = 0
-        pairs = outcome.trials.table.filter(~outcome.heard).select(pl.concat_str("model", "test", separator=" "))
+        pairs = trials.table.filter(~outcome.heard).select(pl.concat_str("model", "test", separator=" "))
         log.warning(
             f"{len(pairs):,} of the trials score 0 for lack of speech: {first_few(pairs.to_series().to_list())}"
         )
-    return Scores(outcome.trials.table.with_columns(score=pl.Series(values)))
+    return Scores(trials.table.with_columns(score=pl.Series(values)))
 
 
 def calibrate(system: System, request: Request) -> System:
@@ -152,4 +142,5 @@ def _score(system: System, request: Request, trials: Trials, scoring: ScoringSet
             )
     silent = pairing.rows[seconds[pairing.rows] == 0]
     note_no_speech([names[row] for row in silent], "not used as evidence")
-    return _Outcome(trials, pairing, scores, pairing.heard(seconds > 0), seconds, narrow)
+    both_narrow = np.zeros(len(scores), bool) if narrow is None else pairing.on_both_sides(narrow > 0)
+    return _Outcome(pairing, scores, pairing.on_both_sides(seconds > 0), both_narrow, seconds)

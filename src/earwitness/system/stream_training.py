@@ -71,8 +71,11 @@ def _embed_without(shards: Sequence[FeatureShard], recipe: Recipe, held_out: Col
     if rank < recipe.extractor.rank:
         log.warning(f"the i-vectors have {rank} dimensions, not {recipe.extractor.rank}: the data bear no more")
 
+    def used_part(at: int, own: Statistics) -> Statistics:
+        return own if used[at].all() else own[used[at]]
+
     def load_used(at: int) -> Statistics:
-        return statistics[at]() if used[at].all() else statistics[at]()[used[at]]
+        return used_part(at, statistics[at]())
 
     loaders = [partial(load_used, at) for at in range(len(shards)) if used[at].any()]
     step = last_step(loaders, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed)
@@ -83,11 +86,11 @@ def _embed_without(shards: Sequence[FeatureShard], recipe: Recipe, held_out: Col
     first_takes = np.cumsum([0, *map(len, used)])
 
     def embed(at: int) -> tuple[Examples, Floats]:
-        unacquainted = extractor
+        own, unacquainted = statistics[at](), extractor
         if recipe.extractor.leave_out and 0 < 3 * used[at].sum() <= count:
-            unacquainted = replace(extractor, subspace=step.without(load_used(at)))
+            unacquainted = replace(extractor, subspace=step.without(used_part(at, own)))
         examples, counts = shard_examples(
-            shards[at], statistics[at](), unacquainted, recipe.copies, first_takes[at], one_session_each
+            shards[at], own, unacquainted, recipe.copies, first_takes[at], one_session_each
         )
         advance(1)
         return examples, counts if recipe.scoring.needs_posteriors else counts[:, :0].copy()
