@@ -8,7 +8,7 @@ from earwitness import packed
 from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import ExtractorSettings, em_step, train_subspace
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
+from earwitness.extractors.subspace import Subspace, maximise, standard_basis
 
 COMPONENTS, FEATURES = 6, 5
 WEIGHTS = np.full(COMPONENTS, 1 / COMPONENTS)
@@ -92,7 +92,7 @@ def test_the_update_equals_a_naive_one(rng):
 def test_standardising_absorbs_the_moment_and_orthogonalises(rng):
     loadings, root = rng.standard_normal((COMPONENTS, FEATURES, 4)), rng.standard_normal((4, 9))
     weights = rng.dirichlet(np.ones(COMPONENTS))
-    result = rebased(loadings, standard_basis(loadings, root @ root.T, weights)).loadings
+    result = Subspace(loadings).rebased(loadings, standard_basis(loadings, root @ root.T, weights)).loadings
     before, after = loadings.reshape(-1, 4), result.reshape(-1, 4)
     np.testing.assert_allclose(after @ after.T, before @ root @ root.T @ before.T, atol=1e-9)
     inner = np.einsum("c,cdr,cds->rs", weights, result, result)

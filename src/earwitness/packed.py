@@ -30,9 +30,9 @@ def positions(size: int) -> Integers:
     return np.maximum(lower, lower.T)
 
 
-def unpack(packed: Floats) -> Floats:
-    """(..., P) to (..., n, n)."""
-    return packed.take(positions(_size(packed)), axis=-1)
+def unpack(packed: Floats, leading: int | None = None) -> Floats:
+    """(..., P) to (..., n, n), or to the ``leading`` rows and columns of that."""
+    return packed.take(positions(_size(packed))[:leading, :leading], axis=-1)
 
 
 def pack(matrices: Floats) -> Floats:
@@ -46,8 +46,8 @@ def _sources(size: int) -> Integers:
     return np.unique(positions(size), return_index=True)[1]
 
 
-def traces(packed: Floats) -> Floats:
-    return packed[..., diagonal(packed)].sum(axis=-1, dtype=np.float64)
+def traces(packed: Floats, leading: int | None = None) -> Floats:
+    return packed[..., diagonal(packed)[:leading]].sum(axis=-1, dtype=np.float64)
 
 
 def diagonal(packed: Floats) -> Integers:

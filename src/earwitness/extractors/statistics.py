@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats
+from earwitness.arrays import Flags, Floats, Integers
 from earwitness.extractors.gmm import Gmm
 
 
@@ -17,22 +17,25 @@ class Statistics:
     counts            (N, C)      n꜀ = Σₜ γₜ꜀
     first             (N, C, D)   f꜀ = Σ꜀^−½ Σₜ γₜ꜀ (xₜ − μ꜀)
     log_likelihoods   (N,)        Σₜ log p(xₜ)
+    groups            (N, L)      for JFA's training, the labels under which recordings share factors
     """
 
     counts: Floats
     first: Floats
     log_likelihoods: Floats
+    groups: Integers | None = None
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def __getitem__(self, rows: slice | Flags) -> Self:
-        return type(self)(self.counts[rows], self.first[rows], self.log_likelihoods[rows])
+        groups = None if self.groups is None else self.groups[rows]
+        return type(self)(self.counts[rows], self.first[rows], self.log_likelihoods[rows], groups)
 
     @classmethod
     def zeros(cls, recordings: int, ubm: Gmm, dtype: type = np.float32) -> Self:
-        shapes = (recordings, len(ubm.weights)), (recordings, *ubm.means.shape), (recordings,)
-        return cls(*(np.zeros(shape, dtype) for shape in shapes))
+        counts, first = np.zeros((recordings, len(ubm.weights)), dtype), np.zeros((recordings, *ubm.means.shape), dtype)
+        return cls(counts, first, np.zeros(recordings, dtype))
 
     @classmethod
     def of(cls, recordings: Sequence[Floats], ubm: Gmm, pruning: float = 0, dtype: type = np.float32) -> Self:

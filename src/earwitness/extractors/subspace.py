@@ -7,14 +7,14 @@ A recording's component means are μ꜀ + Σ꜀^½ T꜀ w, with w ~ N(0, I). Giv
 Every sum over components or recordings is one matrix product for a whole batch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from earwitness import packed
-from earwitness.arrays import Fitted, Floats, Sums
+from earwitness.arrays import Fitted, Floats, Integers, Sums
 from earwitness.extractors.statistics import Statistics
 from earwitness.parallel import even_slices, for_each, sum_shards
 
@@ -39,13 +39,14 @@ class SubspaceSums(Sums):
 
     weighted   (C, P)      Σᵢ nᵢ꜀ Mᵢ
     cross      (C, D, R)   Σᵢ fᵢ꜀ E[w]ᵀ
-    moment     (P,)        Σᵢ Mᵢ
+    moment     (blocks, P) Σ M over the draws of each block's factor, as far as that block
+    draws      (blocks,)   how many there are: recordings, or in JFA the groups that share a factor
     """
 
     weighted: Floats
     cross: Floats
     moment: Floats
-    recordings: int
+    draws: Integers
     gain: float
 
 
@@ -59,6 +60,16 @@ class Subspace(Fitted):
     def rank(self) -> int:
         return self.loadings.shape[2]
 
+    @property
+    def blocks(self) -> list[slice]:
+        """The parts of w that have priors of their own."""
+        return [slice(0, self.rank)]
+
+    @property
+    def size(self) -> int:
+        """How many leading factors make the embedding."""
+        return self.rank
+
     @cached_property
     def gram(self) -> Floats:
         """T꜀ᵀ T꜀, packed: (C, P)."""
@@ -67,7 +78,7 @@ class Subspace(Fitted):
         for_each(lambda part: packed.add_products(gram[part], self.loadings[part]), parts)
         return gram
 
-    def prepared(self) -> Self:
+    def prepared(self, to_train: bool = False) -> Self:
         """Make ``gram`` now, on all cores, rather than in whichever threads first need it."""
         _ = self.gram
         return self
@@ -80,15 +91,21 @@ class Subspace(Fitted):
         return matrices
 
     def covariances(self, counts: Floats) -> Floats:
-        """L⁻¹ (N, R, R). Counts take far less room than covariances, so they are what embeddings keep."""
+        """The embedding's part of L⁻¹ (N, size, size). Embeddings keep counts, which take far less room."""
         packed.invert(matrices := self.factors(counts))
-        return packed.unpack(matrices)
+        return packed.unpack(matrices, self.size)
+
+    def linear(self, statistics: Statistics) -> Floats:
+        """b (N, R)."""
+        return _flat(statistics.first, self.loadings.dtype) @ self.loadings.reshape(-1, self.rank)
+
+    def cross(self, statistics: Statistics, means: Floats) -> Floats:
+        """Σᵢ fᵢ꜀ E[w]ᵀ (C, D, R)."""
+        return (_flat(statistics.first, self.loadings.dtype).T @ means).reshape(self.loadings.shape)
 
     def posterior(self, statistics: Statistics, covariances: bool = False) -> Posterior:
         """Costs C R² + 2 C D R + R³ / 3 operations a recording, and 2 R³ / 3 more for the covariance."""
-        dtype = self.loadings.dtype
-        matrices = self.factors(statistics.counts)
-        linear = _flat(statistics.first, dtype) @ self.loadings.reshape(-1, self.rank)
+        matrices, linear = self.factors(statistics.counts), self.linear(statistics)
         means = linear.copy()
         packed.solve(matrices, means[:, None])
         gains = np.vecdot(means, linear) / 2 - np.log(matrices[:, packed.diagonal(matrices)]).sum(axis=1)
@@ -104,11 +121,35 @@ class Subspace(Fitted):
         packed.add_products(moments, posterior.means[:, None])
         return SubspaceSums(
             weighted=statistics.counts.astype(dtype, copy=False).T @ moments,
-            cross=(_flat(statistics.first, dtype).T @ posterior.means).reshape(self.loadings.shape),
-            moment=(np.ones(len(moments), dtype) @ moments).astype(np.float64),
-            recordings=len(statistics),
+            cross=self.cross(statistics, posterior.means),
+            moment=(np.ones((1, len(moments)), dtype) @ moments).astype(np.float64),
+            draws=np.array([len(statistics)]),
             gain=float(posterior.gains.sum(dtype=np.float64)),
         )
+
+    def basis(self, loadings: Floats, sums: SubspaceSums, weights: Floats) -> Floats:
+        """The ``standard_basis`` of every block, for the loadings that these sums gave: (R, R).
+
+        Where a block's factor w follows the earlier ones a, as w ≈ G a, that part of it is handed to them.
+        Without this, EM takes hundreds of steps to clear JFA's V of what belongs in U.
+        """
+        basis = np.zeros((self.rank, self.rank), loadings.dtype)
+        for block, moment in zip(self.blocks, packed.unpack(sums.moment / sums.draws[:, None]), strict=True):
+            earlier = slice(0, block.start)
+            slope = np.linalg.solve(moment[earlier, earlier], moment[earlier, block]).T
+            basis[block, earlier] = slope @ basis[earlier, earlier]
+            residual = moment[block, block] - slope @ moment[earlier, block]
+            basis[block, block] = standard_basis(loadings[..., block], residual, weights)
+        return basis
+
+    def rebased(self, loadings: Floats, basis: Floats) -> Self:
+        """A subspace of this kind, with loadings꜀ · basis."""
+        out = np.empty_like(loadings)
+        for_each(
+            lambda part: np.matmul(loadings[part].reshape(-1, self.rank), basis, out=out[part].reshape(-1, self.rank)),
+            even_slices(len(loadings), _COMPONENTS_A_TASK),
+        )
+        return replace(self, loadings=out)
 
 
 def maximise(sums: SubspaceSums, ridge: float = 0) -> Floats:
@@ -146,16 +187,6 @@ def standard_basis(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
     root = np.linalg.cholesky(moment)
     rotation = np.linalg.eigh(root.T @ sum_shards(inner_products, parts) @ root)[1][:, ::-1]
     return (root @ rotation).astype(loadings.dtype)
-
-
-def rebased(loadings: Floats, basis: Floats) -> Subspace:
-    """T꜀ · basis."""
-    out, rank = np.empty_like(loadings), len(basis)
-    for_each(
-        lambda part: np.matmul(loadings[part].reshape(-1, rank), basis, out=out[part].reshape(-1, rank)),
-        even_slices(len(loadings), _COMPONENTS_A_TASK),
-    )
-    return Subspace(out)
 
 
 def _flat(first: Floats, dtype: np.dtype) -> Floats:

@@ -75,7 +75,7 @@ class FeatureShard:
                 statistics.fill(row, frames, ubm, pruning)
                 advance(1)
             with atomic_write(path) as file:
-                for array in vars(statistics).values():
+                for array in (statistics.counts, statistics.first, statistics.log_likelihoods):
                     np.save(file, array)
         return partial(_load_statistics, path)
 
