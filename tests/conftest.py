@@ -1,5 +1,6 @@
 import logging
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import earwitness as ew
 from earwitness import cli
 from earwitness.demo import write_audio
+from earwitness.features.forgery import vocoded
 from earwitness.progress import log
 from earwitness.simulation import RATE, simulate
 
@@ -59,6 +61,42 @@ def protocol(testing):
 @pytest.fixture(scope="session")
 def system(training):
     return ew.train(training, recipe="baseline", settings=SMALL)
+
+
+def spoofs_of(recordings, attack="S1", forge=vocoded):
+    rng = np.random.default_rng(5)
+    return [
+        replace(r, id=f"{attack}/{r.id}", audio=ew.Audio((forge(r.audio.read(RATE), RATE, rng), RATE)), attack=attack)
+        for r in recordings
+    ]
+
+
+@pytest.fixture(scope="session")
+def training_spoofs(training):
+    return spoofs_of(training)
+
+
+@pytest.fixture(scope="session")
+def testing_spoofs(testing):
+    return spoofs_of([each for each in testing if each.session >= "session2"])
+
+
+@pytest.fixture(scope="session")
+def attacked(protocol, testing_spoofs):
+    """The protocol, and each spoof aimed at its own speaker."""
+    trials = [(*trial, "bonafide") for trial in protocol[0]]
+    return trials + [(each.speaker, each.id, "spoof", each.attack) for each in testing_spoofs], protocol[1]
+
+
+@pytest.fixture(scope="session")
+def guarded(training, training_spoofs):
+    """The default recipe, with everything that it has."""
+    return ew.train(training, training_spoofs, settings=SMALL | {"extractor.iterations": 4})
+
+
+@pytest.fixture(autouse=True)
+def own_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("EARWITNESS_STORE", str(tmp_path / "voiceprints.sqlite"))
 
 
 @pytest.fixture(scope="session")

@@ -103,7 +103,7 @@ def test_calibration_trials_hold_speakers_out_and_never_meet_a_copy(monkeypatch,
     monkeypatch.setattr("earwitness.system.stream_training.held_out_trials", remember)
     monkeypatch.setattr(cross_validation, "train_backend", watch_training)
     monkeypatch.setattr(Backend, "score", watch_scoring)
-    assert ew.train(corpus, recipe="baseline", settings=SMALL).calibrator is not None
+    assert ew.train(corpus, recipe="baseline", settings=SMALL).calibrators
     examples = seen["examples"]
     assert len(folds) == 2
     assert max(fold.seconds.max() for fold in folds) > 4
@@ -125,11 +125,12 @@ def test_each_folds_extractor_never_hears_its_speakers(monkeypatch, training):
 
     monkeypatch.setattr(stream_training, "train_gmm", watch_ubm)
     monkeypatch.setattr(stream_training, "last_step", watch_subspace)
-    ew.train(training, settings=SMALL | {"extractor.iterations": 1})
+    versions = {"augmentation.speeds": [1.1], "augmentation.recordings": 1, "calibration.retrain": True}
+    ew.train(training, recipe="baseline", settings=SMALL | versions | {"extractor.iterations": 1})
     everyone, first, second = frames
     assert first | second == everyone
     assert not first & second
-    assert recordings == [120, 60, 60]
+    assert recordings == [160, 80, 80]
 
 
 def test_targets_that_sound_like_someone_else_bound_the_ratio(rng):
@@ -149,7 +150,7 @@ def test_embeddings_keep_the_sessions_that_calibration_must_cross(system):
 
 
 def test_two_speakers_give_raw_scores_and_a_note(training, caplog):
-    assert ew.train(training[:6], settings=SMALL).calibrator is None
+    assert ew.train(training[:6], settings=SMALL).calibrators == {}
     assert "too few to calibrate" in caplog.text
 
 

@@ -7,6 +7,7 @@ from typing import get_args
 
 import earwitness as ew
 from earwitness.backend.chain import Method
+from earwitness.recipe import recipe_names
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -24,9 +25,11 @@ def test_the_demo_and_the_tutorial(run, tmp_path, monkeypatch):
             monkeypatch.chdir(*arguments)
         else:
             status, printed[arguments[0]], err = run(*arguments)
-            assert status == 0, err
+            assert status in ((0, 1, 3) if arguments[0] in ("compare", "verify", "identify") else (0,)), err
     assert "simulated" in printed["demo"]
     assert "simulated" in Path("report.html").read_text(encoding="utf-8")
+    assert "accept: the same speaker" in printed["demo"] and "reject: likely synthetic" in printed["demo"]
+    assert printed["identify"].startswith("ada\n")
     rates = [float(line.split()[3].rstrip("%")) for line in printed["demo"].splitlines() if " s tests" in line]
     assert rates[0] > rates[1] > rates[2] < 10
 
@@ -40,5 +43,6 @@ def test_the_reference_is_complete(tmp_path):
     groups = [group for group in ew.Recipe().model_dump().values() if isinstance(group, dict)]
     assert not [key for group in groups for key in group if f"`{key}`" not in recipes]
     assert not [method for method in get_args(Method) if f"`{method}`" not in commands]
+    assert not [name for name in recipe_names() if f"`{name}`" not in recipes and not name.startswith("saeidi-alku-")]
     (tmp_path / "own.toml").write_text(blocks("recipes.md", "toml")[0])
     assert ew.load_recipe(tmp_path / "own.toml").features.sample_rate == 8000

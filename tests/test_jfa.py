@@ -23,7 +23,9 @@ def random_model(ranks, rng, scale=0.5):
 
 def owners_of(groups):
     """For each level, which factor each recording takes."""
-    shared = [np.unique(groups[:, : depth + 1], axis=0, return_inverse=True)[1].ravel() for depth in range(groups.shape[1])]
+    shared = [
+        np.unique(groups[:, : depth + 1], axis=0, return_inverse=True)[1].ravel() for depth in range(groups.shape[1])
+    ]
     return [*shared, np.arange(len(groups))]
 
 
@@ -31,7 +33,9 @@ def draw(model, speakers, recordings, rng):
     """Recordings come in no order, and speakers and attacks have unequal numbers of them."""
     groups = np.column_stack([rng.integers(speakers, size=recordings), rng.integers(3, size=recordings)])
     groups = groups[:, : len(model.ranks) - 1]
-    factors = np.hstack([rng.standard_normal((recordings, r))[o] for r, o in zip(model.ranks, owners_of(groups), strict=True)])
+    factors = np.hstack(
+        [rng.standard_normal((recordings, r))[o] for r, o in zip(model.ranks, owners_of(groups), strict=True)]
+    )
     counts = rng.gamma(2, 4, (recordings, COMPONENTS, 1))
     first = counts * np.einsum("cdr,nr->ncd", model.loadings, factors)
     first += np.sqrt(counts) * rng.standard_normal(first.shape)
@@ -67,11 +71,15 @@ def test_the_posterior_and_the_sums_equal_the_stacked_models(seed, ranks, record
     posterior, sums = model.joint_posterior(statistics), model.sums(statistics)
     np.testing.assert_allclose(posterior.means, means, atol=1e-9)
     assert posterior.gain == pytest.approx(gain)
-    np.testing.assert_allclose(packed.unpack(sums.weighted), np.einsum("nc,nrs->crs", statistics.counts, moments), atol=1e-8)
+    np.testing.assert_allclose(
+        packed.unpack(sums.weighted), np.einsum("nc,nrs->crs", statistics.counts, moments), atol=1e-8
+    )
     np.testing.assert_allclose(sums.cross, np.einsum("ncd,nr->cdr", statistics.first, means), atol=1e-8)
     for level, (block, owners) in enumerate(zip(model.blocks, owners_of(statistics.groups), strict=True)):
         once = moments[np.unique(owners, return_index=True)[1], : block.stop, : block.stop]
-        np.testing.assert_allclose(packed.unpack(sums.moment[level], block.stop) / sums.draws[level], once.mean(axis=0), atol=1e-9)
+        np.testing.assert_allclose(
+            packed.unpack(sums.moment[level], block.stop) / sums.draws[level], once.mean(axis=0), atol=1e-9
+        )
 
 
 @pytest.mark.parametrize("ranks", [(3, 2), (3, 2, 2)])

@@ -4,9 +4,10 @@ import pytest
 from conftest import SMALL
 
 import earwitness as ew
+from earwitness.features.front_end import Clip
 from earwitness.simulation import RATE
 from earwitness.studies.conditions import noise_levels, truncations
-from earwitness.system.embedding import embed_frames
+from earwitness.system.embedding import embed_clips
 
 PAPER = SMALL | {"ubm.components": 16, "extractor.rank": 16, "backend.lda": 10, "copies.seconds": [0.5, 1]}
 
@@ -68,7 +69,7 @@ def test_tests_shorter_than_the_longest_truncation_are_left_out(system, testing,
 def test_truncation_comes_before_warping(paper, speech, rng):
     front_end, extractor = paper.recipe.features, paper.embedders[0].extractor
     short, full = truncations([1]).frames(ew.Audio((speech, RATE)), front_end, rng)
-    vector = embed_frames(paper.embedders[:1], ["short"], lambda *_: short).vectors
+    vector = embed_clips(paper.embedders[:1], ["short"], lambda _: Clip({paper.recipe.features: short})).vectors
     before, after = front_end.normalise(full[:100]), front_end.normalise(full)[:100]
     np.testing.assert_allclose(vector, extractor.extract(extractor.statistics([before]))[0], atol=1e-4)
     assert np.abs(vector - extractor.extract(extractor.statistics([after]))[0]).max() > 0.1

@@ -9,7 +9,8 @@ from conftest import SMALL
 import earwitness as ew
 from earwitness.simulation import RATE
 
-TINY = {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations": 2}
+PLAIN = {"streams": "none", "augmentation.channels": 0, "augmentation.speeds": [], "augmentation.sounds": 0}
+TINY = PLAIN | {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations": 2}
 
 
 @pytest.mark.parametrize(
@@ -21,9 +22,11 @@ TINY = {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations": 2}
         {"features.normalisation": "warp", "features.window_ms": 20},
         {"backend.lda": 20, "backend.wccn": True, "backend.plda_rank": 15},
         {"ubm.per_gender": True},
+        {"extractor.session_rank": 10},
+        {"streams.second.features.kind": "lfcc", "streams.second.extractor.rank": 20, "extractor.half_precision": True},
         {"scoring.method": "ud", "scoring.uncertainty": "posterior", "scoring.cohort_top": 20},
     ],
-    ids=["plain", "full", "logmel", "warp", "lda", "gender", "posterior"],
+    ids=["plain", "full", "logmel", "warp", "lda", "gender", "jfa", "streams", "posterior"],
 )
 def test_every_kind_of_system_tells_voices_apart_and_survives_saving(tmp_path, training, testing, protocol, settings):
     system = ew.train(training, recipe="baseline", settings=SMALL | settings)
@@ -38,12 +41,13 @@ def test_every_kind_of_system_tells_voices_apart_and_survives_saving(tmp_path, t
 
 def test_each_speaker_is_scored_in_the_stream_of_their_gender(training, testing, protocol):
     trials, enrolment = protocol
-    both = ew.train(training, settings=SMALL | {"ubm.per_gender": True}).score(
+    settings = SMALL | {"streams.second.features.kind": "lfcc", "calibration.folds": 0}
+    both = ew.train(training, recipe="baseline", settings=settings | {"ubm.per_gender": True}).score(
         testing, trials, enrolment, calibrated=False
     )
     genders = {recording.speaker: recording.gender for recording in testing}
     for gender in "fm":
-        alone = ew.train([each for each in training if each.gender == gender], settings=SMALL)
+        alone = ew.train([each for each in training if each.gender == gender], recipe="baseline", settings=settings)
         own = np.array([genders[model] == gender for model, *_ in trials])
         np.testing.assert_allclose(
             both.values[own], alone.score(testing, trials, enrolment, calibrated=False).values[own], atol=1e-3
@@ -51,9 +55,11 @@ def test_each_speaker_is_scored_in_the_stream_of_their_gender(training, testing,
 
 
 def test_the_model_depends_on_the_seed_but_not_on_the_threads(monkeypatch, training):
+    versions = {"augmentation.channels": 1, "augmentation.recordings": 1, "augmentation.sounds": 16}
+
     def trained(threads, seed):
         monkeypatch.setenv("EARWITNESS_THREADS", str(threads))
-        return ew.train(training, settings=TINY | {"seed": seed}).provenance.extractor
+        return ew.train(training, settings=TINY | versions | {"seed": seed}).fingerprint
 
     assert trained(1, seed=0) == trained(3, seed=0) != trained(3, seed=1)
 
@@ -93,7 +99,12 @@ def test_unusable_recordings_are_named_skipped_and_counted(tmp_path, training, c
     ]
     provenance = ew.train(training + extra, settings=TINY).provenance
     assert (provenance.recordings, provenance.skipped, provenance.speakers) == (120, 2, 40)
-    for words in ("corrupt.wav: is not audio", "skipped 1 of 122", "hush", "1 spoofed"):
+    for words in (
+        "corrupt.wav: is not audio",
+        "skipped 1 of 122",
+        "hush",
+        "not 122 and 1, so this model has no spoof check",
+    ):
         assert words in caplog.text
 
 

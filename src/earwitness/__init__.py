@@ -1,6 +1,8 @@
-"""Speaker verification with i-vectors and PLDA.
+"""Speaker verification that knows when it has heard too little, and when a voice is faked.
 
     import earwitness as ew
+
+    print(ew.load().compare("a.wav", "b.m4a"))
 
     system = ew.train("corpus/")
     print(ew.evaluate(system.score("eval.tsv", trials="trials.txt", enroll="enroll.txt")))
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from earwitness.evaluation.report import write_report as write_report
     from earwitness.evaluation.summary import Evaluation as Evaluation
     from earwitness.evaluation.summary import evaluate as evaluate
+    from earwitness.evaluation.tandem import SpoofCosts as SpoofCosts
     from earwitness.features.front_end import FrontEnd as FrontEnd
     from earwitness.io.audio import Audio as Audio
     from earwitness.io.corpus import read_corpus as read_corpus
@@ -34,13 +37,20 @@ if TYPE_CHECKING:
     from earwitness.io.trials import read_trials as read_trials
     from earwitness.recipe import Recipe as Recipe
     from earwitness.recipe import load_recipe as load_recipe
+    from earwitness.spoofing.fusion import Fusion as Fusion
+    from earwitness.spoofing.fusion import train_fusion as train_fusion
     from earwitness.studies.results import Study as Study
+    from earwitness.studies.spoofing import study_spoofing as study_spoofing
+    from earwitness.studies.spoofing_results import SpoofingStudy as SpoofingStudy
     from earwitness.studies.uncertainty import Protocol as Protocol
     from earwitness.studies.uncertainty import study_duration as study_duration
     from earwitness.studies.uncertainty import study_noise as study_noise
     from earwitness.system.model import System as System
     from earwitness.system.storage import load as load
     from earwitness.system.training import train as train
+    from earwitness.verdicts import Verdict as Verdict
+    from earwitness.voiceprints.registry import Identification as Identification
+    from earwitness.voiceprints.registry import Voiceprints as Voiceprints
 
 _HOMES = {
     "Audio": "io.audio",
@@ -50,13 +60,19 @@ _HOMES = {
     "Embeddings": "io.embeddings",
     "Evaluation": "evaluation.summary",
     "FrontEnd": "features.front_end",
+    "Fusion": "spoofing.fusion",
+    "Identification": "voiceprints.registry",
     "Protocol": "studies.uncertainty",
     "Recipe": "recipe",
     "Recording": "io.recording",
     "Roc": "evaluation.metrics",
     "Scores": "io.scores",
+    "SpoofCosts": "evaluation.tandem",
+    "SpoofingStudy": "studies.spoofing_results",
     "Study": "studies.results",
     "System": "system.model",
+    "Verdict": "verdicts",
+    "Voiceprints": "voiceprints.registry",
     "compare_scores": "evaluation.comparison",
     "evaluate": "evaluation.summary",
     "load": "system.storage",
@@ -68,7 +84,9 @@ _HOMES = {
     "run_demo": "demo",
     "study_duration": "studies.uncertainty",
     "study_noise": "studies.uncertainty",
+    "study_spoofing": "studies.spoofing",
     "train": "system.training",
+    "train_fusion": "spoofing.fusion",
     "write_report": "evaluation.report",
 }
 __all__ = list(_HOMES)

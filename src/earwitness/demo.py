@@ -1,20 +1,26 @@
 """The whole pipeline on simulated voices, leaving files that show every format."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from earwitness.errors import EarwitnessError
 from earwitness.evaluation.report import write_report
 from earwitness.evaluation.summary import Evaluation, evaluate
+from earwitness.features.forgery import vocoded
 from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.io.audio import Audio
 from earwitness.io.recording import Recording
 from earwitness.progress import stage
 from earwitness.simulation import RATE, simulate
+from earwitness.system.model import System
 from earwitness.system.training import train
+from earwitness.verdicts import Verdict
 
 NOTICE = "These voices are simulated: the figures show that earwitness works, not its accuracy on speech."
-SETTINGS = {"ubm.components": 64, "extractor.rank": 60}
+SETTINGS = {"ubm.components": 64, "extractor.rank": 60, "spoofing.detector": "excitation", "augmentation.vocoded": 4}
 _MARK = "SIMULATED.txt"
 
 
@@ -22,15 +28,17 @@ _MARK = "SIMULATED.txt"
 class Demo:
     folder: Path
     evaluations: dict[str, Evaluation]
+    verdicts: dict[str, Verdict]
 
     def __str__(self) -> str:
         lines = [f"{name:<12}{each.eer:>8.2%}{each.min_dcf:>9.3f}" for name, each in self.evaluations.items()]
         ending = f"The report is {self.folder / 'report.html'}, beside the audio, lists, model and scores."
-        return "\n".join([NOTICE, "", f"{'':<12}{'EER':>8}{'minDCF':>9}", *lines, "", ending])
+        verdicts = [f"{name}\n  {verdict}\n" for name, verdict in self.verdicts.items()]
+        return "\n".join([NOTICE, "", f"{'':<12}{'EER':>8}{'minDCF':>9}", *lines, "", *verdicts, ending])
 
 
 def run_demo(folder: PathLike = "earwitness-demo") -> Demo:
-    """Train on 80 simulated voices, and test on 30 others at three lengths."""
+    """Train on 80 simulated voices, and test on 30 others at three lengths and under attack."""
     folder = Path(folder)
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
         raise EarwitnessError(f"{folder}: holds files that the demo did not make; choose a new or empty folder")
@@ -70,8 +78,31 @@ def run_demo(folder: PathLike = "earwitness-demo") -> Demo:
         scores = system.score(manifest, trials, enroll)
         scores.save(folder / f"{seconds}s.scores")
         evaluations[f"{seconds} s tests"] = evaluate(scores)
-    write_report(folder / "report.html", evaluations, NOTICE)
-    return Demo(folder, evaluations)
+    under_attack, verdicts = _attack(system, folder, testing)
+    write_report(folder / "report.html", evaluations | {"4 s, with spoofs": under_attack}, NOTICE)
+    return Demo(folder, evaluations, verdicts)
+
+
+def _attack(system: System, folder: Path, testing: list[Recording]) -> tuple[Evaluation, dict[str, Verdict]]:
+    """Aim a vocoded copy of one test recording at each voice."""
+    rng, originals = np.random.default_rng(3), [each for each in testing if each.id.endswith("session1/0.wav")]
+    spoofs = [
+        replace(each, id=f"{each.speaker}.wav", audio=Audio((vocoded(each.audio.read(RATE), RATE, rng), RATE)))
+        for each in originals
+    ]
+    write_audio(folder / "spoofs", spoofs)
+    rows = [f"{each.id}\teval/{each.id}\tbonafide" for each in testing]
+    rows += [f"spoof-{each.speaker}\tspoofs/{each.id}\tvocoder" for each in spoofs]
+    manifest = _write_lines(folder / "spoof.tsv", ["id\tpath\tattack", *rows])
+    lines = [f"{line} bonafide" for line in (folder / "trials.txt").read_text().splitlines()]
+    lines += [f"{each.speaker} spoof-{each.speaker} spoof vocoder" for each in spoofs]
+    scores = system.score(manifest, _write_lines(folder / "spoof-trials.txt", lines), folder / "enroll.txt")
+    questioned = {
+        "The same voice": originals[0],
+        "Another voice": originals[2],
+        "A vocoded copy of the same": spoofs[0],
+    }
+    return evaluate(scores), {name: system.compare(testing[0].audio, each.audio) for name, each in questioned.items()}
 
 
 def write_audio(root: Path, recordings: Sequence[Recording]) -> None:

@@ -23,6 +23,10 @@ class RecipeError(EarwitnessError):
     """A recipe or one of its settings is invalid."""
 
 
+class StoreError(EarwitnessError):
+    """A voiceprint store is damaged, foreign or another model's, or lacks the speaker asked for."""
+
+
 class DataError(EarwitnessError):
     """The data are readable, but cannot support what was asked."""
 

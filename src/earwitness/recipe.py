@@ -1,12 +1,14 @@
 """Recipes: every setting of a system, read from TOML and validated."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from earwitness.backend.calibration import CalibrationSettings
 from earwitness.backend.chain import ScoringSettings
@@ -15,35 +17,68 @@ from earwitness.backend.training import BackendSettings
 from earwitness.errors import RecipeError
 from earwitness.extractors.ivector import ExtractorSettings
 from earwitness.extractors.ubm import UbmSettings
+from earwitness.features.augmentation import AugmentationSettings
 from earwitness.features.front_end import FrontEnd
 from earwitness.io.atomic import PathLike
 from earwitness.settings import Settings
+from earwitness.spoofing.detector import SpoofingSettings
 
 MOST_TRIANGLE_BYTES = 4 << 30
 _NAMED = Path(__file__).with_name("recipes")
+_STREAM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor)\.\w+)"
+
+# Streams share these, so that they find the same speech and their examples match row for row.
+_SHARED = {"ubm.per_gender"} | {
+    f"features.{key}"
+    for key in ("sample_rate", "window_ms", "hop_ms", "detect_speech", "speech_range_db", "speech_margin_ms")
+}
 
 
 class Recipe(Settings):
+    """``streams`` names further streams, each by what it changes in the features, the UBM and the extractor."""
+
     seed: int = Field(default=0, ge=0)
     features: FrontEnd = Field(default_factory=FrontEnd)
+    augmentation: AugmentationSettings = Field(default_factory=AugmentationSettings)
     ubm: UbmSettings = Field(default_factory=UbmSettings)
     extractor: ExtractorSettings = Field(default_factory=ExtractorSettings)
     copies: CopySettings = Field(default_factory=CopySettings)
     backend: BackendSettings = Field(default_factory=BackendSettings)
     scoring: ScoringSettings = Field(default_factory=ScoringSettings)
     calibration: CalibrationSettings = Field(default_factory=CalibrationSettings)
+    spoofing: SpoofingSettings = Field(default_factory=SpoofingSettings)
+    streams: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)
+
+    @field_validator("streams")
+    @classmethod
+    def _may_differ(cls, streams: dict[str, Any]) -> dict[str, Any]:
+        for key, _ in _flat(streams, "streams."):
+            if not (match := re.fullmatch(_STREAM_KEY, key)) or match[1] == "main" or match[2] in _SHARED:
+                raise ValueError(f"{key} is not a setting in which a further stream may differ")
+        return streams
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        if 2 * self.ubm.components * self.extractor.rank**2 > MOST_TRIANGLE_BYTES:
+        if 2 * self.ubm.components * sum(self.extractor.ranks) ** 2 > MOST_TRIANGLE_BYTES:
             limit = MOST_TRIANGLE_BYTES // 2
             raise ValueError(f"ubm.components × extractor.rank² must be at most {limit:,}")
+        if self.spoofing.detector == "svm" and self.ubm.per_gender:
+            raise ValueError("the svm detector needs one extractor for everyone, so ubm.per_gender must be false")
+        self.by_stream()
         return self
+
+    def by_stream(self) -> dict[str, "Recipe"]:
+        """Each stream's own recipe, with this one as ``main``."""
+        recipes, shared = {"main": self}, self.model_dump(exclude={"streams"}) if self.streams else {}
+        for name, changes in self.streams.items():
+            own = shared | {group: shared[group] | values for group, values in changes.items()}
+            recipes[name] = validate_recipe(own, f"stream {name}")
+        return recipes
 
     def toml(self) -> str:
         import tomli_w
 
-        return tomli_w.dumps(self.model_dump())
+        return tomli_w.dumps(self.model_dump() | ({} if self.streams else {"streams": "none"}))
 
 
 RecipeLike: TypeAlias = Recipe | PathLike
@@ -60,16 +95,16 @@ def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] |
     """
     where = "the recipe" if isinstance(recipe, Recipe) else f"recipe {recipe}"
     values = dict(_flat(recipe.model_dump())) if isinstance(recipe, Recipe) else _read(recipe)
-    values.update(_flat(settings or {}))
+    values = _changed(values, dict(_flat(settings or {})))
 
     known = [key for key, _ in _flat(Recipe().model_dump())]
     tree: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in known:
+        if (match[2] if (match := re.fullmatch(_STREAM_KEY, key)) else key) not in known:
             close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
             raise RecipeError(f"{where}: there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
-        group, _, name = key.rpartition(".")
-        (tree.setdefault(group, {}) if group else tree)[name] = value
+        *groups, name = key.split(".")
+        reduce(lambda branch, group: branch.setdefault(group, {}), groups, tree)[name] = value
     return validate_recipe(tree, where)
 
 
@@ -97,7 +132,15 @@ def _read(recipe: PathLike) -> dict[str, object]:
     base = values.pop("base", None if named else "default")
     if base is not None and base not in recipe_names():
         raise RecipeError(f"recipe {recipe}: its base {base!r} is not one of {names}")
-    return values if base is None else _read(str(base)) | values
+    return values if base is None else _changed(_read(str(base)), values)
+
+
+def _changed(values: dict[str, object], changes: dict[str, object]) -> dict[str, object]:
+    """``streams = "none"`` drops the further streams that came before."""
+    if changes.get("streams") == "none":
+        values = {key: value for key, value in values.items() if not key.startswith("streams.")}
+        changes = {key: value for key, value in changes.items() if key != "streams"}
+    return values | changes
 
 
 def _flat(tree: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -10,8 +10,9 @@ corners. The corners of a are kept from going below zero, so a higher score neve
 They bound the ratio between ε and 1 / δ, since no amount of speech rules those cases out.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -32,6 +33,8 @@ _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell t
 class CalibrationSettings(Settings):
     folds: int = Field(default=2, ge=0, le=20)
     retrain: bool = False
+    iterations: int = Field(default=0, ge=0, le=1000)
+    strangers: bool = False
     prior: float = Field(default=0.5, gt=0, lt=1)
 
     @field_validator("folds")
@@ -43,15 +46,22 @@ class CalibrationSettings(Settings):
 
 
 class Labelled(NamedTuple):
-    """Trials to fit to. Each field is (N,)."""
+    """Trials to fit to. Each field is (N,). ``couples`` number the pairs of speakers, where those are known."""
 
     scores: Floats
     is_target: Flags
     enrolment_seconds: Floats
     test_seconds: Floats
+    couples: Integers | None = None
+    narrow_sides: Integers | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Labelled"]) -> "Labelled":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def take(self, rows: Flags | Integers) -> "Labelled":
-        return Labelled(self.scores[rows], self.is_target[rows], self.enrolment_seconds[rows], self.test_seconds[rows])
+        fields: list[Any] = [None if field is None else field[rows] for field in self]
+        return Labelled(*fields)
 
     def describe(self, kind: str) -> str:
         return f"{self.is_target.sum():,} target and {(~self.is_target).sum():,} non-target {kind} trials"
@@ -86,7 +96,8 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     """Logistic regression, weighted so that targets have the given prior.
 
     Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios.
-    For the same reason, outliers are taken to be no rarer than one among the trials.
+    For the same reason, outliers are taken to be no rarer than one among the trials. Trials of one pair of
+    speakers all go wrong together, so for δ each pair counts once.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -95,7 +106,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     if min(map(len, kinds)) < LEAST_TRIALS:
         raise DataError(f"calibration needs {LEAST_TRIALS} target and {LEAST_TRIALS} non-target trials with speech")
     kinds = [np.random.default_rng(0).permutation(rows)[:_MOST_TRIALS] for rows in kinds]
-    scores, is_target, enrolled, tested = trials.take(np.concatenate(kinds))
+    scores, is_target, enrolled, tested, couples, _ = trials.take(np.concatenate(kinds))
     counts = np.where(is_target, *map(len, kinds))
     weights = np.where(is_target, prior, 1 - prior) / counts
     labels = (counts * is_target + 1) / (counts + 2)
@@ -116,7 +127,8 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
         by_outliers = outliers * [errors @ ((1 - ratio) / same), errors @ ((1 - ratio) / other)]
         return loss, np.concatenate([by_linear + _CORNER_PULL * apart, by_outliers])
 
-    rarest = [np.log(min(1 / (len(rows) + 2), _MOST_OUTLIERS)) for rows in kinds]
+    impostors = len(kinds[1]) if couples is None else len(np.unique(couples[~is_target]))
+    rarest = [np.log(min(1 / (count + 2), _MOST_OUTLIERS)) for count in (len(kinds[0]), impostors)]
     bounds = [(0, None)] * 4 + [(None, None)] * 4 + [(least, np.log(_MOST_OUTLIERS)) for least in rarest]
     start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01))]
     fit = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-10, "gtol": 1e-7})

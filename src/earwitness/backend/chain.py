@@ -1,9 +1,9 @@
 """The back end as one object: projection, length normalisation, a choice of scorer, and s-norm."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Literal, Self, TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field
@@ -12,9 +12,10 @@ from earwitness.arrays import Fitted, Floats, Integers
 from earwitness.backend.cohort import LEAST_COHORT, adaptive_s_norm, nearest_moments
 from earwitness.backend.decoding import decode, decode_relative, impute
 from earwitness.backend.duration import DurationModel
-from earwitness.backend.enrolment import enrol_certain, enrol_exactly, enrol_rounded
+from earwitness.backend.enrolment import STEPS_AN_OCTAVE, enrol_certain, enrol_exactly, enrol_rounded
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection, length_normalise
+from earwitness.backend.scaled import ScaledDecoder, ScaledModels
 from earwitness.backend.scatter import group_means
 from earwitness.backend.scoring import Pairs, cosine_sides, plda_sides
 from earwitness.backend.uncertainty import Covariances, Propagation, Scaled, Streamed, Uncertain, oracle
@@ -24,6 +25,8 @@ from earwitness.settings import Settings
 Method: TypeAlias = Literal[
     "cosine", "plda", "plda-average", "rs", "ud", "ud-exact", "ud-average", "rs-ud", "rs-mi", "rs-sd"
 ]
+
+_COHORT_STEPS = 1  # the cohort gives only moments, so its uncertainty may be rounded coarsely
 
 
 class ScoringSettings(Settings):
@@ -66,6 +69,17 @@ class Cohort(Fitted):
     seconds: Floats
 
 
+Scorer: TypeAlias = Callable[[Heard, Advance], Callable[[Pairs], Floats]]
+
+
+class Models(NamedTuple):
+    """Enrolled speakers, ready for any tests. ``moments`` (2, M) are theirs against the cohort, if s-norm is on."""
+
+    scorer: Scorer
+    settings: ScoringSettings
+    moments: Floats | None
+
+
 @dataclass(frozen=True, eq=False)
 class Backend:
     """Takes embeddings as the extractor gives them; callers never transform them first.
@@ -80,6 +94,7 @@ class Backend:
     residual: Plda
     duration: DurationModel
     cohort: Cohort
+    _cohort_scorers: dict[ScoringSettings, Scorer] = field(default_factory=dict, init=False, repr=False)
 
     def transform(self, vectors: Floats) -> Floats:
         return self._normalised(self.projection(vectors))
@@ -92,7 +107,7 @@ class Backend:
         projection has been scaled so that a certain vector's is 1.
         """
         step, scale = self.projection, settings.weight * self.duration.posterior_scale.item()
-        by_duration = self.duration(heard.vectors, heard.seconds).through(step.matrix, step.centre)
+        by_duration = self._projected_duration(step(heard.vectors), heard.seconds)
         vectors: Uncertain = replace(by_duration, scales=settings.weight * by_duration.scales)
         if heard.ideal is not None:
             vectors = oracle(heard.vectors, heard.ideal).through(step.matrix, step.centre)
@@ -116,44 +131,74 @@ class Backend:
         advance: Advance = unwatched,
     ) -> Floats:
         """Score trials. Row i of ``enrolment`` belongs to the model ``owners[i]``, counted from 0."""
-        scores = self._scorer(enrolment, owners, tests, settings, advance)(pairs)
-        size = len(self.cohort.vectors)
+        return self.test(self.enrol(enrolment, owners, settings), tests, pairs, advance)
+
+    def enrol(
+        self, enrolment: Heard, owners: Integers, settings: ScoringSettings, moments: Floats | None = None
+    ) -> Models:
+        """The models' half of the work. ``moments`` from an earlier call spare scoring the cohort again."""
+        scorer, size = self._scorer(enrolment, owners, settings), len(self.cohort.vectors)
         if not settings.cohort_top or size < LEAST_COHORT:
+            return Models(scorer, settings, None)
+        if moments is None:
+            score = scorer(Heard(self.cohort.vectors, self.cohort.seconds), unwatched)
+            count, top = owners.max() + 1, settings.cohort_top
+            moments = nearest_moments(lambda rows, members: score(Pairs(rows, members)), count, size, top)
+        return Models(scorer, settings, moments)
+
+    def test(self, models: Models, tests: Heard, pairs: Pairs, advance: Advance = unwatched) -> Floats:
+        scores, settings, size = models.scorer(tests, advance)(pairs), models.settings, len(self.cohort.vectors)
+        if models.moments is None:
             return scores
-        cohort, top = Heard(self.cohort.vectors, self.cohort.seconds), max(settings.cohort_top, LEAST_COHORT)
-        as_tests = self._scorer(enrolment, owners, cohort, settings)
-        as_models = self._scorer(cohort, np.arange(size), tests, settings)
-        of_models = nearest_moments(lambda rows, members: as_tests(Pairs(rows, members)), owners.max() + 1, size, top)
-        of_tests = nearest_moments(lambda rows, members: as_models(Pairs(members, rows)), len(tests.vectors), size, top)
-        return adaptive_s_norm(scores, pairs, of_models, of_tests)
+        if settings not in self._cohort_scorers:
+            cohort = Heard(self.cohort.vectors, self.cohort.seconds)
+            self._cohort_scorers[settings] = self._scorer(cohort, np.arange(size), settings, _COHORT_STEPS)
+        score, count = self._cohort_scorers[settings](tests, unwatched), len(tests.vectors)
+        moments = nearest_moments(lambda rows, members: score(Pairs(members, rows)), count, size, settings.cohort_top)
+        return adaptive_s_norm(scores, pairs, models.moments, moments)
 
     def _scorer(
-        self, enrolment: Heard, owners: Integers, tests: Heard, settings: ScoringSettings, advance: Advance = unwatched
-    ) -> Callable[[Pairs], Floats]:
+        self, enrolment: Heard, owners: Integers, settings: ScoringSettings, steps: int = STEPS_AN_OCTAVE
+    ) -> Scorer:
+        if settings.method == "ud" and settings.uncertainty == "duration" and settings.propagation != "pln":
+            voices = ScaledModels.enrol(self._decoder, self.by_duration(enrolment, settings), owners, steps)
+
+            def scaled(tests: Heard, advance: Advance) -> Callable[[Pairs], Floats]:
+                if tests.ideal is None:
+                    return partial(voices.scores, self.by_duration(tests, settings), advance=advance)
+                return self._general_scorer(enrolment, owners, settings, steps)(tests, advance)
+
+            return scaled
+        return self._general_scorer(enrolment, owners, settings, steps)
+
+    def _general_scorer(self, enrolment: Heard, owners: Integers, settings: ScoringSettings, steps: int) -> Scorer:
         counts, method, plda = np.bincount(owners), settings.method, self.residual
         means = group_means(self.transform(enrolment.vectors), owners, counts)
         averages = self._normalised(means)
+        scorer: Callable[..., Floats]
         match method:
             case "cosine":
-                return cosine_sides(means, self.transform(tests.vectors)).pairs
+                return lambda tests, _: cosine_sides(means, self.transform(tests.vectors)).pairs
             case "plda":
-                return plda_sides(self.plda, means, self.transform(tests.vectors), counts).pairs
+                return lambda tests, _: plda_sides(self.plda, means, self.transform(tests.vectors), counts).pairs
             case "plda-average":
-                return plda_sides(self.plda, averages, self.transform(tests.vectors)).pairs
+                return lambda tests, _: plda_sides(self.plda, averages, self.transform(tests.vectors)).pairs
             case "rs":
-                return partial(decode_relative, self.plda, averages, Scaled.certain(self.transform(tests.vectors)))
+                relative = partial(decode_relative, self.plda, averages)
+                return lambda tests, _: partial(relative, Scaled.certain(self.transform(tests.vectors)))
             case "rs-ud":
-                return partial(decode_relative, plda, averages, self.propagate(tests, settings), advance=advance)
+                scorer = partial(decode_relative, plda, averages)
             case "rs-mi" | "rs-sd":
-                uncertain = self.propagate(tests, settings)
-                return partial(impute, plda, averages, uncertain, significance=method == "rs-sd", advance=advance)
+                scorer = partial(impute, plda, averages, significance=method == "rs-sd")
             case "ud-average":
-                models = enrol_certain(plda, averages)
+                scorer = partial(decode, plda, enrol_certain(plda, averages))
             case "ud-exact":
-                models = enrol_exactly(plda, self.propagate(enrolment, settings), owners)
+                scorer = partial(decode, plda, enrol_exactly(plda, self.propagate(enrolment, settings), owners))
             case "ud":
-                models = enrol_rounded(plda, self.by_duration(enrolment, settings), owners)
-        return partial(decode, plda, models, self.propagate(tests, settings), advance=advance)
+                scorer = partial(
+                    decode, plda, enrol_rounded(plda, self.by_duration(enrolment, settings), owners, steps)
+                )
+        return lambda tests, advance: partial(scorer, self.propagate(tests, settings), advance=advance)
 
     def by_duration(self, heard: Heard, settings: ScoringSettings) -> Scaled:
         """As ``propagate``, but always from the duration model, and with LN in place of PLN."""
@@ -163,6 +208,14 @@ class Backend:
         )
         assert isinstance(scaled, Scaled)
         return scaled
+
+    @cached_property
+    def _projected_duration(self) -> DurationModel:
+        return replace(self.duration, shape=self.projection.matrix.T @ self.duration.shape @ self.projection.matrix)
+
+    @cached_property
+    def _decoder(self) -> ScaledDecoder:
+        return ScaledDecoder(self.residual, self._projected_duration.shape)
 
     def _normalised(self, vectors: Floats) -> Floats:
         return length_normalise(vectors) if self.normalises_length else vectors

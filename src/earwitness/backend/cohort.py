@@ -13,9 +13,7 @@ _SCORES_AT_A_TIME = 1 << 22
 _CACHED = 1 << 15
 
 
-def adaptive_s_norm(
-    scores: Floats, pairs: Pairs, models: tuple[Floats, Floats], tests: tuple[Floats, Floats]
-) -> Floats:
+def adaptive_s_norm(scores: Floats, pairs: Pairs, models: Floats, tests: Floats) -> Floats:
     """½ ((s − μₘ) / σₘ + (s − μₜ) / σₜ), with each side's ``nearest_moments``."""
     normalised = np.zeros(len(scores))
     for at in range(0, len(scores), _CACHED):
@@ -25,14 +23,12 @@ def adaptive_s_norm(
     return normalised
 
 
-def nearest_moments(
-    score: Callable[[Integers, Integers], Floats], count: int, cohort: int, top: int
-) -> tuple[Floats, Floats]:
-    """The mean and deviation of each row's ``top`` highest ``score(rows, members)`` against the cohort."""
-    means, deviations, top = np.empty(count), np.empty(count), min(top, cohort)
+def nearest_moments(score: Callable[[Integers, Integers], Floats], count: int, cohort: int, top: int) -> Floats:
+    """The mean and deviation (2, count) of each row's ``top`` highest ``score(rows, members)`` against the cohort."""
+    means, deviations, top = np.empty(count), np.empty(count), min(max(top, LEAST_COHORT), cohort)
     for part in even_slices(count, max(1, _SCORES_AT_A_TIME // cohort)):
         rows = np.arange(part.start, part.stop, dtype=np.int32)
         scores = score(np.repeat(rows, cohort), np.tile(np.arange(cohort, dtype=np.int32), len(rows)))
         nearest = np.partition(scores.reshape(len(rows), cohort), -top, axis=1)[:, -top:]
         means[part], deviations[part] = nearest.mean(axis=1), nearest.std(axis=1)
-    return means, np.maximum(deviations, 1e-9)
+    return np.stack([means, np.maximum(deviations, 1e-9)])

@@ -1,27 +1,37 @@
 """Trials for calibration, scored by back ends that never met their speakers."""
 
+from collections.abc import Sequence
+from typing import TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 
 from earwitness.arrays import Flags, Integers, runs
 from earwitness.backend.calibration import Labelled
-from earwitness.backend.chain import Heard, ScoringSettings
+from earwitness.backend.chain import Backend, Heard, ScoringSettings
 from earwitness.backend.examples import Examples
+from earwitness.backend.projection import length_normalise
+from earwitness.backend.scatter import group_means
 from earwitness.backend.scoring import Pairs
 from earwitness.backend.training import BackendSettings, train_backend
 from earwitness.backend.uncertainty import Covariances
 from earwitness.errors import DataError
 
+Names: TypeAlias = NDArray[np.str_]
+
 _LEAST_SPEAKERS_A_FOLD, _MOST_SPEAKERS_A_FOLD = 10, 150
-_MOST_ROWS_A_FOLD = 1000
+_CLUSTERS = 3
+
+# The most rows of a fold that are unaltered, altered, and altered to a narrow band. A crowd of strangers has fewer.
+_MOST_ROWS, _MOST_STRANGERS_ROWS = (1000, 200, 200), (450, 50, 100)
 
 
-def deal_speakers(examples: Examples, folds: int, seed: int = 0) -> list[NDArray[np.str_]]:
+def deal_speakers(examples: Examples, folds: int, seed: int = 0) -> list[Names]:
     """Hold out the speakers who give targets, so that non-targets come from the same population.
 
     Others are added only to reach the least size. Genders are dealt evenly.
     """
-    takes = examples[examples.is_take]
+    takes = examples[examples.is_take & _are_real(examples) & ~examples.is_altered]
     names, firsts = np.unique(takes.speakers, return_index=True)
     one_each = np.unique(_occasions(takes), return_index=True)[1]
     gives_targets = np.bincount(names.searchsorted(takes.speakers[one_each]), minlength=len(names)) > 1
@@ -32,46 +42,95 @@ def deal_speakers(examples: Examples, folds: int, seed: int = 0) -> list[NDArray
     return [names[chosen[at::folds]] for at in range(min(folds, len(chosen)))]
 
 
+def find_strangers(examples: Examples, dealt: Sequence[Names], seed: int = 0) -> list[Names]:
+    """Crowds of speakers who sound like one another and unlike the rest, as those of one corpus or microphone do.
+
+    To a model that never heard their like, such speakers all score high against each other, and users' speakers
+    will too. They are the smaller clusters of the speakers' mean embeddings, gender aside, up to half of everyone.
+    """
+    from sklearn.cluster import KMeans
+
+    recordings = examples[examples.is_recording & _are_real(examples) & ~examples.is_altered]
+    names, firsts, owners, counts = np.unique(recordings.speakers, True, True, True)
+    if len(names) < 2 * _CLUSTERS * _LEAST_SPEAKERS_A_FOLD:
+        return []
+    voices = length_normalise(group_means(recordings.vectors - recordings.vectors.mean(axis=0), owners, counts))
+    for rows in runs(np.unique(recordings.genders[firsts], return_inverse=True)[1]):
+        voices[rows] -= voices[rows].mean(axis=0)
+    clusters = runs(KMeans(_CLUSTERS, n_init=5, random_state=seed % 2**32).fit_predict(voices))
+    crowds, room = [], len(names) // 2
+    for rows in sorted(clusters, key=len)[:-1]:
+        crowd = np.setdiff1d(names[rows], np.concatenate(dealt))
+        if _LEAST_SPEAKERS_A_FOLD <= len(crowd) <= room:
+            crowds.append(crowd)
+            room -= len(crowd)
+    return crowds
+
+
 def held_out_trials(
     examples: Examples,
     posteriors: Covariances | None,
-    held_out: NDArray[np.str_],
+    crowds: Sequence[Names],
     settings: BackendSettings,
     scoring: ScoringSettings,
     seed: int = 0,
 ) -> Labelled:
-    """The held-out speakers' takes and copies against one another, under a back end trained on the rest.
+    """Trials within each crowd of held-out people, under a back end trained on the rest. The first is the fold."""
+    backend = train_backend(examples[~np.isin(examples.people, np.concatenate(crowds))], settings)
+    rng, heard = np.random.default_rng(seed), Heard(examples.vectors, examples.seconds, posteriors)
+    kinds, parts = examples.is_altered * (1 + examples.narrow), []
+    for at, crowd in enumerate(crowds):
+        inside = np.isin(examples.people, crowd) & _are_real(examples) & (examples.is_take | examples.is_copy)
+        limits = enumerate(_MOST_STRANGERS_ROWS if at else _MOST_ROWS)
+        rows = [rng.permutation(np.flatnonzero(inside & (kinds == kind)))[:most] for kind, most in limits]
+        parts.append(_trials(examples, heard, np.sort(np.concatenate(rows)), backend, scoring))
+    return Labelled.joined(parts)
+
+
+def _trials(examples: Examples, heard: Heard, tests: Integers, backend: Backend, scoring: ScoringSettings) -> Labelled:
+    """These takes and copies against one another.
 
     Targets cross sessions if any speaker has two, and always cross takes, so nothing meets a copy of itself.
     Non-targets share a gender, where that leaves any.
     """
-    inside, occasions = np.isin(examples.speakers, held_out), _occasions(examples)
-    backend = train_backend(examples[~inside], settings)
     speakers, genders = (np.unique(labels, return_inverse=True)[1] for labels in (examples.speakers, examples.genders))
-
-    candidates = np.flatnonzero(inside & (examples.is_take | examples.is_copy))
-    tests = np.sort(np.random.default_rng(seed).permutation(candidates)[:_MOST_ROWS_A_FOLD])
-    members = _models(tests, examples.is_take[tests], occasions[tests])
-    firsts = np.array([rows[0] for rows in members])[:, None]
+    occasions = _occasions(examples)
+    members = _models(tests, (examples.is_take & ~examples.is_altered)[tests], occasions[tests])
+    firsts = np.array([rows[0] for rows in members], int)[:, None]
     is_target = speakers[firsts] == speakers[tests]
     impostors = ~is_target & (genders[firsts] == genders[tests])
-    wanted = (is_target & (occasions[firsts] != occasions[tests])) | (impostors if impostors.any() else ~is_target)
-
+    # An altered recording is a take of its own, so only its session shows that it is other speech.
+    comparable = _has_sessions(examples) | ~(examples.is_altered[firsts] | examples.is_altered[tests])
+    targets = is_target & (occasions[firsts] != occasions[tests]) & comparable
+    wanted = targets | (impostors if impostors.any() else ~is_target)
     if not wanted.any():
         raise DataError("the held-out speakers give no trials")
 
     rows, owners = np.concatenate(members), np.repeat(np.arange(len(members)), list(map(len, members)))
-    heard, pairs = Heard(examples.vectors, examples.seconds, posteriors), Pairs(*np.nonzero(wanted))
-    scores = backend.score(heard[rows], owners, heard[tests], pairs, scoring)
-    enrolled_seconds = np.bincount(owners, examples.seconds[rows]).astype(float)
-    return Labelled(scores, is_target[wanted], enrolled_seconds[pairs.models], examples.seconds[tests][pairs.tests])
+    pairs = Pairs(*np.nonzero(wanted))
+    return Labelled(
+        backend.score(heard[rows], owners, heard[tests], pairs, scoring),
+        is_target[wanted],
+        np.bincount(owners, examples.seconds[rows]).astype(float)[pairs.models],
+        examples.seconds[tests][pairs.tests],
+        (speakers[firsts] * (speakers.max() + 1) + speakers[tests])[wanted],
+        (examples.narrow[firsts].astype(np.int8) + examples.narrow[tests])[wanted],
+    )
+
+
+def _are_real(examples: Examples) -> Flags:
+    """The rows that are bona fide and at their own speed."""
+    return examples.speakers == examples.people
+
+
+def _has_sessions(examples: Examples) -> bool:
+    takes = examples[examples.is_take & _are_real(examples)]
+    return len(np.unique(takes.sessions)) > len(np.unique(takes.speakers))
 
 
 def _occasions(examples: Examples) -> Integers:
     """What a target trial must cross: sessions if any speaker has two, and otherwise takes."""
-    takes = examples[examples.is_take]
-    has_sessions = len(np.unique(takes.sessions)) > len(np.unique(takes.speakers))
-    return np.unique(examples.sessions if has_sessions else examples.takes, return_inverse=True)[1]
+    return np.unique(examples.sessions if _has_sessions(examples) else examples.takes, return_inverse=True)[1]
 
 
 def _models(rows: Integers, is_take: Flags, occasions: Integers) -> list[Integers]:

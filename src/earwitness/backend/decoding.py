@@ -13,6 +13,7 @@ from earwitness import packed
 from earwitness.arrays import Floats, Integers, runs
 from earwitness.backend.enrolment import Enrolled
 from earwitness.backend.plda import Plda
+from earwitness.backend.scaled import Diagonalised
 from earwitness.backend.scatter import diagonalise
 from earwitness.backend.scoring import Pairs, Sides
 from earwitness.backend.uncertainty import Scaled, Uncertain
@@ -117,15 +118,8 @@ def _ratios(
 
 
 def _diagonal_sides(means: Floats, covariance: Floats, tests: Scaled, rows: Integers) -> Sides:
-    """log N(t; m, C + s · shape), less its 2π. Made diagonal, it is linear in [m, m², 1]."""
-    spread, basis = diagonalise(tests.shape, covariance)
-    centres, tested = means @ basis, tests.means[rows] @ basis
-    precisions = 1 / (1 + tests.scales[rows, None] * spread)
-    constant = (np.log(precisions) - precisions * tested**2).sum(axis=1) - np.linalg.slogdet(covariance)[1]
-    return Sides(
-        np.column_stack([centres, centres**2, np.ones(len(centres))]),
-        np.column_stack([precisions * tested, -precisions / 2, constant / 2]),
-    )
+    own = Diagonalised.of(covariance, tests.shape)
+    return Sides(own.models(means), own.tests(tests, rows))
 
 
 def _log_densities(gaps: Floats, covariance: Floats) -> Floats:

@@ -10,6 +10,7 @@ Models that share N share every factorisation in scoring, so they are kept in gr
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,14 +30,19 @@ class Enrolled:
     pooled: Callable[[Integers], tuple[Floats, Floats]]
 
     def posterior(self, rows: Integers, plda: Plda) -> tuple[Floats, Floats]:
-        """The voices of one group's models are N(m, P). This form allows a singular B.
-
-        m = μ + B (B + N)⁻¹ (x̄ − μ)        P = B − B (B + N)⁻¹ B
-        """
+        """The voices of one group's models are N(m, P)."""
         averages, noise = self.pooled(rows)
-        between = plda.between
-        gain = np.linalg.solve(between + noise, between)
-        return plda.mean + (averages - plda.mean) @ gain, between - between @ gain
+        gain, spread = voice_posterior(plda, noise)
+        return plda.mean + (averages - plda.mean) @ gain, spread
+
+
+def voice_posterior(plda: Plda, noise: Floats) -> tuple[Floats, Floats]:
+    """The gain (B + N)⁻¹ B, and P. This form allows a singular B.
+
+    m = μ + B (B + N)⁻¹ (x̄ − μ)        P = B − B (B + N)⁻¹ B
+    """
+    gain = np.linalg.solve(plda.between + noise, plda.between)
+    return gain, plda.between - plda.between @ gain
 
 
 def enrol_certain(plda: Plda, models: Floats) -> Enrolled:
@@ -59,21 +65,39 @@ def enrol_exactly(plda: Plda, recordings: Uncertain, owners: Integers) -> Enroll
     return Enrolled(np.arange(len(members)), pooled)
 
 
-def enrol_rounded(plda: Plda, recordings: Scaled, owners: Integers) -> Enrolled:
-    """x̄ is exact. N is (W + s · shape) / n, with s on a grid and chosen to keep the mean precision.
+class Pooled(NamedTuple):
+    """Each model's x̄ (M, D), and its N as (W + ``scales`` · shape) / ``counts``. Equal N make one of the ``groups``."""
 
-    In the basis where W = I and the shape is diag(λ), a recording's precisions are 1 / (1 + sᵢ λ).
+    averages: Floats
+    counts: Integers
+    scales: Floats
+    groups: Integers
+
+
+def pool(plda: Plda, recordings: Scaled, owners: Integers, diagonal: tuple[Floats, Floats], steps: int) -> Pooled:
+    """x̄ is exact. N's scale is on a grid of ``steps`` an octave, and chosen to keep the mean precision.
+
+    In the ``diagonal`` basis, where W = I and the shape is diag(λ), a recording's precisions are 1 / (1 + sᵢ λ).
     """
-    spread, basis = diagonalise(recordings.shape, plda.within)
-    counts, typical = np.bincount(owners), max(spread.mean(), 1e-300)
-    weights = 1 / (1 + recordings.scales[:, None] * spread)
-    averages = group_means(weights * (recordings.means @ basis), owners, counts) / group_means(weights, owners, counts)
-    averages = averages @ (plda.within @ basis).T
+    (spread, basis), counts = diagonal, np.bincount(owners)
+    if counts.max() == 1:
+        averages = recordings.means[np.argsort(owners)]
+    else:
+        weights = 1 / (1 + recordings.scales[:, None] * spread)
+        averages = group_means(weights * (recordings.means @ basis), owners, counts) / group_means(
+            weights, owners, counts
+        )
+        averages = averages @ basis.T @ plda.within
 
-    octaves = -np.log2(np.bincount(owners, 1 / (1 + recordings.scales * typical)) / counts)
-    steps = np.round(octaves * STEPS_AN_OCTAVE)
-    scales = (2 ** (steps / STEPS_AN_OCTAVE) - 1) / typical
+    typical = max(spread.mean(), 1e-300)
+    places = np.round(-np.log2(np.bincount(owners, 1 / (1 + recordings.scales * typical)) / counts) * steps)
+    groups = np.unique(places * (counts.max() + 1) + counts, return_inverse=True)[1]
+    return Pooled(averages, counts, (2 ** (places / steps) - 1) / typical, groups)
+
+
+def enrol_rounded(plda: Plda, recordings: Scaled, owners: Integers, steps: int = STEPS_AN_OCTAVE) -> Enrolled:
+    diagonal = diagonalise(recordings.shape, plda.within)
+    averages, counts, scales, groups = pool(plda, recordings, owners, diagonal, steps)
     return Enrolled(
-        np.unique(steps * (counts.max() + 1) + counts, return_inverse=True)[1],
-        lambda rows: (averages[rows], (plda.within + scales[rows[0]] * recordings.shape) / counts[rows[0]]),
+        groups, lambda rows: (averages[rows], (plda.within + scales[rows[0]] * recordings.shape) / counts[rows[0]])
     )

@@ -9,21 +9,14 @@ from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from earwitness.arrays import Flags, Floats, Integers
-from earwitness.settings import Settings
-
-
-def _listed(value: object) -> object:
-    """Take "1,2,5" from the command line, and one number, as lists."""
-    if isinstance(value, str):
-        return value.strip("[]").replace(",", " ").split()
-    return [value] if isinstance(value, int | float) else value
+from earwitness.settings import LISTED, Settings
 
 
 class CopySettings(Settings):
-    seconds: Annotated[tuple[Annotated[float, Field(ge=0.1, le=3600)], ...], BeforeValidator(_listed)] = (1, 2, 5, 10)
+    seconds: Annotated[tuple[Annotated[float, Field(ge=0.1, le=3600)], ...], LISTED] = (1, 2, 5, 10)
     join_seconds: float = Field(default=60, ge=0)
 
 
@@ -31,20 +24,28 @@ class CopySettings(Settings):
 class Examples:
     """Each field has a row an embedding.
 
-    speakers, sessions, genders   text; a session's name is its own across speakers, a gender may be empty
-    takes                         the number of the take that a row is, or is a copy of
+    speakers                      the classes: a voice at another speed, or an attack on it, is one of its own
+    people                        whose voice it is or imitates
+    sessions, genders             a session's name is its own across classes, and a gender may be empty
+    takes                         the number of the take that a row is or is a copy of; for a recording, the
+                                  number of its original, which its versions through other channels share
     is_recording, is_take         a truncated copy is neither
+    is_altered, is_spoof, narrow  through a simulated channel; not bona fide; narrow-band
     traces                        of the posterior covariance, or 0 where that is not known
     """
 
     vectors: Floats
     seconds: Floats
     speakers: NDArray[np.str_]
+    people: NDArray[np.str_]
     sessions: NDArray[np.str_]
     genders: NDArray[np.str_]
     takes: Integers
     is_recording: Flags
     is_take: Flags
+    is_altered: Flags
+    is_spoof: Flags
+    narrow: Flags
     traces: Floats
 
     @classmethod
@@ -66,11 +67,15 @@ class Examples:
             vectors=vectors,
             seconds=np.ones(count) if seconds is None else seconds,
             speakers=speakers,
+            people=speakers,
             sessions=np.where(sessions == "", takes.astype(str), speakers + "/" + sessions),
             genders=genders,
             takes=takes,
             is_recording=np.ones(count, bool),
             is_take=np.isin(np.arange(count), firsts),
+            is_altered=np.zeros(count, bool),
+            is_spoof=np.zeros(count, bool),
+            narrow=np.zeros(count, bool),
             traces=np.zeros(count),
         )
 
@@ -95,7 +100,7 @@ class Examples:
         return self[takes[np.searchsorted(self.takes[takes], self.takes[rows])]]
 
     def longest_takes(self, labels: NDArray[np.str_]) -> Self:
-        """The longest take under each label."""
+        """The longest take under each label, and an unaltered one if it has any."""
         takes = np.flatnonzero(self.is_take)
-        takes = takes[np.argsort(-self.seconds[takes], kind="stable")]
+        takes = takes[np.lexsort((-self.seconds[takes], self.is_altered[takes]))]
         return self[takes[np.unique(labels[takes], return_index=True)[1]]]

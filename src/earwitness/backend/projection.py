@@ -31,6 +31,18 @@ def train_projection(scatter: Scatter, lda: int = 0, wccn: bool = False, prior_s
     return Projection(scatter.centre, matrix)
 
 
+def against_channels(projection: Projection, changes: Floats, weight: float) -> Projection:
+    """Then whiten I + weight · C, where C is the covariance of the ``changes`` (N, K), scaled to I's trace.
+
+    A change is what a channel does to an embedding. Its directions are damped and not removed, as voices use them too.
+    """
+    if not changes.any():
+        return projection
+    covariance = shrunk(changes.T @ changes, changes.shape[1] / sum(changes.shape))
+    covariance *= weight * len(covariance) / np.trace(covariance)
+    return Projection(projection.centre, projection.matrix @ whitener(np.eye(len(covariance)) + covariance))
+
+
 def lda_matrix(scatter: Scatter, size: int, shrinkage: float = 0) -> Floats:
     """The leading solutions of B a = λ W a, each of unit length: (D, size)."""
     most = min(len(scatter.counts) - 1, scatter.means.shape[1])

@@ -29,11 +29,12 @@ class Pairs(NamedTuple):
 
     def compacted(self) -> tuple[Integers, Integers, "Pairs"]:
         """The models and the tests that occur, and the trials as indices among those."""
-        (models, among_models), (tests, among_tests) = map(_occurring, self)
+        (models, among_models), (tests, among_tests) = map(occurring, self)
         return models, tests, Pairs(among_models, among_tests)
 
 
-def _occurring(indices: Integers) -> tuple[Integers, Integers]:
+def occurring(indices: Integers) -> tuple[Integers, Integers]:
+    """The distinct indices, and each one's place among those."""
     occurs = np.zeros(int(indices.max()) + 1, bool)
     occurs[indices] = True
     return np.flatnonzero(occurs), indices if occurs.all() else (occurs.cumsum(dtype=np.int32) - 1)[indices]

@@ -10,8 +10,8 @@ from earwitness.backend.chain import Backend, Cohort, Heard, ScoringSettings
 from earwitness.backend.duration import DurationModel, train_duration_model
 from earwitness.backend.examples import Examples
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
-from earwitness.backend.projection import Projection, length_normalise, train_projection
-from earwitness.backend.scatter import Scatter
+from earwitness.backend.projection import Projection, against_channels, length_normalise, train_projection
+from earwitness.backend.scatter import Scatter, group_means
 from earwitness.settings import Settings
 
 _LEAST_FREEDOM = 10  # within speakers, for W's size to be known
@@ -28,14 +28,18 @@ class BackendSettings(Settings):
     prior_speakers: float = Field(default=3000, ge=0)
     residual: bool = True
     cohort: int = Field(default=500, ge=0, le=100_000)
+    channel_weight: float = Field(default=0, ge=0, le=100)
 
 
 def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
     chosen = examples if settings.multi_duration else examples[examples.is_recording]
     scatter = Scatter.of(chosen.vectors, chosen.speakers)
     projection = train_projection(scatter, settings.lda, settings.wccn, settings.prior_speakers)
+    if settings.channel_weight:
+        changes = _channel_changes(projection, examples[examples.is_recording])
+        projection = against_channels(projection, changes, settings.channel_weight)
     duration = _duration_model(examples, projection.centre)
-    projection = _to_unit_length(projection, duration, examples[examples.is_take])
+    projection = _to_unit_length(projection, duration, examples[examples.is_take & ~examples.is_altered])
     projected = projection(chosen.vectors)
     projected = length_normalise(projected) if settings.length_normalise else projected
     plda = train_plda(
@@ -49,6 +53,14 @@ def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
     if not (settings.residual and duration.shape.any()):
         return backend
     return replace(backend, residual=_residual_plda(backend, examples, settings))
+
+
+def _channel_changes(projection: Projection, recordings: Examples) -> Floats:
+    """How each version of a recording differs in direction from the mean of its versions, where it has several."""
+    _, originals, counts = np.unique(recordings.takes, return_inverse=True, return_counts=True)
+    directions = length_normalise(projection(recordings.vectors))
+    changes = directions - group_means(directions, originals, counts)[originals]
+    return changes[np.isin(originals, originals[recordings.is_altered]) & (counts[originals] > 1)]
 
 
 def _to_unit_length(projection: Projection, duration: DurationModel, takes: Examples) -> Projection:

@@ -11,13 +11,15 @@ import typer
 from typer import Option
 
 import earwitness as ew
-from earwitness.cli import commands, studies
+from earwitness.cli import commands, spoofing, studies, verdicts
 from earwitness.cli.options import command_group
 from earwitness.errors import EarwitnessError
 from earwitness.progress import log
 
 app = command_group()
+app.add_typer(verdicts.app)
 app.add_typer(commands.app)
+app.add_typer(spoofing.app)
 app.add_typer(studies.app, name="study")
 
 
@@ -27,7 +29,7 @@ def options(
     version: Annotated[bool, Option("--version", help="Show the version.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Leave out the time that each stage took.")] = False,
 ) -> None:
-    """Speaker verification: train a model, embed recordings, score trials and evaluate the scores."""
+    """Speaker verification that knows when it has heard too little, and when a voice is faked."""
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     if version or context.invoked_subcommand is None:
         print(f"earwitness {ew.__version__}" if version else context.get_help())

@@ -5,18 +5,22 @@ from typing import Annotated, Any
 
 from typer import Option, Typer
 
-from earwitness.errors import RecipeError
+from earwitness.errors import EarwitnessError, RecipeError
 
 AUDIO = "An audio file, a speaker/**/file folder or a manifest"
 
-Model = Annotated[Path, Option("--model", metavar="MODEL", help="A model file from `earwitness train`.")]
+Model = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model file, if not the bundled model.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+SpoofCheck = Annotated[bool, Option("--spoof-check/--no-spoof-check", help="Weigh whether the speech is synthetic.")]
+MissCost = Annotated[float, Option(help="The cost of a miss.")]
+FalseAlarmCost = Annotated[float, Option(help="The cost of a false alarm.")]
 Enroll = Annotated[Path | None, Option(metavar="LIST", help="Lines of `model id id ...`.")]
 Key = Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test target|nontarget`.")]
-Recipe = Annotated[str, Option(metavar="NAME|FILE.toml", help="default, baseline, saeidi-alku or your own file.")]
+Recipe = Annotated[str, Option(metavar="NAME|FILE.toml", help="default, baseline, a paper's system or your file.")]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")]
 Cache = Annotated[Path | None, Option(metavar="FOLDER", help="Keep features and statistics here for later runs.")]
 Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")]
-Prior = Annotated[float, Option(help="The prior of a target, for detection costs.")]
+Prior = Annotated[float, Option(help="The prior of a target, which with the costs sets the threshold.")]
 Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")]
 SkipUnreadable = Annotated[
     bool,
@@ -40,3 +44,13 @@ def settings(changes: list[str] | None) -> dict[str, str]:
         raise RecipeError(f"--set {unequal[0]}: expected KEY=VALUE, such as ubm.components=256")
     pairs = (text.split("=", 1) for text in changes or [])
     return {key.strip(): value.strip().strip("\"'") for key, value in pairs}
+
+
+def numbers(text: str, option: str, count: int | None = None) -> list[float]:
+    try:
+        values = [float(word) for word in text.replace(",", " ").split() if word not in ("full", "clean")]
+    except ValueError:
+        values = None
+    if values is None or count not in (None, len(values)):
+        raise EarwitnessError(f"{option} {text}: expected {count or 'some'} numbers with commas between them")
+    return values

@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import earwitness as ew
-from earwitness.cli.options import AUDIO, Cache, Changes, Enroll, Key, Prior, Recipe, Resamples, command_group, settings
+from earwitness.cli.options import (
+    AUDIO,
+    Cache,
+    Changes,
+    Enroll,
+    Key,
+    Prior,
+    Recipe,
+    Resamples,
+    command_group,
+    numbers,
+    settings,
+)
 from earwitness.errors import EarwitnessError
 from earwitness.io.atomic import check_destination
 
@@ -42,7 +54,7 @@ def duration(
     from earwitness.studies.conditions import truncations
 
     source = _Source(train or [], model, recipe, settings(changes), cache)
-    _run(source, truncations(_numbers(durations, "--durations")), test, trials, enroll, out, prior, resamples)
+    _run(source, truncations(numbers(durations, "--durations")), test, trials, enroll, out, prior, resamples)
 
 
 @app.command()
@@ -65,8 +77,29 @@ def noise(
     from earwitness.studies.conditions import noise_levels
 
     source = _Source(train or [], model, recipe, settings(changes), cache)
-    conditions = noise_levels(_numbers(snrs, "--snrs"), noise, source.recipe.features.sample_rate)
+    conditions = noise_levels(numbers(snrs, "--snrs"), noise, source.recipe.features.sample_rate)
     _run(source, conditions, test, trials, enroll, out, prior, resamples)
+
+
+@app.command()
+def spoofing(
+    train: Annotated[list[str], Option(metavar="DATA", help="A corpus with spoofs. May be given several times.")],
+    test: Test,
+    trials: Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test key attack`.")],
+    out: Annotated[Path, Option(metavar="FOLDER", help="Where to write the tables, the CSV files and the report.")],
+    enroll: Enroll = None,
+    changes: Changes = None,
+    cache: Cache = None,
+) -> None:
+    """Dhanush and others' Tables 2 and 3 and Figure 2: detectors and verifiers under attack."""
+    from earwitness.studies.spoofing_results import FILES
+
+    out.mkdir(parents=True, exist_ok=True)
+    for name in FILES:
+        check_destination(out / name, [test, trials, enroll, *train])
+    study = ew.study_spoofing(*train, test=test, trials=trials, enroll=enroll, settings=settings(changes), cache=cache)
+    study.save(out)
+    print(study)
 
 
 class _Source:
@@ -108,10 +141,3 @@ def _run(
     study = run_study(source.system(out), protocol, conditions, costs, resamples)
     study.save(out)
     print(study)
-
-
-def _numbers(text: str, option: str) -> list[float]:
-    try:
-        return [float(word) for word in text.replace(",", " ").split() if word not in ("full", "clean")]
-    except ValueError:
-        raise EarwitnessError(f"{option} {text}: expected numbers with commas between them, such as 2,5,10") from None

@@ -9,6 +9,7 @@ from earwitness.errors import ListError
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention
 from earwitness.evaluation.resampling import Resampling, interval
 from earwitness.evaluation.summary import Evaluation, evaluate, labelled
+from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
 from earwitness.io.atomic import PathLike
 from earwitness.io.scores import Scores
@@ -56,32 +57,34 @@ def compare_scores(
     key: TrialsLike | None = None,
     *,
     costs: Costs = DEFAULT_COSTS,
-    eer: EerConvention = "hull",
+    eer: EerConvention | None = None,
     column: str | None = None,
+    spoof_costs: SpoofCosts = ASVSPOOF_COSTS,
     resamples: int = 1000,
 ) -> Comparison:
     """Both must score the same trials, in any order. The other arguments are those of ``evaluate``."""
     first = labelled(first, key, column)
-    if "test" not in first.table.columns:
+    if "model" not in first.table.columns:
         raise ListError(f"{first.origin}: has no model and test ids, by which to pair its trials")
-    second = labelled(second, Trials(first.table.select("model", "test", "key"), first.origin), column)
+    second = labelled(second, Trials(first.table.drop("score"), first.origin), column)
     names = [first.origin, second.origin] if first.origin != second.origin else ["First", "Second"]
     evaluations = {
-        name: evaluate(each, costs=costs, eer=eer) for name, each in zip(names, (first, second), strict=True)
+        name: evaluate(each, costs=costs, eer=eer, spoof_costs=spoof_costs)
+        for name, each in zip(names, (first, second), strict=True)
     }
 
     others = second.table.select("model", "test", other="score").unique(["model", "test"], keep="first")
     both = first.table.filter(pl.col("key").is_in(["target", "nontarget"])).join(
         others, on=["model", "test"], maintain_order="left"
     )
-    if not len(both):
-        raise ListError(f"{first.origin}: has no target trials, by which to tell its speakers apart")
+    if both["key"].n_unique() < 2:
+        raise ListError(f"{first.origin}: lacks target or non-target trials, by which to tell its speakers apart")
     models, tests = distinct(pl.concat([both["model"], both["test"]]))[1].reshape(2, -1)
     resampling = Resampling.of(models, tests, (both["key"] == "target").to_numpy(), resamples)
     figures = []
     with stage("Resampling speakers", 2) as advance:
         for name in ("score", "other"):
-            figures.append(resampling.figures(both[name].to_numpy(), costs, eer))
+            figures.append(resampling.figures(both[name].to_numpy(), costs, eer or "hull"))
             advance(1)
 
     a, b = evaluations.values()

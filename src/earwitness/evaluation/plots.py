@@ -43,7 +43,7 @@ def score_distributions(name: str, evaluation: Evaluation) -> Figure:
     figure, axes = _blank(5.4, 3.0)
     roc = evaluation.roc
     edges = np.histogram_bin_edges(roc.thresholds[[0, -1]], bins=80)
-    for label, scores, colour in (("Non-targets", roc.nontargets, "C3"), ("Targets", roc.targets, "C0")):
+    for label, scores, colour in zip(evaluation.kinds[::-1], (roc.nontargets, roc.targets), ("C3", "C0"), strict=True):
         density = np.histogram(scores, edges, density=True)[0]
         axes.stairs(density, edges, fill=True, alpha=0.55, color=colour, label=label)
     if edges[0] < evaluation.costs.threshold < edges[-1]:
@@ -91,6 +91,22 @@ def trends(systems: Mapping[str, Floats], conditions: Sequence[str], across: str
     axes.set_xticks(range(len(conditions)), conditions)
     axes.set(xlabel=across, ylabel=up, ylim=(0, None))
     figure.legend(loc="outside right upper", frameon=False, fontsize="small")
+    return figure
+
+
+def scatters(panels: Mapping[str, Mapping[str, Floats]]) -> Figure:
+    """Side by side, each panel's sets of points (N, 2), which have the same names in every panel."""
+    figure = Figure((3 * len(panels), 3.1), layout="constrained")
+    for axes, (title, sets) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        dots = [
+            axes.scatter(*points.T, s=5, color=colour, alpha=0.6, linewidths=0, rasterized=True)
+            for points, colour in zip(sets.values(), ("0.6", "C0", "C3"), strict=False)
+        ]
+        axes.set(xticks=[], yticks=[], xlabel="LDA 1", ylabel="LDA 2")
+        axes.set_title(title, fontsize="medium")
+    legend = figure.legend(dots, list(sets), loc="outside lower center", ncols=len(dots), frameon=False, markerscale=3)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     return figure
 
 

@@ -35,6 +35,12 @@ def _parts(results: Evaluation | Comparison | Mapping[str, Evaluation], note: st
         yield table(results.rows())
         yield paragraph(results.method)
 
+    for name, evaluation in named.items():
+        if evaluation.under_attack:
+            yield heading(f"Under attack: {name}")
+            yield table(evaluation.under_attack.rows())
+            yield paragraph(evaluation.under_attack.method)
+
     yield heading("Detection error trade-off")
     yield paragraph("A curve meets the dotted line at its equal error rate. The dot marks minDCF's threshold.")
     yield image(plots.det_curves(named), "DET curves")

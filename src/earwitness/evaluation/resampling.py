@@ -20,6 +20,21 @@ LEVEL = 0.95
 _WEIGHTS_AT_A_TIME = 1 << 24
 
 
+def speaker_couples(models: Integers, tests: Integers, is_target: Flags) -> tuple[Integers, Integers]:
+    """Each trial's index (N,) among the distinct pairs of a model's speaker and a test's (K, 2).
+
+    Speakers need no labels: a speaker is a set of models and tests that target trials connect. ``models`` and
+    ``tests`` (N,) share one numbering, since a recording may serve as both.
+    """
+    links = sparse.coo_array(
+        (np.ones(is_target.sum()), (models[is_target], tests[is_target])), (max(models.max(), tests.max()) + 1,) * 2
+    )
+    labels = connected_components(links, directed=False)[1]
+    names, both = np.unique(np.concatenate([labels[models], labels[tests]]), return_inverse=True)
+    distinct, couples = np.unique(both[: len(models)] * len(names) + both[len(models) :], return_inverse=True)
+    return couples, np.column_stack(np.divmod(distinct, len(names)))
+
+
 @dataclass(frozen=True, eq=False)
 class Resampling:
     """The same draws serve every system, which makes their differences paired.
@@ -37,21 +52,13 @@ class Resampling:
 
     @classmethod
     def of(cls, models: Integers, tests: Integers, is_target: Flags, resamples: int, seed: int = 0) -> Self:
-        """Speakers need no labels: a speaker is a set of models and tests that target trials connect.
-
-        ``models`` and ``tests`` (N,) share one numbering, since a recording may serve as both.
-        """
+        """The trials are given as to ``speaker_couples``."""
         if not 10 <= resamples <= 100_000:
             raise EarwitnessError("the number of resamples must lie between 10 and 100,000")
-        links = sparse.coo_array(
-            (np.ones(is_target.sum()), (models[is_target], tests[is_target])), (max(models.max(), tests.max()) + 1,) * 2
-        )
-        labels = connected_components(links, directed=False)[1]
-        names, both = np.unique(np.concatenate([labels[models], labels[tests]]), return_inverse=True)
-        count = len(names)
-        distinct, couples = np.unique(both[: len(models)] * count + both[len(models) :], return_inverse=True)
+        couples, speakers = speaker_couples(models, tests, is_target)
+        count = int(speakers.max()) + 1
         draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
-        return cls(is_target, couples, np.column_stack(np.divmod(distinct, count)), draws.T.astype(np.float64))
+        return cls(is_target, couples, speakers, draws.T.astype(np.float64))
 
     def take(self, trials: Flags) -> Self:
         return type(self)(self.is_target[trials], self.couples[trials], self.speakers, self.draws)

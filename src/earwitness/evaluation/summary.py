@@ -1,19 +1,28 @@
 """From scored trials to the standard figures."""
 
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from earwitness.errors import DataError, ListError
+from earwitness.evaluation.attacks import UnderAttack, detector_under_attack, of_kind, verifier_under_attack
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention, Roc
+from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
 from earwitness.io.atomic import PathLike
+from earwitness.io.labels import read_labels
 from earwitness.io.scores import Scores, read_scores
 from earwitness.io.trials import TrialsLike, read_trials
 from earwitness.progress import log
 
+_KINDS = {"target": "Targets", "nontarget": "Non-targets", "bonafide": "Bona fide", "spoof": "Spoofs"}
+
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Figures for one set of trials. ``eer`` is a fraction, and the costs are normalised."""
+    """Figures for one set of trials. ``eer`` is a fraction, and the costs are normalised.
+
+    With spoofs among the trials, ``under_attack`` has the figures that take them in.
+    """
 
     eer: float
     min_dcf: float
@@ -25,9 +34,12 @@ class Evaluation:
     convention: EerConvention = field(repr=False)
     costs: Costs = field(repr=False)
     roc: Roc = field(repr=False, compare=False)
+    under_attack: UnderAttack | None = field(default=None, repr=False)
+    kinds: tuple[str, str] = field(default=("Targets", "Non-targets"), repr=False)
 
-    def as_dict(self) -> dict[str, float]:
-        return {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+    def as_dict(self) -> dict[str, Any]:
+        own = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        return own | (self.under_attack.as_dict() if self.under_attack else {})
 
     def rows(self) -> dict[str, str]:
         """Labels and formatted values, for people to read."""
@@ -36,8 +48,8 @@ class Evaluation:
         if (costs.miss, costs.false_alarm) != (1, 1):
             application += f", costs {costs.miss:g} and {costs.false_alarm:g}"
         return {
-            "Targets": f"{self.targets:,}",
-            "Non-targets": f"{self.nontargets:,}",
+            self.kinds[0]: f"{self.targets:,}",
+            self.kinds[1]: f"{self.nontargets:,}",
             f"EER ({self.convention})": f"{self.eer:.2%}",
             f"minDCF ({application})": f"{self.min_dcf:.4f}",
             f"actDCF ({application})": f"{self.act_dcf:.4f}",
@@ -46,7 +58,10 @@ class Evaluation:
         }
 
     def __str__(self) -> str:
-        return text_table(list(self.rows().items()))
+        parts = [text_table(list(self.rows().items()))]
+        if self.under_attack:
+            parts += [text_table(self.under_attack.rows()), self.under_attack.method]
+        return "\n\n".join(parts)
 
 
 def evaluate(
@@ -54,34 +69,48 @@ def evaluate(
     key: TrialsLike | None = None,
     *,
     costs: Costs = DEFAULT_COSTS,
-    eer: EerConvention = "hull",
+    eer: EerConvention | None = None,
     column: str | None = None,
+    spoof_costs: SpoofCosts = ASVSPOOF_COSTS,
+    verifier: Scores | PathLike | None = None,
+    verifier_key: TrialsLike | None = None,
 ) -> Evaluation:
-    """Measure targets against non-targets, or bona fide against spoof if those are the only labels.
+    """Measure targets against non-targets and any spoofs, or a detector's bona fide recordings against spoofs.
 
-    ``key`` is a trial list with labels, needed unless the scores carry their own.
-    ``column`` picks one of several score columns in a file, by its header.
+    ``key`` has the labels, and is needed unless the scores carry their own. ``column`` picks one of several
+    score columns in a file, by its header. Unless ``eer`` names a convention, the EER is the hull's, and the
+    SASV challenge's three are interpolated, as it defines them. ``verifier`` adds a detector's t-DCF.
     """
     scores = labelled(scores, key, column)
-    table = scores.table
-    accepted, rejected = (table["score"].filter(table["key"] == label) for label in ("target", "nontarget"))
-    if not len(accepted) and not len(rejected):
-        accepted, rejected = (table["score"].filter(table["key"] == label) for label in ("bonafide", "spoof"))
-    if left_out := len(scores) - len(accepted) - len(rejected):
-        log.warning(f"{left_out:,} trials that are neither target nor non-target, such as spoofs, are left out")
+    keys = set(scores.table["key"].unique())
+    is_detector = not keys & {"target", "nontarget"}
+    sides = (
+        ("bonafide", "spoof") if is_detector else ("target", "spoof" if keys == {"target", "spoof"} else "nontarget")
+    )
+    if "bonafide" in keys and not is_detector:
+        log.warning(f"{scores.origin}: trials marked bonafide, and neither target nor non-target, are left out")
+    if verifier is not None and not is_detector:
+        raise ListError(f"{scores.origin}: holds a verifier's scores, but t-DCF is a figure for a detector's")
+    guarded = None if verifier is None else labelled(verifier, verifier_key, None)
     try:
-        roc = Roc(accepted.to_numpy(), rejected.to_numpy())
+        roc, under_attack = Roc(*(of_kind(scores, side) for side in sides)), None
+        if is_detector:
+            under_attack = detector_under_attack(scores, guarded, spoof_costs, eer or "hull")
+        elif "spoof" in keys:
+            bona_fide = roc if "nontarget" in keys else None
+            under_attack = verifier_under_attack(scores, bona_fide, spoof_costs, eer or "interpolated")
     except DataError as error:
         raise DataError(f"{scores.origin}: {error}") from None
-    figures = roc.eer(eer), roc.min_dcf(costs), roc.act_dcf(costs), roc.cllr(), roc.min_cllr()
-    return Evaluation(*figures, len(accepted), len(rejected), eer, costs, roc)
+    figures = roc.eer(eer or "hull"), roc.min_dcf(costs), roc.act_dcf(costs), roc.cllr(), roc.min_cllr()
+    kinds = _KINDS[sides[0]], _KINDS[sides[1]]
+    return Evaluation(*figures, len(roc.targets), len(roc.nontargets), eer or "hull", costs, roc, under_attack, kinds)
 
 
 def labelled(scores: Scores | PathLike, key: TrialsLike | None, column: str | None) -> Scores:
     if not isinstance(scores, Scores):
         scores = read_scores(scores, column)
     if key is not None:
-        scores = scores.with_key(read_trials(key))
+        scores = scores.with_key(read_labels(key) if scores.ids == ["test"] else read_trials(key))
     if "key" not in scores.table.columns:
         raise ListError(f"{scores.origin}: nothing says which trials are targets; give a trial list as the key")
     return scores

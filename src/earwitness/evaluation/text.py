@@ -1,7 +1,13 @@
-"""Tables as plain text."""
+"""Tables as plain text, and as CSV."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+from earwitness.io.atomic import PathLike, atomic_write
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
@@ -11,3 +17,11 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in lines
     )
+
+
+def write_csv(path: PathLike, table: "pl.DataFrame") -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    import polars as pl
+
+    with atomic_write(path) as file:
+        table.with_columns(pl.col(pl.String).str.replace(r"^[=+\-@\t\r]", "'$0")).write_csv(file, float_precision=6)

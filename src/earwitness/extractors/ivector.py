@@ -29,6 +29,7 @@ class ExtractorSettings(Settings):
     iterations: int = Field(default=5, ge=1, le=1000)
     ridge: float = Field(default=2000, ge=0)
     leave_out: bool = True
+    half_precision: bool = False
     session_rank: int = Field(default=0, ge=0, le=2048)
     spoof_rank: int = Field(default=0, ge=0, le=2048)
 

@@ -81,8 +81,8 @@ class JointSubspace(Subspace):
         groups, levels = statistics.groups, len(self.ranks)
         if groups is None or groups.shape != (len(statistics), levels - 1):
             raise DataError(f"JFA with {levels} subspaces needs groups of shape ({len(statistics)}, {levels - 1})")
-        nodes = [np.unique(groups[:, :depth], axis=0, return_inverse=True)[1].ravel() for depth in range(1, levels)]
-        nodes.append(np.arange(len(statistics)))
+        shared = (np.unique(groups[:, :depth], axis=0, return_inverse=True)[1].ravel() for depth in range(1, levels))
+        nodes: list[Integers] = [*shared, np.arange(len(statistics))]
         conditionals, gain = self._eliminate(statistics, nodes)
         return JointPosterior(nodes, *self._recover(conditionals), gain)
 

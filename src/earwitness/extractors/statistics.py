@@ -34,8 +34,8 @@ class Statistics:
 
     @classmethod
     def zeros(cls, recordings: int, ubm: Gmm, dtype: type = np.float32) -> Self:
-        counts, first = np.zeros((recordings, len(ubm.weights)), dtype), np.zeros((recordings, *ubm.means.shape), dtype)
-        return cls(counts, first, np.zeros(recordings, dtype))
+        counts: Floats = np.zeros((recordings, len(ubm.weights)), dtype)
+        return cls(counts, np.zeros((recordings, *ubm.means.shape), dtype), np.zeros(recordings, dtype))
 
     @classmethod
     def of(cls, recordings: Sequence[Floats], ubm: Gmm, pruning: float = 0, dtype: type = np.float32) -> Self:

@@ -83,6 +83,10 @@ class Subspace(Fitted):
         _ = self.gram
         return self
 
+    def in_half_precision(self) -> Self:
+        """Rounded so that a model file can hold it in half the room, with no loss."""
+        return replace(self, loadings=self.loadings.astype(np.float16).astype(self.loadings.dtype))
+
     def factors(self, counts: Floats) -> Floats:
         """The packed Cholesky factors of L (N, P), which depend on the counts (N, C) alone."""
         matrices = counts.astype(self.loadings.dtype, copy=False) @ self.gram

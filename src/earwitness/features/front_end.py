@@ -1,8 +1,9 @@
 """The front end: its settings, and the path from audio to normalised speech frames."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -11,7 +12,7 @@ from earwitness.arrays import Floats
 from earwitness.features.analysis import Analysis
 from earwitness.features.deltas import with_deltas
 from earwitness.features.normalisation import normalise_moments, warp
-from earwitness.features.spectrum import Taper, dct_matrix, log_energies, mel_filters, taper
+from earwitness.features.spectrum import Taper, dct_matrix, linear_filters, log_energies, mel_filters, taper
 from earwitness.features.speech import DB, articulation, detect_speech
 from earwitness.io.audio import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
 from earwitness.settings import Settings
@@ -32,7 +33,7 @@ class FrontEnd(Settings):
     filters: int = Field(default=30, ge=2, le=256)
     low_hz: float = Field(default=20, ge=0)
     high_hz: float = Field(default=7600, gt=0)
-    kind: Literal["mfcc", "logmel"] = "mfcc"
+    kind: Literal["mfcc", "lfcc", "logmel"] = "mfcc"
     cepstra: int = Field(default=19, ge=1)
     energy: bool = True
     deltas: int = Field(default=2, ge=0, le=2)
@@ -42,6 +43,7 @@ class FrontEnd(Settings):
     speech_margin_ms: float = Field(default=10, ge=0, le=1000)
     normalisation: Literal["none", "mean", "mean-variance", "warp"] = "mean"
     normalisation_seconds: float = Field(default=3, ge=0)
+    mean_share: float = Field(default=1, ge=0, le=1)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -49,7 +51,7 @@ class FrontEnd(Settings):
             raise ValueError("high_hz must be above low_hz and at most half of sample_rate")
         if self.hop_ms > self.window_ms:
             raise ValueError("hop_ms must be at most window_ms")
-        if self.kind == "mfcc" and self.cepstra >= self.filters:
+        if self.is_cepstral and self.cepstra >= self.filters:
             raise ValueError("cepstra must be fewer than filters")
         if 0 < self.normalisation_seconds * 1000 < 10 * self.hop_ms:
             raise ValueError("normalisation_seconds must span ten frames, or be 0 for the whole recording")
@@ -60,8 +62,12 @@ class FrontEnd(Settings):
         return self
 
     @property
+    def is_cepstral(self) -> bool:
+        return self.kind != "logmel"
+
+    @property
     def size(self) -> int:
-        return ((self.cepstra if self.kind == "mfcc" else self.filters) + self.energy) * (self.deltas + 1)
+        return ((self.cepstra if self.is_cepstral else self.filters) + self.energy) * (self.deltas + 1)
 
     @property
     def hop(self) -> int:
@@ -92,7 +98,7 @@ class FrontEnd(Settings):
         seconds, lag = np.count_nonzero(speech) * self.frame_seconds, math.ceil(max(self.window_ms, 25) / self.hop_ms)
         if seconds < LEAST_SPEECH_SECONDS or articulation(statics, speech, lag) < _LEAST_ARTICULATION:
             return np.empty((0, self.size), np.float32)
-        statics[:, : 1 if self.kind == "mfcc" else None] -= level
+        statics[:, : 1 if self.is_cepstral else None] -= level
         frames = with_deltas(statics if self.energy else statics[:, 1:], self.deltas, self.delta_width)
         return frames.compress(speech, axis=0) if self.detect_speech else frames
 
@@ -112,7 +118,38 @@ class FrontEnd(Settings):
             return frames
         if self.normalisation == "warp":
             return warp(frames, window)
-        return normalise_moments(frames, window, variance=self.normalisation == "mean-variance")
+        if self.normalisation == "mean":
+            return normalise_moments(frames, window, share=self.mean_share)
+        return normalise_moments(frames, window, variance=True)
+
+
+class Clip(NamedTuple):
+    """A recording's speech frames under each of some front ends, not yet normalised, and its audio if at hand."""
+
+    frames: dict[FrontEnd, Floats]
+    audio: Audio | None = None
+
+    @classmethod
+    def of(cls, audio: Audio, front_ends: Sequence[FrontEnd], reread: bool = False) -> "Clip":
+        """It is decoded once. If any front end finds no speech, none has any. ``reread`` keeps the samples."""
+        if reread or len(front_ends) > 1:
+            audio = audio.held(front_ends[0].sample_rate)
+        frames = {each: each.speech_frames(audio) for each in front_ends}
+        return cls(frames, audio) if all(map(len, frames.values())) else cls.empty(front_ends)
+
+    @classmethod
+    def empty(cls, front_ends: Sequence[FrontEnd]) -> "Clip":
+        return cls({each: np.empty((0, each.size), np.float32) for each in front_ends})
+
+    @property
+    def seconds(self) -> float:
+        front_end, frames = next(iter(self.frames.items()))
+        return len(frames) * front_end.frame_seconds
+
+    @property
+    def is_narrow(self) -> bool:
+        front_end, frames = next(iter(self.frames.items()))
+        return front_end.is_narrow(frames)
 
 
 @lru_cache(maxsize=32)
@@ -120,9 +157,10 @@ def _analysis(settings: FrontEnd) -> tuple[Analysis, Floats]:
     """The filter bank, and the matrix that takes its log outputs to the static features."""
     rate, filters = settings.sample_rate, settings.filters
     length = round(settings.window_ms * rate / 1000)
-    weights = mel_filters(filters, 1 << (length - 1).bit_length(), rate, settings.low_hz, settings.high_hz)
-    transform = np.eye(1 + filters, 1 + (settings.cepstra if settings.kind == "mfcc" else filters))
-    if settings.kind == "mfcc":
+    bank = linear_filters if settings.kind == "lfcc" else mel_filters
+    weights = bank(filters, 1 << (length - 1).bit_length(), rate, settings.low_hz, settings.high_hz)
+    transform = np.eye(1 + filters, 1 + (settings.cepstra if settings.is_cepstral else filters))
+    if settings.is_cepstral:
         transform[1:, 1:] = dct_matrix(filters, 1 + settings.cepstra)[:, 1:]
     analysis = Analysis.of(settings.hop, settings.preemphasis, taper(settings.taper, length), weights)
     return analysis, transform.astype(np.float32)

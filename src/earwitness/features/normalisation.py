@@ -13,15 +13,18 @@ VARIANCE_FLOOR = 1e-4
 MOST_DEVIATIONS = 10.0
 
 
-def normalise_moments(frames: Floats, window: int | None = None, variance: bool = False) -> Floats:
-    """(x − mean) or (x − mean) / deviation over a sliding window, or over the whole recording: (T, D)."""
+def normalise_moments(frames: Floats, window: int | None = None, variance: bool = False, share: float = 1) -> Floats:
+    """x − share · mean, or that over the deviation, in a sliding window or the whole recording: (T, D).
+
+    The mean holds the microphone, but also much of the voice, so a share below 1 keeps some of both.
+    """
     out = np.empty(frames.shape, frames.dtype)
-    _slide_moments(np.ascontiguousarray(frames), min(window or len(frames), len(frames)), variance, out)
+    _slide_moments(np.ascontiguousarray(frames), min(window or len(frames), len(frames)), variance, float(share), out)
     return out
 
 
 @compiled
-def _slide_moments(frames: Floats, window: int, variance: bool, out: Floats) -> None:
+def _slide_moments(frames: Floats, window: int, variance: bool, share: float, out: Floats) -> None:
     length, size = frames.shape
     sums, squares = np.zeros(size), np.zeros(size)
     end = 0
@@ -38,7 +41,7 @@ def _slide_moments(frames: Floats, window: int, variance: bool, out: Floats) -> 
                     squares[d] -= value * value
             end += 1
         for d in range(size):
-            out[t, d] = frames[t, d] - sums[d] / window
+            out[t, d] = frames[t, d] - share * sums[d] / window
         if variance:
             for d in range(size):
                 spread = max(squares[d] / window - (sums[d] / window) ** 2, VARIANCE_FLOOR)

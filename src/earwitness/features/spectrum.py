@@ -1,4 +1,4 @@
-"""Log mel energies of overlapping windows, by Kaldi's conventions."""
+"""Log filter-bank energies of overlapping windows, by Kaldi's conventions."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal, TypeAlias
@@ -19,7 +19,16 @@ def taper(name: Taper, length: int) -> Floats:
 def mel_filters(count: int, fft_size: int, rate: int, low_hz: float, high_hz: float) -> Floats:
     """Triangles spaced evenly in mel = 1127 ln(1 + f / 700): (count, fft_size / 2 + 1)."""
     bins = np.log1p(np.fft.rfftfreq(fft_size, 1 / rate) / 700)
-    edges, width = np.linspace(np.log1p(low_hz / 700), np.log1p(high_hz / 700), count + 2, retstep=True)
+    return _triangles(count, bins, np.log1p(low_hz / 700), np.log1p(high_hz / 700))
+
+
+def linear_filters(count: int, fft_size: int, rate: int, low_hz: float, high_hz: float) -> Floats:
+    """Triangles spaced evenly in hertz, which keep the detail of high frequencies: (count, fft_size / 2 + 1)."""
+    return _triangles(count, np.fft.rfftfreq(fft_size, 1 / rate), low_hz, high_hz)
+
+
+def _triangles(count: int, bins: Floats, low: float, high: float) -> Floats:
+    edges, width = np.linspace(low, high, count + 2, retstep=True)
     return np.maximum(0, 1 - np.abs(bins - edges[1:-1, None]) / width)
 
 
@@ -29,16 +38,21 @@ def dct_matrix(filters: int, cepstra: int) -> Floats:
     return matrix / np.linalg.norm(matrix, axis=0)
 
 
-def log_energies(blocks: Iterable[Floats], analysis: Analysis) -> Iterator[Floats]:
-    """For each block of float32 samples, its frames' log variance and log filter outputs: (T, 1 + M).
+def framed(blocks: Iterable[Floats], window: int, hop: int) -> Iterator[tuple[Floats, int]]:
+    """For each block of samples, those that its frames span, and how many frames they are.
 
     Frames lie wholly inside the recording, and do not depend on where the blocks were cut.
     """
     left_over: Floats = np.empty(0, np.float32)
     for block in blocks:
         samples = np.concatenate([left_over, block]) if len(left_over) else block
-        frames = max(0, (len(samples) - len(analysis.window)) // analysis.hop + 1)
+        yield samples, (frames := max(0, (len(samples) - window) // hop + 1))
+        left_over = samples[frames * hop :]
+
+
+def log_energies(blocks: Iterable[Floats], analysis: Analysis) -> Iterator[Floats]:
+    """For each block of float32 samples, its frames' log variance and log filter outputs: (T, 1 + M)."""
+    for samples, frames in framed(blocks, len(analysis.window), analysis.hop):
         outputs = np.empty((frames, 1 + len(analysis.filters)), np.float32)
         analyse(samples, analysis, outputs)
-        left_over = samples[frames * analysis.hop :]
         yield np.log(outputs, out=outputs)

@@ -1,9 +1,9 @@
 """The one entry point for audio: any source in, blocks of mono samples at the wanted rate out."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -20,16 +20,23 @@ LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
 MOST_CHANNELS = 32
 MOST_HOURS = 24
 OVERSHOOT_SECONDS = 0.5  # how far a span may run past the end, as lists made from rounded times do
+HELD_SECONDS = 600  # the longest audio that is kept in memory to spare decoding it again
+
+Effect: TypeAlias = Callable[["Audio", int], Floats]
 
 
 @dataclass(frozen=True)
 class Audio:
-    """Where a recording's samples are. ``start`` and ``end`` are seconds; channels count from 1."""
+    """Where a recording's samples are. ``start`` and ``end`` are seconds; channels count from 1.
+
+    ``effect(original, rate)`` gives altered samples in place of the original's, for training.
+    """
 
     source: Path | bytes | tuple[NDArray[Any], int]
     start: float | None = None
     end: float | None = None
     channel: int | None = None
+    effect: Effect | None = None
 
     @classmethod
     def of(
@@ -37,7 +44,9 @@ class Audio:
     ) -> "Audio":
         """Take a path, a file's bytes, an open binary file or ``(samples, rate)``."""
         if isinstance(source, Audio):
-            return source
+            given = {"start": start, "end": end, "channel": channel}
+            changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+            return replace(source, **changes) if changes else source
         if isinstance(source, str | os.PathLike):
             if "://" in os.fspath(source):
                 raise AudioError(f"{source}: is a URL; only local files are read")
@@ -60,8 +69,29 @@ class Audio:
         """All the samples, mono, at ``rate``."""
         return np.concatenate([np.empty(0, np.float32), *self.blocks(rate)])
 
+    def head(self, rate: int, seconds: float) -> Floats:
+        """As ``read``, but no more than the first ``seconds``."""
+        blocks, missing = [], round(seconds * rate)
+        for block in self.blocks(rate):
+            blocks.append(block[:missing])
+            if (missing := missing - len(block)) < 0:
+                break
+        return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty(0, np.float32), *blocks])
+
+    def held(self, rate: int) -> "Audio":
+        """The same audio, decoded into memory unless it is long."""
+        samples = self.head(rate, HELD_SECONDS)
+        return Audio((samples, rate)) if len(samples) < HELD_SECONDS * rate else self
+
+    @property
+    def original(self) -> "Audio":
+        return replace(self, effect=None) if self.effect else self
+
     def blocks(self, rate: int) -> Iterator[Floats]:
         """The samples, mono, at ``rate``, a block at a time."""
+        if self.effect:
+            yield self.effect(self.original, rate)
+            return
         try:
             with ExitStack() as stack:
                 if isinstance(self.source, tuple):

@@ -25,6 +25,8 @@ class Embeddings:
     vectors      (N, D)
     seconds      (N,)        seconds of speech; 0 marks a recording that has none
     speakers     (N,)        empty where unknown, as are sessions and genders
+    attacks      (N,)        empty for bona fide speech
+    genuine      (N,)        the detector's log-likelihood ratio, of bona fide against spoof
     narrow       (N,)        whether the speech lacks the model's band above the telephone's
     covariances  (N, D, D)   each vector's posterior covariance, if it was asked for
     counts       (N, C)      frames in each UBM component, from which the model makes the covariances again
@@ -42,13 +44,15 @@ class Embeddings:
     sessions: NDArray[np.str_] | None = None
     genders: NDArray[np.str_] | None = None
     narrow: NDArray[np.bool_] | None = None
+    attacks: NDArray[np.str_] | None = None
+    genuine: Floats | None = None
     extractor: str | None = None
     origin: str = "the embeddings"
 
     def __post_init__(self) -> None:
         for name, array in self._rows().items():
             array = np.asarray(array)
-            if name in ("ids", "speakers", "sessions", "genders"):
+            if name in ("ids", "speakers", "sessions", "genders", "attacks"):
                 array = array.astype(str, copy=False)
             elif array.dtype.kind not in "fiub" or not np.isfinite(array).all():
                 raise ModelError(f"{self.origin}: the {name} hold values that are not finite numbers")

@@ -6,20 +6,21 @@ from pathlib import Path
 import polars as pl
 
 from earwitness.errors import ListError
+from earwitness.io.atomic import PathLike
 from earwitness.io.audio import Audio
-from earwitness.io.recording import Recording
+from earwitness.io.recording import BONA_FIDE_WORDS, Recording
 from earwitness.io.tables import Table, read_table
 
-_PATH = ("path", "file", "filename", "filepath", "audio", "audiopath", "wav", "wavpath")
+PATH_HEADINGS = ("path", "file", "filename", "filepath", "audio", "audiopath", "wav", "wavpath")
+ID_HEADINGS = ("id", "utterance", "utteranceid", "utt", "uttid")
 _OTHER_UNITS = r"(start|begin|offset|end|stop)(time)?(ms|msec|milliseconds|min|minutes|samples?|frames?)"
 _GENDERS = {"male": "m", "female": "f"}
-_BONA_FIDE = ("bonafide", "bona fide", "bona-fide", "human", "genuine", "-")
 
 
-def read_manifest(path: Path) -> list[Recording]:
+def read_manifest(path: PathLike) -> list[Recording]:
     """Only ``path`` is required, and is relative to the manifest. Unknown columns are ignored."""
-    table = read_table(path, _PATH)
-    if (paths := table.named(*_PATH)) is None:
+    table = read_table(path, PATH_HEADINGS)
+    if (paths := table.named(*PATH_HEADINGS)) is None:
         raise ListError(f"{path}: a manifest needs a header row with a column named path")
     table.filled(paths, "path")
     table.refuse(paths.str.contains("://", literal=True), paths, "{} is a URL; only local files are read")
@@ -38,7 +39,7 @@ def read_manifest(path: Path) -> list[Recording]:
     table.refuse(ends <= starts.fill_null(0), ends, "the end {} is not after the start")
     attacks = text("attack")
     columns = (
-        text("id", "utterance", "utteranceid", "utt", "uttid"),
+        text(*ID_HEADINGS),
         paths.str.replace_all("\\", "/", literal=True),
         starts,
         ends,
@@ -46,13 +47,13 @@ def read_manifest(path: Path) -> list[Recording]:
         text("speaker", "speakerid", "spk", "spkid"),
         text("session", "sessionid"),
         text("gender", "sex").str.to_lowercase().replace(_GENDERS),
-        attacks.set(attacks.str.to_lowercase().is_in(_BONA_FIDE), None),
+        attacks.set(attacks.str.to_lowercase().is_in(BONA_FIDE_WORDS), None),
     )
-    recordings = []
+    recordings, folder = [], Path(path).parent
     for name, file, start, end, channel, *labels in zip(*(column.to_list() for column in columns), strict=True):
         span = "" if start is None and end is None else f"@{start or 0:.10g}-{'' if end is None else f'{end:.10g}'}"
         name = name or file + span + ("" if channel is None else f":{channel}")
-        recordings.append(Recording(name, Audio(path.parent / file, start, end, channel), *labels))
+        recordings.append(Recording(name, Audio(folder / file, start, end, channel), *labels))
     return recordings
 
 

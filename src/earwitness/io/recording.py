@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from earwitness.io.audio import Audio
 
+BONA_FIDE = "bonafide"
+BONA_FIDE_WORDS = (BONA_FIDE, "bona fide", "bona-fide", "bona_fide", "human", "genuine", "-")
+
 
 @dataclass(frozen=True, slots=True)
 class Recording:

@@ -12,6 +12,7 @@ import polars as pl
 from earwitness.arrays import Flags, Integers
 from earwitness.errors import ListError
 from earwitness.io.atomic import PathLike
+from earwitness.io.recording import BONA_FIDE_WORDS
 from earwitness.io.tables import COMMENT, Table, decode, plain_name, read_bytes, read_table
 
 MODEL_HEADINGS = ("model", "modelid", "enroll", "enrol", "enrollment", "enrolment", "enrollid", "enrolid")
@@ -30,7 +31,7 @@ _KEY_WORDS = {
 
 @dataclass(frozen=True, eq=False)
 class Trials:
-    """Pairs to score, in order. ``table`` has the columns ``model``, ``test`` and, if known, ``key``."""
+    """Pairs to score, in order. ``table`` has the columns ``model``, ``test`` and, if known, ``key`` and ``attack``."""
 
     table: pl.DataFrame
     origin: str = "the trials"
@@ -64,23 +65,23 @@ def read_trials(source: TrialsLike) -> Trials:
     if len(table.columns) < 2:
         raise ListError(f"{table.path}: each trial needs a model and a test, separated by blanks or commas")
 
-    key, others = split_key(table)
+    labels, others = split_labels(table)
     model, test = table.named(*MODEL_HEADINGS), table.named(*TEST_HEADINGS)
     if model is None or test is None:
         if len(others) < 2:
             raise ListError(f"{table.path}: each trial needs a model and a test besides its key")
         model, test = others[:2]
     columns = {"model": table.filled(model, "model"), "test": table.filled(test, "test")}
-    return Trials(pl.DataFrame(columns if key is None else {**columns, "key": key}), str(table.path))
+    return Trials(pl.DataFrame(columns | labels), str(table.path))
 
 
 def _from_tuples(source: Iterable[Sequence[object]]) -> Table:
     rows = source.rows() if isinstance(source, pl.DataFrame) else list(source)
-    if any(isinstance(row, str) for row in rows) or {len(row) for row in rows} not in ({2}, {3}):
-        raise ListError("trials must be tuples, all (model, test) or all (model, test, key)")
+    if any(isinstance(row, str) for row in rows) or {len(row) for row in rows} not in ({2}, {3}, {4}):
+        raise ListError("trials must be tuples of one length: (model, test), with a key, or with a key and an attack")
     columns = {str(at): list(map(str, column)) for at, column in enumerate(zip(*rows, strict=True))}
     frame = pl.DataFrame(columns).with_row_index("line", 1)
-    return Table("the trials", frame, ["model", "test", "key"][: len(columns)], "\t")
+    return Table("the trials", frame, ["model", "test", "key", "attack"][: len(columns)], "\t")
 
 
 def distinct(column: pl.Series) -> tuple[list[str], Integers]:
@@ -89,17 +90,33 @@ def distinct(column: pl.Series) -> tuple[list[str], Integers]:
     return names.to_list(), column.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.intp)
 
 
-def split_key(table: Table) -> tuple[pl.Series | None, list[pl.Series]]:
-    """Find the column that says which trials are targets. Return it as keys, and the other columns."""
+def split_labels(table: Table) -> tuple[dict[str, pl.Series], list[pl.Series]]:
+    """Whichever the table has of ``key`` and of the spoofs' ``attack``, and its other columns."""
     column = table.named(*KEY_HEADINGS)
     if column is None:
         column = _guess_key(table)
     if column is None:
-        return None, table.columns
+        return {}, table.columns
     meanings = {word: _KEY_WORDS.get(word.lower()) for word in table.filled(column, "key").unique()}
     key = column.replace_strict(meanings, return_dtype=KEY)
     table.refuse(key.is_null(), column, "the key {} is not target, nontarget or spoof")
-    return key, [other for other in table.columns if other.name != column.name]
+    others = [other for other in table.columns if other.name != column.name]
+    if not (spoofed := key == "spoof").any():
+        return {"key": key}, others
+    attack = table.named("attack") if table.names else _guess_attack(others, spoofed)
+    if attack is None:
+        return {"key": key}, others
+    return {"key": key, "attack": attack.set(~spoofed, None)}, [each for each in others if each.name != attack.name]
+
+
+def _guess_attack(columns: list[pl.Series], spoofed: pl.Series) -> pl.Series | None:
+    """The last column that marks all the real speech as such, and none of the spoofs."""
+
+    def marks(words: pl.Series) -> pl.Series:
+        return words.unique().str.to_lowercase().is_in(BONA_FIDE_WORDS)
+
+    likely = (column for column in reversed(columns) if marks(column.filter(~spoofed).head(100)).all())
+    return None if spoofed.all() else next((c for c in likely if not marks(c.filter(spoofed)).any()), None)
 
 
 def _guess_key(table: Table) -> pl.Series | None:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
+from earwitness.arrays import Flags, Floats
 from earwitness.errors import DataError
 from earwitness.evaluation.metrics import Costs, Roc
 from earwitness.evaluation.resampling import Resampling
+from earwitness.features.front_end import Clip
 from earwitness.io.audio import AudioLike
 from earwitness.io.corpus import CorpusLike, describe_source, read_corpus
 from earwitness.io.embeddings import Embeddings
@@ -19,7 +20,7 @@ from earwitness.progress import log, stage
 from earwitness.studies.conditions import Conditions, noise_levels, truncations
 from earwitness.studies.results import Study
 from earwitness.studies.systems import CONTENDERS
-from earwitness.system.embedding import embed_frames, embed_recordings, note_no_speech
+from earwitness.system.embedding import embed_clips, embed_recordings, front_ends_of, note_no_speech
 from earwitness.system.model import System
 from earwitness.system.pairing import Pairing, pair_up
 from earwitness.system.routing import score_embeddings
@@ -42,12 +43,6 @@ class Protocol:
         enrolment = None if enroll is None else read_enrolment(enroll)
         pairing = pair_up([recording.id for recording in recordings], listed, enrolment, describe_source(test))
         return cls(recordings, pairing, listed.is_target)
-
-    def trial_rows(self) -> tuple[Integers, Integers]:
-        """The row of each trial's first enrolment recording, and of its test."""
-        pairing = self.pairing
-        firsts = pairing.enrolment[np.unique(pairing.owners, return_index=True)[1]]
-        return firsts[pairing.pairs.models], pairing.tests[pairing.pairs.tests]
 
 
 def study_duration(
@@ -77,12 +72,12 @@ def study_noise(
 
 def run_study(system: System, protocol: Protocol, conditions: Conditions, costs: Costs, resamples: int) -> Study:
     recordings, pairing = protocol.recordings, protocol.pairing
-    resampling = Resampling.of(*protocol.trial_rows(), protocol.is_target, resamples)
+    resampling = Resampling.of(*protocol.pairing.trial_rows(), protocol.is_target, resamples)
     enrolled_rows, places = np.unique(pairing.enrolment, return_inverse=True)
-    enrolled = embed_recordings(system.embedders, [recordings[row] for row in enrolled_rows], None)
+    enrolled = embed_recordings(system, [recordings[row] for row in enrolled_rows])
     note_no_speech([recordings[row] for row in enrolled_rows[~enrolled.has_speech]], "not used as evidence")
     enrolled = replace(
-        enrolled, speakers=None, sessions=None, genders=None, ids=np.char.add("enrolment ", enrolled.ids)
+        enrolled, speakers=None, sessions=None, genders=None, attacks=None, ids=np.char.add("enrolment ", enrolled.ids)
     )
     versions = _embed_versions(system, [recordings[row] for row in pairing.tests], conditions)
 
@@ -92,7 +87,7 @@ def run_study(system: System, protocol: Protocol, conditions: Conditions, costs:
     resampling, ideal = resampling.take(kept), np.vstack([enrolled.vectors, versions[-1].vectors])
     is_target, genders = (
         resampling.is_target,
-        np.array([each.gender for each in recordings])[protocol.trial_rows()[0][kept]],
+        np.array([each.gender for each in recordings])[protocol.pairing.trial_rows()[0][kept]],
     )
     groups = {"pooled": np.ones(len(genders), bool), "f": genders == "f", "m": genders == "m"}
     sizes = {name: (int(is_target[own].sum()), int((~is_target[own]).sum())) for name, own in groups.items()}
@@ -134,15 +129,16 @@ def _embed_versions(system: System, tests: Sequence[Recording], conditions: Cond
     """The tests' embeddings in each condition. Each test is decoded once."""
     count = len(conditions.labels)
 
-    def versions(row: int) -> list[Floats]:
-        return conditions.frames(
-            tests[row].audio, system.recipe.features, np.random.default_rng([system.recipe.seed, row])
-        )
+    def versions(row: int) -> list[Clip]:
+        front_ends, seed = front_ends_of(system.embedders), [system.recipe.seed, row]
+        audio = tests[row].audio.held(front_ends[0].sample_rate)
+        frames = [conditions.frames(audio, each, np.random.default_rng(seed)) for each in front_ends]
+        return [Clip(dict(zip(front_ends, own, strict=True))) for own in zip(*frames, strict=True)]
 
     def embed(rows: range) -> Embeddings:
-        frames = [version for each in map_shards(versions, rows) for version in each]
+        clips = [version for each in map_shards(versions, rows) for version in each]
         ids = [f"test {row} {condition}" for row in rows for condition in range(count)]
-        return embed_frames(system.embedders, ids, lambda at, _: frames[at], advance=advance)
+        return embed_clips(system.embedders, ids, clips.__getitem__, advance=advance)
 
     with stage("Embedding the tests", len(tests) * count) as advance:
         every = Embeddings.joined(

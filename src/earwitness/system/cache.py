@@ -6,59 +6,76 @@ Files are named by a digest of what they were made from: the audio's bytes, the 
 import hashlib
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from earwitness import __version__
-from earwitness.arrays import Floats, Integers
+from earwitness.arrays import Flags, Floats, Integers
 from earwitness.errors import AudioError
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.statistics import Statistics
-from earwitness.features.front_end import FrontEnd
+from earwitness.features.front_end import Clip, FrontEnd
 from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.io.audio import Audio
+from earwitness.io.model_file import file_sha256
 from earwitness.io.recording import Recording
 from earwitness.parallel import check_not_abandoned
 from earwitness.progress import Advance
 from earwitness.system.stream import fingerprint
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True, eq=False)
 class FeatureShard:
-    """The speech frames of some recordings, end to end in one file and not yet normalised.
+    """The speech frames of some recordings, in one file and not yet normalised.
 
-    A recording's entry in ``lengths`` is 0 if it has no speech or could not be read; ``errors`` says which.
-    ``narrow`` counts the narrow-band recordings.
+    A recording has ``lengths`` frames from the one at ``starts``. It has none if it has no speech or could not be
+    read; ``errors`` says which. Rows are counted among the ``usable`` recordings, which are the rest.
     """
 
     path: Path
     front_end: FrontEnd
     recordings: Sequence[Recording]
+    starts: list[int]
     lengths: list[int]
     errors: list[str | None]
-    narrow: int
+    narrow: list[bool]
 
-    @property
+    @cached_property
+    def places(self) -> Integers:
+        """Where each usable recording is among them all."""
+        return np.flatnonzero(self.lengths)
+
+    @cached_property
     def usable(self) -> list[Recording]:
-        return [recording for recording, length in zip(self.recordings, self.lengths, strict=True) if length]
+        return [self.recordings[place] for place in self.places]
 
     @property
     def usable_lengths(self) -> Integers:
-        return np.array([length for length in self.lengths if length])
+        return np.array(self.lengths)[self.places]
 
-    def frames(self) -> Iterator[Floats]:
-        """Each usable recording's normalised frames."""
-        return map(self.front_end.normalise, self.speech_frames())
+    @property
+    def usable_narrow(self) -> Flags:
+        return np.array(self.narrow)[self.places]
 
-    def speech_frames(self) -> Iterator[Floats]:
+    def frames(self, rows: Iterable[int] | None = None) -> Iterator[Floats]:
+        """The normalised frames of these rows, or of all."""
+        return map(self.front_end.normalise, self.speech_frames(rows))
+
+    def speech_frames(self, rows: Iterable[int] | None = None) -> Iterator[Floats]:
         with self.path.open("rb") as file:
-            for length in filter(None, self.lengths):
+            for place in self.places if rows is None else self.places[list(rows)]:
                 check_not_abandoned()
-                frames = np.empty((length, self.front_end.size), np.float32)
+                frames = np.empty((self.lengths[place], self.front_end.size), np.float32)
+                file.seek(self.starts[place] * frames[0].nbytes)
                 if file.readinto(frames.data) != frames.nbytes:
                     raise OSError(f"{self.path}: is cut short; empty the cache")
                 yield frames
@@ -90,44 +107,79 @@ def _load_statistics(path: Path) -> Statistics:
 
 @dataclass(frozen=True)
 class Cache:
-    """``lasting`` is false for a folder that will be deleted, where hashing the audio would be wasted."""
+    """``lasting`` is false for a folder that will be deleted, where hashing the audio would be wasted.
+
+    A study gives it a ``memory``, so that its systems share their UBM and extractors as well.
+    """
 
     folder: Path
     lasting: bool
+    memory: dict[str, Any] | None = None
 
-    def features(self, recordings: Sequence[Recording], front_end: FrontEnd, advance: Advance) -> FeatureShard:
+    def remembered(self, key: str, make: Callable[[], Result]) -> Result:
+        if self.memory is None:
+            return make()
+        if key not in self.memory:
+            self.memory[key] = make()
+        return self.memory[key]
+
+    def features(
+        self, recordings: Sequence[Recording], front_ends: Sequence[FrontEnd], advance: Advance
+    ) -> list[FeatureShard]:
+        """A shard for each front end. They must agree on which frames are speech."""
         content = cache(_file_digest) if self.lasting else str
         sources = [
-            (
-                content(audio.source) if isinstance(audio.source, Path) else _memory_digest(audio.source),
-                audio.start,
-                audio.end,
-                audio.channel,
-            )
+            replace(audio, source=content(audio.source) if isinstance(audio.source, Path) else _digest(audio.source))  # type: ignore[arg-type]
             for audio in (recording.audio for recording in recordings)
         ]
-        path = self.folder / f"{fingerprint(__version__, front_end, sources)}.frames"
-        index = path.with_suffix(".json")
-        if path.exists() and index.exists():
+        index = self.folder / f"{fingerprint(__version__, front_ends, sources)}.json"
+        paths = [index.with_suffix(f".{number}.frames") for number in range(len(front_ends))]
+        if all(path.exists() for path in (index, *paths)):
             advance(len(recordings))
-            return FeatureShard(path, front_end, recordings, *json.loads(index.read_bytes()))
+        else:
+            _write_features(recordings, front_ends, paths, index, advance)
+        rows = json.loads(index.read_bytes())
+        return [FeatureShard(path, each, recordings, *rows) for path, each in zip(paths, front_ends, strict=True)]
 
-        lengths, narrow = [0] * len(recordings), 0
-        errors: list[str | None] = [None] * len(recordings)
-        with atomic_write(index) as index_file, atomic_write(path) as file:
-            for row, recording in enumerate(recordings):
-                check_not_abandoned()
-                try:
-                    frames = front_end.speech_frames(recording.audio)
-                except AudioError as error:
-                    errors[row] = str(error)
-                else:
-                    file.write(np.ascontiguousarray(frames).data)
-                    lengths[row] = len(frames)
-                    narrow += front_end.is_narrow(frames)
-                advance(1)
-            index_file.write(json.dumps([lengths, errors, narrow]).encode())
-        return FeatureShard(path, front_end, recordings, lengths, errors, narrow)
+
+def _write_features(
+    recordings: Sequence[Recording], front_ends: Sequence[FrontEnd], paths: list[Path], index: Path, advance: Advance
+) -> None:
+    starts, lengths, narrow, written = [0] * len(recordings), [0] * len(recordings), [False] * len(recordings), 0
+    errors: list[str | None] = [None] * len(recordings)
+    with ExitStack() as stack:
+        index_file, *files = (stack.enter_context(atomic_write(path)) for path in (index, *paths))
+        for rows in _versions(recordings):
+            check_not_abandoned()
+            original = recordings[rows[0]].audio.original
+            try:
+                original = original.held(front_ends[0].sample_rate) if len(rows) > 1 else original
+                for row in rows:
+                    clip = Clip.of(replace(original, effect=recordings[row].audio.effect), front_ends)
+                    for file, front_end in zip(files, front_ends, strict=True):
+                        file.write(np.ascontiguousarray(clip.frames[front_end]).data)
+                    starts[row], lengths[row], narrow[row] = written, len(clip.frames[front_ends[0]]), clip.is_narrow
+                    written += lengths[row]
+                    if not (lengths[row] or recordings[row].audio.effect):
+                        break
+            except AudioError as error:
+                for row in rows:
+                    lengths[row], errors[row] = 0, str(error)
+            advance(len(rows))
+        index_file.write(json.dumps([starts, lengths, errors, narrow]).encode())
+
+
+def _versions(recordings: Sequence[Recording]) -> list[list[int]]:
+    """The rows that share an original, which is decoded once. It comes first: if it has no speech, they have none."""
+    rows = defaultdict(list)
+    for row in sorted(range(len(recordings)), key=lambda row: recordings[row].audio.effect is not None):
+        rows[identity(recordings[row].audio)].append(row)
+    return list(rows.values())
+
+
+def identity(audio: Audio) -> tuple[object, ...]:
+    """What its original shares with no other audio."""
+    return audio.source if isinstance(audio.source, Path) else id(audio.source), audio.start, audio.end, audio.channel
 
 
 @contextmanager
@@ -143,13 +195,12 @@ def open_cache(folder: PathLike | None) -> Iterator[Cache]:
 
 def _file_digest(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_sha256(path)
     except OSError as error:
         return str(error)
 
 
-def _memory_digest(source: bytes | tuple[np.ndarray, int]) -> str:
+def _digest(source: bytes | tuple[np.ndarray, int]) -> str:
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     samples, rate = source

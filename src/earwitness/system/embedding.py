@@ -1,21 +1,27 @@
 """From recordings to embeddings, a batch at a time."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from earwitness.arrays import Floats
 from earwitness.errors import AudioError, DataError, first_few
 from earwitness.extractors.statistics import Statistics
-from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
+from earwitness.features.front_end import LEAST_SPEECH_SECONDS, Clip, FrontEnd
+from earwitness.features.speech_check import movements
 from earwitness.io.embeddings import Embeddings
 from earwitness.io.recording import Recording
 from earwitness.parallel import check_not_abandoned, even_slices, for_each, thread_count
 from earwitness.progress import Advance, log, stage, unwatched
+from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts
 from earwitness.system.stream import Embedder
+
+if TYPE_CHECKING:
+    from earwitness.system.model import System
 
 MOST_COVARIANCE_BYTES = 8 << 30
 _RECORDINGS_A_THREAD = 256
@@ -23,36 +29,47 @@ _MOST_STATISTICS_BYTES = 1 << 30
 
 
 def embed_recordings(
-    embedders: Sequence[Embedder],
+    system: "System",
     recordings: Sequence[Recording],
-    extractor: str | None,
+    detects: bool = False,
     covariances: bool = False,
     skip_unreadable: bool = False,
+    advance: Advance | None = None,
 ) -> Embeddings:
-    """A recording with no speech gets the prior: a vector of zeros, and 0 seconds."""
-    with stage("Embedding", len(recordings)) as advance:
-        embeddings = embed_frames(
+    """A recording with no speech gets the prior: a vector of zeros, and 0 seconds.
+
+    ``detects`` adds the ratios of the system's spoof detector. ``advance`` replaces the progress bar.
+    """
+    embedders, detector = system.embedders, system.detector if detects else None
+    front_ends, ids = front_ends_of(embedders), [recording.id for recording in recordings]
+    with nullcontext(advance) if advance else stage("Embedding", len(recordings)) as shown:
+        embeddings = embed_clips(
             embedders,
-            [recording.id for recording in recordings],
-            lambda row, front_end: read_frames(front_end, recordings[row], skip_unreadable),
+            ids,
+            lambda row: read_clip(system, front_ends, recordings[row], detects, skip_unreadable),
+            detector,
             covariances,
-            advance,
+            shown,
         )
-    labels = {
-        f"{name}s": [getattr(each, name) or "" for each in recordings] for name in ("speaker", "session", "gender")
-    }
+    names = ("speaker", "session", "gender", "attack")
+    labels = {f"{name}s": [getattr(each, name) or "" for each in recordings] for name in names}
     known: dict[str, Any] = {name: values for name, values in labels.items() if any(values)}
-    return replace(embeddings, **known, extractor=extractor)
+    return replace(embeddings, **known) if known else embeddings
 
 
-def embed_frames(
+def front_ends_of(embedders: Sequence[Embedder]) -> list[FrontEnd]:
+    return list(dict.fromkeys(embedder.front_end for embedder in embedders))
+
+
+def embed_clips(
     embedders: Sequence[Embedder],
     ids: Sequence[str],
-    frames_of: Callable[[int, FrontEnd], Floats],
+    clip_of: Callable[[int], Clip],
+    detector: Detector | None = None,
     covariances: bool = False,
     advance: Advance = unwatched,
 ) -> Embeddings:
-    """``frames_of(row, front_end)`` gives a row's speech frames, not yet normalised. Several threads call it."""
+    """Several threads call ``clip_of(row)``."""
     edges = np.cumsum([0, *(embedder.extractor.size for embedder in embedders)])
     count, size = len(ids), int(edges[-1])
     if covariances and 4 * count * size**2 > MOST_COVARIANCE_BYTES:
@@ -63,7 +80,7 @@ def embed_frames(
     narrow = np.zeros(count, bool)
     fit = np.empty((count, len(embedders)), np.float32)
     counts = [np.empty((count, len(embedder.extractor.ubm.weights)), np.float32) for embedder in embedders]
-    front_ends = list(dict.fromkeys(embedder.front_end for embedder in embedders))
+    judged: Floats = np.zeros((count, detector.columns if detector else 0))
 
     # Statistics are gathered a few recordings at a time, which evens out their lengths among the threads.
     # Extraction then takes large batches, which read the subspace once for many recordings.
@@ -73,10 +90,12 @@ def embed_frames(
 
     def gather(batch: slice, part: slice) -> None:
         for row in range(part.start, part.stop):
-            frames = {each: frames_of(batch.start + row, each) for each in front_ends}
-            seconds[batch.start + row] = min(len(frames[each]) * each.frame_seconds for each in front_ends)
-            narrow[batch.start + row] = any(each.is_narrow(frames[each]) for each in front_ends)
-            frames = {each: each.normalise(frames[each]) for each in front_ends}
+            at = batch.start + row
+            clip = clip_of(at)
+            seconds[at], narrow[at] = clip.seconds, clip.is_narrow
+            if detector:
+                judged[at] = listen(detector, clip)
+            frames = {each: each.normalise(own) for each, own in clip.frames.items()}
             for embedder, own in zip(embedders, statistics, strict=True):
                 own.fill(row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning)
             advance(1)
@@ -96,20 +115,43 @@ def embed_frames(
         rows = batch.stop - batch.start
         for_each(partial(gather, batch), even_slices(rows, rows, multiple=32 * threads))
         for_each(partial(extract, batch), even_slices(rows, rows, multiple=threads))
+    if detector and isinstance(detector.experts, EmbeddingSvm):
+        judged = detector.experts(vectors)
     return Embeddings(
-        np.array(ids), vectors, seconds, covariances=spreads, counts=np.hstack(counts), fit=fit, narrow=narrow
+        np.array(ids),
+        vectors,
+        seconds,
+        covariances=spreads,
+        counts=np.hstack(counts),
+        fit=fit,
+        narrow=narrow,
+        genuine=detector.llrs(judged, seconds) if detector else None,
     )
 
 
-def read_frames(front_end: FrontEnd, recording: Recording, skip_unreadable: bool) -> Floats:
+def listen(detector: Detector, clip: Clip) -> Floats:
+    """The raw scores of a detector that hears audio, and not embeddings."""
+    if isinstance(detector.experts, EmbeddingSvm) or not clip.seconds:
+        return np.zeros(detector.columns)
+    return detector.experts.listen(clip)
+
+
+def read_clip(
+    system: "System", front_ends: Sequence[FrontEnd], recording: Recording, detects: bool, skip_unreadable: bool
+) -> Clip:
+    """The first front end is the recipe's own. What the system's gate takes for music has no speech."""
     check_not_abandoned()
     try:
-        return front_end.speech_frames(recording.audio)
+        rereads = detects and system.detector is not None and isinstance(system.detector.experts, ExcitationExperts)
+        clip = Clip.of(recording.audio, front_ends, rereads)
     except AudioError as error:
         if not skip_unreadable:
             raise
         log.warning(f"taken as having no speech: {error}")
-        return np.empty((0, front_end.size), np.float32)
+        return Clip.empty(front_ends)
+    if system.gate and clip.seconds and system.gate(movements(clip.frames[front_ends[0]], front_ends[0])).mean() < 0:
+        return Clip.empty(front_ends)
+    return clip
 
 
 def no_speech_in(recordings: Sequence[Recording | str]) -> str:

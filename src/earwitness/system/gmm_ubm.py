@@ -9,9 +9,10 @@ from earwitness.extractors.adaptation import adapt, frame_llrs, tilts
 from earwitness.io.recording import Recording
 from earwitness.parallel import even_slices, for_each, map_shards
 from earwitness.progress import stage
-from earwitness.system.embedding import read_frames
+from earwitness.system.embedding import read_clip
 from earwitness.system.model import System
 from earwitness.system.pairing import Pairing
+from earwitness.system.stream import recipe_name
 
 _MOST_TILT_BYTES = 1 << 29
 
@@ -21,14 +22,15 @@ def score_frames(
 ) -> tuple[Floats, Floats]:
     """Adapt as many speakers as fit in memory, run their tests past them, and repeat.
 
-    Returns the scores, and each recording's seconds of speech.
+    Returns the scores, and each recording's seconds of speech. Only the first stream of a group is used.
     """
-    ubms, recipe = [embedder.extractor.ubm for embedder in system.embedders], system.recipe
+    embedders, recipe = zip(system.streams, system.embedders, strict=True), system.recipe
+    ubms = [embedder.extractor.ubm for name, embedder in embedders if recipe_name(name) == "main"]
     values, seconds = np.zeros(len(pairing.pairs.models)), np.zeros(len(recordings))
     members = [pairing.enrolment[rows] for rows in runs(pairing.owners)]
 
     def frames_of(row: int) -> Floats:
-        frames = read_frames(recipe.features, recordings[row], skip_unreadable)
+        frames = read_clip(system, [recipe.features], recordings[row], False, skip_unreadable).frames[recipe.features]
         seconds[row] = len(frames) * recipe.features.frame_seconds
         return recipe.features.normalise(frames)
 

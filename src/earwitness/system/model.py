@@ -2,25 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from earwitness.backend.calibration import Calibrator
 from earwitness.backend.chain import Method, ScoringSettings
-from earwitness.errors import DataError, ModelError
+from earwitness.backend.svm import Svm
+from earwitness.errors import DataError, ModelError, first_few
+from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs
 from earwitness.io.atomic import PathLike
+from earwitness.io.audio import AudioLike
 from earwitness.io.corpus import CorpusLike, read_corpus
 from earwitness.io.embeddings import Embeddings, is_embeddings_file
 from earwitness.progress import log
 from earwitness.recipe import Recipe
 from earwitness.settings import Settings
+from earwitness.spoofing.detector import Detector
 from earwitness.system.embedding import embed_recordings, no_speech_in, note_no_speech
-from earwitness.system.stream import Embedder, Stream
+from earwitness.system.stream import Embedder, Stream, group_name
 
 if TYPE_CHECKING:
     from earwitness.io.scores import Scores
     from earwitness.io.trials import EnrolmentLike, TrialsLike
+    from earwitness.verdicts import Verdict
 
 ScoringMethod: TypeAlias = Literal[Method, "gmm-ubm"]
 
@@ -28,7 +35,8 @@ ScoringMethod: TypeAlias = Literal[Method, "gmm-ubm"]
 class Provenance(Settings):
     """What a system was trained on. ``extractor`` is the fingerprint that its embeddings carry.
 
-    ``narrow_band`` is true if it was calibrated mostly on narrow-band speech.
+    ``narrow_band`` is true if it was calibrated mostly on narrow-band speech. ``attacks`` are those that its
+    detector has seen.
     """
 
     version: str
@@ -39,17 +47,33 @@ class Provenance(Settings):
     extractor: str | None
     calibration: str | None = None
     narrow_band: bool = False
+    attacks: list[str] = Field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
 class System:
-    """Made by ``train`` or ``load``. It never changes, so threads may share it."""
+    """Made by ``train`` or ``load``. It never changes, so threads may share it.
+
+    ``calibrators`` go by how many sides of a trial are narrow-band. That for 0 serves where there is no other.
+    ``gate`` tells speech from music.
+    """
 
     recipe: Recipe = field(repr=False)
     streams: Mapping[str, Stream] = field(repr=False)
-    calibrator: Calibrator | None = field(repr=False)
+    calibrators: Mapping[int, Calibrator] = field(repr=False)
     provenance: Provenance
+    detector: Detector | None = field(default=None, repr=False)
+    gate: Svm | None = field(default=None, repr=False)
     origin: str = "the model"
+    sha256: str | None = field(default=None, repr=False)
+
+    def compare(
+        self, first: AudioLike, second: AudioLike, *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True
+    ) -> "Verdict":
+        """Is the second recording of the person in the first? ``costs`` set the threshold, by default ln 99."""
+        from earwitness.verdicts import compare
+
+        return compare(self, first, second, costs, spoof_check)
 
     def embed(
         self, data: CorpusLike, *, covariances: bool = False, channel: int | None = None, skip_unreadable: bool = False
@@ -62,14 +86,12 @@ class System:
         if is_embeddings_file(data):
             raise DataError(f"{data}: holds embeddings already")
         recordings = read_corpus(data, channel)
-        embeddings = embed_recordings(
-            self.embedders, recordings, self.provenance.extractor, covariances, skip_unreadable
-        )
+        embeddings = embed_recordings(self, recordings, True, covariances, skip_unreadable)
         silent = [each for each, heard in zip(recordings, embeddings.has_speech, strict=True) if not heard]
         if len(silent) == len(recordings):
             raise DataError(no_speech_in(silent))
         note_no_speech(silent, "stored as zeros with 0 seconds")
-        return embeddings
+        return replace(embeddings, extractor=self.provenance.extractor)
 
     def score(
         self,
@@ -80,6 +102,7 @@ class System:
         method: ScoringMethod | None = None,
         settings: Mapping[str, object] | None = None,
         calibrated: bool = True,
+        spoof_check: bool = True,
         channel: int | None = None,
         skip_unreadable: bool = False,
     ) -> "Scores":
@@ -87,11 +110,22 @@ class System:
 
         ``enroll`` gives each model its recordings; without it, a model is the recording with its id.
         ``method`` and ``settings``, such as ``{"scoring.propagation": "pln"}``, depart from the recipe, and
-        then the scores are raw. A trial with no speech on one side scores 0 and is named.
+        then the scores are raw. A trial with no speech on one side scores 0 and is named. If the model has a spoof
+        detector, the ratio is of this speaker, bona fide, against someone else or a spoof, unless ``spoof_check``
+        is off.
         """
         from earwitness.system.scoring import Request, score_trials
 
-        return score_trials(self, Request(data, trials, enroll, method, settings, channel, skip_unreadable), calibrated)
+        request = Request(data, trials, enroll, method, settings, channel, skip_unreadable, spoof_check)
+        return score_trials(self, request, calibrated)
+
+    def detect(
+        self, data: CorpusLike | Embeddings, *, channel: int | None = None, skip_unreadable: bool = False
+    ) -> "Scores":
+        """Each recording's natural-log likelihood ratio of bona fide against spoof. With no speech it is 0."""
+        from earwitness.system.detection import detect
+
+        return detect(self, data, channel, skip_unreadable)
 
     def calibrate(
         self,
@@ -117,13 +151,30 @@ class System:
 
         save(self, path)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest that changes with anything that a score depends on."""
+        from earwitness.system.storage import system_fingerprint
+
+        return system_fingerprint(self)
+
+    @property
+    def checks_spoofs(self) -> bool:
+        """Whether its likelihood ratios take a detector's in."""
+        return self.detector is not None and self.recipe.spoofing.fusion != "none"
+
+    def check_verifies(self) -> None:
+        if not self.streams:
+            raise ModelError(f"{self.origin}: only detects spoofs, since its recipe has no verifier")
+
     @property
     def embedders(self) -> list[Embedder]:
+        self.check_verifies()
         if not (embedders := [stream.embedder for stream in self.streams.values() if stream.embedder]):
             raise ModelError(f"{self.origin}: was trained on embeddings, so it takes embeddings and not audio")
         return embedders
 
-    def accept(self, embeddings: Embeddings, scoring: ScoringSettings) -> Embeddings:
+    def accept(self, embeddings: Embeddings, scoring: ScoringSettings, spoof_check: bool = False) -> Embeddings:
         """Check that stored embeddings fit this system, and give them seconds if they have none."""
         size, given = sum(stream.size for stream in self.streams.values()), embeddings.vectors.shape[1]
         if given != size:
@@ -131,7 +182,11 @@ class System:
         own = self.provenance.extractor
         if own and embeddings.extractor and embeddings.extractor != own:
             raise ModelError(f"{embeddings.origin}: was not made by {self.origin}; embed the audio again with it")
-        if len(self.streams) > 1 and (embeddings.fit is None or embeddings.seconds is None):
+        if spoof_check and embeddings.genuine is None:
+            raise ModelError(
+                f"{embeddings.origin}: lacks the spoof detector's scores; embed the audio with {self.origin}"
+            )
+        if len(set(map(group_name, self.streams))) > 1 and (embeddings.fit is None or embeddings.seconds is None):
             raise ModelError(f"{embeddings.origin}: lacks the fit and seconds by which {self.origin} picks a gender")
         components = sum(len(s.embedder.extractor.ubm.weights) for s in self.streams.values() if s.embedder)
         has_counts = embeddings.counts is not None and embeddings.counts.shape[1] == components
@@ -154,17 +209,22 @@ class System:
             f"Trained by earwitness {facts.version}",
             f"on {facts.recordings:,} recordings of {facts.speakers:,} speakers{speech}",
             f"Recordings skipped: {facts.skipped:,}",
+            f"Model fingerprint: {self.fingerprint}",
             f"Extractor fingerprint: {facts.extractor or 'unknown'}",
             f"Calibrated on {facts.calibration}" if facts.calibration else "Not calibrated",
+            f"Spoof detector: {self.recipe.spoofing.detector}, trained on {first_few(facts.attacks, 20)!r}"
+            if self.detector
+            else "No spoof detector",
         ]
         for name, stream in self.streams.items():
             steps = [f"embeddings of {stream.size} dimensions"]
             if stream.embedder:
                 front_end, ubm = stream.embedder.front_end, stream.embedder.extractor.ubm
+                kind = "i-vectors" if len(stream.embedder.extractor.subspace.blocks) == 1 else "JFA factors"
                 steps = [
                     f"{front_end.size} {front_end.kind} features at {front_end.sample_rate} Hz",
-                    f"{len(ubm.weights)} {self.recipe.ubm.covariance} Gaussians",
-                    f"i-vectors of {stream.size} dimensions",
+                    f"{len(ubm.weights)} {'full' if ubm.full else 'diagonal'} Gaussians",
+                    f"{kind} of {stream.size} dimensions",
                 ]
             size, rank = stream.backend.plda.loadings.shape
             lines.append(f"Stream {name}: {', '.join(steps)}, PLDA of rank {rank} in {size}")

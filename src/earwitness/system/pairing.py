@@ -40,6 +40,11 @@ class Pairing:
         rows = self.rows
         return replace(self, enrolment=rows.searchsorted(self.enrolment), tests=rows.searchsorted(self.tests))
 
+    def trial_rows(self) -> tuple[Integers, Integers]:
+        """The row of each trial's first enrolment recording, and of its test."""
+        firsts = self.enrolment[np.unique(self.owners, return_index=True)[1]]
+        return firsts[self.pairs.models], self.tests[self.pairs.tests]
+
     def on_both_sides(self, flags: Flags) -> Flags:
         """The trials whose test's row is flagged, as is at least one of the model's recordings."""
         if flags.all() or not flags.any():

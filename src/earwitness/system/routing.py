@@ -1,53 +1,128 @@
-"""Taking each trial to its stream's back end.
+"""Taking each trial to its streams' back ends, and averaging their scores.
 
-Where a model has a stream for each gender, a speaker is scored in the stream whose UBM fits the enrolment
-speech best, so no labels are needed.
+Where a model has a group of streams for each gender, a speaker is scored in the group whose UBMs fit the
+enrolment speech best, so no labels are needed.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.backend.chain import Heard, ScoringSettings
+from earwitness.arrays import Floats, Integers
+from earwitness.backend.chain import Heard, Models, ScoringSettings
+from earwitness.backend.scoring import Pairs, occurring
 from earwitness.backend.uncertainty import Covariances
 from earwitness.io.embeddings import Embeddings
 from earwitness.progress import Advance, unwatched
 from earwitness.system.model import System
-from earwitness.system.pairing import Pairing
+from earwitness.system.stream import group_name
+
+if TYPE_CHECKING:
+    from earwitness.system.pairing import Pairing
+
+
+@dataclass(frozen=True, eq=False)
+class Gallery:
+    """M enrolled speakers, ready for any tests.
+
+    ``places`` (S, M) is each one's index among a stream's ``models``, or −1 if it is scored in another group or has
+    no speech. ``seconds``, ``narrow`` and ``genuine`` (M,) sum up its recordings.
+    """
+
+    system: System
+    places: Integers
+    models: list[Models | None]
+    seconds: Floats
+    narrow: Integers
+    genuine: Floats | None
+
+    @classmethod
+    def of(
+        cls,
+        system: System,
+        embeddings: Embeddings,
+        rows: Integers,
+        owners: Integers,
+        settings: ScoringSettings,
+        moments: Floats | None = None,
+    ) -> Self:
+        """The ``rows`` of the embeddings belong to ``owners``. ``moments`` are an earlier gallery's of the same."""
+        assert embeddings.seconds is not None
+        count, spoken = int(owners.max()) + 1, embeddings.has_speech[rows]
+        rows, owners, groups = rows[spoken], owners[spoken], [group_name(name) for name in system.streams]
+        seconds = np.bincount(owners, embeddings.seconds[rows], count).astype(float)
+        chosen = np.full(count, groups[0])
+        if embeddings.fit is not None and len(names := np.unique(groups)) > 1:
+            evidence = (embeddings.fit * embeddings.seconds[:, None])[rows] @ (np.array(groups)[:, None] == names)
+            chosen = names[np.argmax([np.bincount(owners, column, count) for column in evidence.T], axis=0)]
+
+        places, models = np.full((len(groups), count), -1, np.int32), list[Models | None]()
+        for at, (stream, own) in enumerate(zip(system.streams.values(), _by_stream(system, embeddings), strict=True)):
+            inside = (chosen == groups[at]) & (seconds > 0)
+            places[at, inside], members = np.arange(inside.sum()), inside[owners]
+            known = None if moments is None else moments[inside, at].T
+            enrolled = own[rows[members]], places[at, owners[members]], settings, known
+            models.append(stream.backend.enrol(*enrolled) if inside.any() else None)
+
+        narrow, genuine = np.zeros(count, np.int8), None
+        if embeddings.narrow is not None:
+            narrow[owners[embeddings.narrow[rows] > 0]] = 1
+        if embeddings.genuine is not None:
+            np.minimum.at(genuine := np.full(count, np.inf), owners, embeddings.genuine[rows])
+        return cls(system, places, models, seconds, narrow, genuine)
+
+    @property
+    def moments(self) -> Floats:
+        """Each speaker's moments against each stream's cohort: (M, S, 2)."""
+        moments = np.zeros((*self.places.T.shape, 2))
+        for at, models in enumerate(self.models):
+            if models and models.moments is not None:
+                moments[self.places[at] >= 0, at] = models.moments.T
+        return moments
+
+    def scores(
+        self,
+        embeddings: Embeddings,
+        tests: Integers,
+        pairs: Pairs,
+        ideal: Floats | None = None,
+        advance: Advance = unwatched,
+    ) -> Floats:
+        """Raw scores, with 0 for trials that lack speech. ``pairs.tests`` count among the rows in ``tests``."""
+        scores, spoken, system = np.zeros(len(pairs.models)), embeddings.has_speech[tests], self.system
+        share = len({group_name(name) for name in system.streams}) / len(system.streams)
+        parts = zip(
+            system.streams.values(), _by_stream(system, embeddings, ideal), self.places, self.models, strict=True
+        )
+        for stream, own, places, models in parts:
+            everyone = places.min() >= 0
+            trials = (
+                np.ones(len(scores), bool)
+                if everyone and spoken.all()
+                else (places >= 0)[pairs.models] & spoken[pairs.tests]
+            )
+            if models and trials.any():
+                chosen = pairs.take(trials)
+                tested, among = occurring(chosen.tests)
+                inner = Pairs(chosen.models if everyone else places[chosen.models], among)
+                own_scores = stream.backend.test(
+                    models, own[tests[tested]], inner, lambda done: advance(round(done * share))
+                )
+                scores[slice(None) if chosen is pairs else trials] += share * own_scores
+        return scores
 
 
 def score_embeddings(
-    system: System,
-    embeddings: Embeddings,
-    pairing: Pairing,
-    settings: ScoringSettings,
-    ideal: Floats | None = None,
-    advance: Advance = unwatched,
+    system: System, embeddings: Embeddings, pairing: "Pairing", settings: ScoringSettings, ideal: Floats | None = None
 ) -> Floats:
-    """Raw scores, with 0 for trials that lack speech. ``ideal`` holds the oracle's vectors, row for row."""
-    has_speech, scores = embeddings.has_speech, np.zeros(len(pairing.pairs.models))
-    heard, spoken = pairing.on_both_sides(has_speech), has_speech[pairing.enrolment]
-    chosen = np.zeros(pairing.models, int)
-    if embeddings.fit is not None and embeddings.seconds is not None and len(system.streams) > 1:
-        evidence = (embeddings.fit * embeddings.seconds[:, None])[pairing.enrolment]
-        chosen = np.argmax([np.bincount(pairing.owners, column) for column in evidence.T], axis=0)
-
-    for at, (stream, own) in enumerate(
-        zip(system.streams.values(), _by_stream(system, embeddings, ideal), strict=True)
-    ):
-        trials = heard & (chosen == at)[pairing.pairs.models] if len(system.streams) > 1 else heard
-        if trials.any():
-            models, tests, pairs = pairing.pairs.take(trials).compacted()
-            members = spoken & np.isin(pairing.owners, models)
-            enrolment, owners = own[pairing.enrolment[members]], models.searchsorted(pairing.owners[members])
-            scores[trials] = stream.backend.score(
-                enrolment, owners, own[pairing.tests[tests]], pairs, settings, advance
-            )
-    return scores
+    """Raw scores. ``ideal`` holds the oracle's vectors, row for row."""
+    gallery = Gallery.of(system, embeddings, pairing.enrolment, pairing.owners, settings)
+    return gallery.scores(embeddings, pairing.tests, pairing.pairs, ideal)
 
 
-def _by_stream(system: System, embeddings: Embeddings, ideal: Floats | None) -> Iterator[Heard]:
+def _by_stream(system: System, embeddings: Embeddings, ideal: Floats | None = None) -> Iterator[Heard]:
     """Each stream's columns. Posterior covariances are made again from the counts, or else read as stored."""
     column = component = 0
     assert embeddings.seconds is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -18,10 +19,11 @@ from earwitness.io.trials import EnrolmentLike, Trials, TrialsLike, read_enrolme
 from earwitness.progress import log, stage
 from earwitness.recipe import load_recipe
 from earwitness.system.embedding import embed_recordings, note_no_speech
+from earwitness.system.evidence import narrow_sides, weigh
 from earwitness.system.gmm_ubm import score_frames
 from earwitness.system.model import System
 from earwitness.system.pairing import Pairing, pair_up
-from earwitness.system.routing import score_embeddings
+from earwitness.system.routing import Gallery
 
 
 @dataclass(frozen=True)
@@ -35,43 +37,46 @@ class Request:
     settings: Mapping[str, object] | None
     channel: int | None
     skip_unreadable: bool
+    spoof_check: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class _Outcome:
-    """Raw ``scores`` (N,), which trials were ``heard`` (N,) and ``both_narrow`` (N,), and each row's ``seconds``."""
+class _Outcome(NamedTuple):
+    """Raw ``scores`` (N,), and which trials were ``heard`` (N,). GMM-UBM scoring has no gallery or embeddings."""
 
     pairing: Pairing
     scores: Floats
     heard: Flags
-    both_narrow: Flags
-    seconds: Floats
-
-    @property
-    def sides_seconds(self) -> tuple[Floats, Floats]:
-        pairing = self.pairing
-        return np.bincount(pairing.owners, self.seconds[pairing.enrolment]).astype(float), self.seconds[pairing.tests]
+    gallery: Gallery | None = None
+    embeddings: Embeddings | None = None
 
 
 def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
     scoring, trials = _chosen(system, request), read_trials(request.trials)
-    outcome = _score(system, request, trials, scoring)
-    values = outcome.scores
-    if calibrated and system.calibrator and scoring == system.recipe.scoring:
-        values = system.calibrator(values, outcome.pairing.pairs, *outcome.sides_seconds)
-        if not system.provenance.narrow_band and (unsafe := outcome.both_narrow).any():
-            # To a wide-band model any two such recordings sound alike. Keep their order, but below zero.
-            values[unsafe] = -np.logaddexp(0, -values[unsafe] / 2)
+    is_own, fusion = scoring == system.recipe.scoring, system.recipe.spoofing.fusion
+    finishes = calibrated and is_own and (bool(system.calibrators) or fusion == "sum")
+    guarded = request.spoof_check and system.checks_spoofs
+    outcome = _score(system, replace(request, spoof_check=guarded and finishes), trials, scoring)
+    pairing, values, heard, gallery, embeddings = outcome
+    if finishes and guarded and fusion == "sum":
+        assert system.detector and embeddings and embeddings.genuine is not None
+        values = system.detector.summed(values, embeddings.genuine[pairing.tests][pairing.pairs.tests])
+        log.warning(f"these scores are raw, not likelihood ratios: {system.origin} adds a detector's to a verifier's")
+    elif finishes and system.calibrators:
+        assert gallery and embeddings
+        evidence = weigh(gallery, embeddings, pairing.tests, pairing.pairs, values, guarded)
+        values = evidence.joint(system.recipe.spoofing.spoof_share)
+        if evidence.held_down.any():
             log.warning(
-                f"{unsafe.sum():,} trials are narrow-band on both sides, where {system.origin} cannot vouch for a "
-                "match, so they stay below 0; calibrate it on such speech, or train with features.sample_rate=8000"
+                f"{evidence.held_down.sum():,} trials are narrow-band on both sides, where {system.origin} cannot "
+                "vouch for a match, so they stay below 0; calibrate it on such speech, or train the default recipe"
             )
     elif calibrated:
-        cause = "is calibrated for its own scoring settings only" if system.calibrator else "has no calibration"
-        log.warning(f"these scores are raw, not likelihood ratios: {system.origin} {cause}")
-    if not outcome.heard.all():
-        values[~outcome.heard] = 0
-        pairs = trials.table.filter(~outcome.heard).select(pl.concat_str("model", "test", separator=" "))
+        cause = "is calibrated for its own scoring settings only" if system.calibrators else "has no calibration"
+        unguarded = " and with no spoof check" if guarded else ""
+        log.warning(f"these scores are raw{unguarded}, not likelihood ratios: {system.origin} {cause}")
+    if not heard.all():
+        values[~heard] = 0
+        pairs = trials.table.filter(~heard).select(pl.concat_str("model", "test", separator=" "))
         log.warning(
             f"{len(pairs):,} of the trials score 0 for lack of speech: {first_few(pairs.to_series().to_list())}"
         )
@@ -79,28 +84,35 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
 
 
 def calibrate(system: System, request: Request) -> System:
+    """The new calibration serves every band. The detector's stays as it is."""
+    from earwitness.evaluation.resampling import speaker_couples
+
     scoring, trials = _chosen(system, request), read_trials(request.trials).bona_fide()
     if scoring is None:
         raise EarwitnessError("gmm-ubm scores cannot be calibrated; choose a method that scores embeddings")
-    outcome = _score(system, request, trials, scoring)
-    (enrolled, tested), pairs = outcome.sides_seconds, outcome.pairing.pairs
-    labelled = Labelled(outcome.scores, trials.is_target, enrolled[pairs.models], tested[pairs.tests])
-    labelled = labelled.take(outcome.heard)
+    pairing, scores, heard, gallery, embeddings = _score(system, request, trials, scoring)
+    assert gallery and embeddings and embeddings.seconds is not None
+    pairs, sides = pairing.pairs, narrow_sides(gallery, embeddings, pairing.tests, pairing.pairs)
+    seconds = gallery.seconds[pairs.models], embeddings.seconds[pairing.tests][pairs.tests]
+    couples = speaker_couples(*pairing.trial_rows(), trials.is_target)[0]
+    labelled = Labelled(scores, trials.is_target, *seconds, couples).take(heard)
     try:
         calibrator = train_calibrator(labelled, system.recipe.calibration.prior)
     except DataError as error:
         raise DataError(f"{trials.origin}: {error}") from None
-    facts = {"calibration": labelled.describe("given"), "narrow_band": bool(outcome.both_narrow.mean() > 0.5)}
+    facts = {"calibration": labelled.describe("given"), "narrow_band": bool(np.mean(sides == 2) > 0.5)}
     return replace(
         system,
         recipe=system.recipe.model_copy(update={"scoring": scoring}),
-        calibrator=calibrator,
+        calibrators={0: calibrator},
+        sha256=None,
         provenance=system.provenance.model_copy(update=facts),
     )
 
 
 def _chosen(system: System, request: Request) -> ScoringSettings | None:
     """The recipe's scoring settings with the request's changes, or None for GMM-UBM."""
+    system.check_verifies()
     changes = dict(request.settings or {})
     if others := [key for key in changes if not key.startswith("scoring.")]:
         raise EarwitnessError(f"only scoring.* settings can change after training, not {first_few(others)}")
@@ -114,12 +126,11 @@ def _chosen(system: System, request: Request) -> ScoringSettings | None:
 def _score(system: System, request: Request, trials: Trials, scoring: ScoringSettings | None) -> _Outcome:
     data, enrolment = request.data, None if request.enroll is None else read_enrolment(request.enroll)
     names: Sequence[Recording | str]
-    narrow = None
     if isinstance(data, Embeddings) or is_embeddings_file(data):
         embeddings = read_embeddings(data)
         if scoring is None:
             raise EarwitnessError(f"{embeddings.origin}: gmm-ubm scores audio, not embeddings")
-        embeddings = system.accept(embeddings, scoring)
+        embeddings = system.accept(embeddings, scoring, request.spoof_check)
         names = ids = embeddings.ids.tolist()
         pairing = pair_up(ids, trials, enrolment, embeddings.origin)
     else:
@@ -129,18 +140,15 @@ def _score(system: System, request: Request, trials: Trials, scoring: ScoringSet
         pairing = pairing.compacted()
         if scoring is None:
             scores, seconds = score_frames(system, recordings, pairing, request.skip_unreadable)
-        else:
-            embeddings = embed_recordings(system.embedders, recordings, None, skip_unreadable=request.skip_unreadable)
+            return _Outcome(pairing, scores, _heard(pairing, names, seconds > 0))
+        embeddings = embed_recordings(system, recordings, request.spoof_check, skip_unreadable=request.skip_unreadable)
 
-    if scoring is not None:
-        assert embeddings.seconds is not None
-        narrow = embeddings.narrow
-        with stage("Scoring", len(trials)) as advance:
-            scores, seconds = (
-                score_embeddings(system, embeddings, pairing, scoring, advance=advance),
-                embeddings.seconds,
-            )
-    silent = pairing.rows[seconds[pairing.rows] == 0]
-    note_no_speech([names[row] for row in silent], "not used as evidence")
-    both_narrow = np.zeros(len(scores), bool) if narrow is None else pairing.on_both_sides(narrow > 0)
-    return _Outcome(pairing, scores, pairing.on_both_sides(seconds > 0), both_narrow, seconds)
+    with stage("Scoring", len(trials)) as advance:
+        gallery = Gallery.of(system, embeddings, pairing.enrolment, pairing.owners, scoring)
+        scores = gallery.scores(embeddings, pairing.tests, pairing.pairs, advance=advance)
+    return _Outcome(pairing, scores, _heard(pairing, names, embeddings.has_speech), gallery, embeddings)
+
+
+def _heard(pairing: Pairing, names: Sequence[Recording | str], has_speech: Flags) -> Flags:
+    note_no_speech([names[row] for row in pairing.rows[~has_speech[pairing.rows]]], "not used as evidence")
+    return pairing.on_both_sides(has_speech)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,53 +13,104 @@ from earwitness.backend.chain import Backend, Cohort
 from earwitness.backend.duration import DurationModel
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection
+from earwitness.backend.svm import OneClass, Svm
 from earwitness.errors import ModelError
 from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
 from earwitness.extractors.ivector import IvectorExtractor
+from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.subspace import Subspace
 from earwitness.io.atomic import PathLike
-from earwitness.io.model_file import read_model, write_model
+from earwitness.io.model_file import file_sha256, read_model, write_model
 from earwitness.recipe import Recipe, validate_recipe
+from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, Experts, GmmPair
 from earwitness.system.model import Provenance, System
-from earwitness.system.stream import Embedder, Stream
+from earwitness.system.stream import Embedder, Stream, fingerprint, recipe_name
+
+BUNDLED = Path(__file__).parents[1] / "models" / "default.safetensors"
 
 _BACKEND_PARTS = ("projection", "plda", "residual", "duration", "cohort")
+_CALIBRATORS = ("calibrator", "calibrator.one-narrow", "calibrator.both-narrow")
 
 Part = TypeVar("Part", bound=Fitted)
 
 
 def save(system: System, path: PathLike) -> None:
-    arrays: dict[str, Floats] = {}
+    arrays = {f"{name}/{key}": array for name, part in _parts(system).items() for key, array in part.arrays().items()}
     for name, stream in system.streams.items():
-        parts: dict[str, Fitted] = {label: getattr(stream.backend, label) for label in _BACKEND_PARTS}
-        if stream.embedder:
-            parts |= {"ubm": stream.embedder.extractor.ubm, "subspace": stream.embedder.extractor.subspace}
-        arrays |= {f"{name}/{part}/{key}": array for part in parts for key, array in parts[part].arrays().items()}
-    if system.calibrator:
-        arrays |= {f"calibrator/{key}": array for key, array in system.calibrator.arrays().items()}
-    description = {
-        "streams": list(system.streams),
-        "recipe": system.recipe.model_dump(),
-        "provenance": system.provenance.model_dump(),
-    }
-    write_model(path, arrays, description)
+        if stream.embedder and system.recipe.by_stream()[recipe_name(name)].extractor.half_precision:
+            arrays[f"{name}/subspace/loadings"] = arrays[f"{name}/subspace/loadings"].astype(np.float16)
+    write_model(path, arrays, _description(system))
 
 
-def load(path: PathLike) -> System:
-    """Open a model file."""
+def load(path: PathLike | None = None) -> System:
+    """Open a model file, or with no path the bundled model."""
+    path, origin = (BUNDLED, "the bundled model") if path is None else (path, str(path))
     arrays, description = read_model(path)
     try:
         recipe = validate_recipe(description["recipe"], "its recipe")
-        streams = {name: _stream(arrays, name, recipe) for name in description["streams"]}
-        calibrator = _part(arrays, "calibrator", Calibrator) if "calibrator/slopes" in arrays else None
-        return System(recipe, streams, calibrator, Provenance.model_validate(description["provenance"]), str(path))
+        recipes = recipe.by_stream()
+        streams = {name: _stream(arrays, name, recipes[recipe_name(name)]) for name in description["streams"]}
+        calibrators = {
+            sides: _part(arrays, name, Calibrator)
+            for sides, name in enumerate(_CALIBRATORS)
+            if f"{name}/slopes" in arrays
+        }
+        detector = _detector(arrays, recipe, description["sum_scale"]) if "sum_scale" in description else None
+        gate = _part(arrays, "gate", Svm) if "gate/supports" in arrays else None
+        provenance = Provenance.model_validate(description["provenance"])
+        return System(recipe, streams, calibrators, provenance, detector, gate, origin, file_sha256(path))
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
-        raise ModelError(f"{path}: is not a model that this version can read ({cause})") from error
+        raise ModelError(f"{origin}: is not a model that this version can read ({cause})") from error
+
+
+def extractor_fingerprint(streams: Mapping[str, Stream], detector: Detector | None) -> str:
+    """Of everything that goes into stored embeddings."""
+    embedders = [stream.embedder for stream in streams.values() if stream.embedder]
+    models = [part for each in embedders for part in (each.extractor.ubm, each.extractor.subspace)]
+    return fingerprint([each.front_end for each in embedders], models=[*models, *_detector_parts(detector).values()])
+
+
+def system_fingerprint(system: System) -> str:
+    """Of everything that goes into a score. The extractor's own stands for its large arrays."""
+    parts = [part for name, part in _parts(system).items() if not name.endswith("/subspace")]
+    return fingerprint(
+        system.provenance.extractor, system.recipe.scoring.model_dump(exclude_defaults=True), models=parts
+    )
+
+
+def _description(system: System) -> dict[str, Any]:
+    return {
+        "streams": list(system.streams),
+        "recipe": system.recipe.model_dump(),
+        "provenance": system.provenance.model_dump(),
+    } | ({"sum_scale": system.detector.sum_scale} if system.detector else {})
+
+
+def _parts(system: System) -> dict[str, Fitted]:
+    parts: dict[str, Fitted] = {_CALIBRATORS[sides]: each for sides, each in sorted(system.calibrators.items())}
+    for name, stream in system.streams.items():
+        parts |= {f"{name}/{label}": getattr(stream.backend, label) for label in _BACKEND_PARTS}
+        if extractor := stream.embedder and stream.embedder.extractor:
+            parts |= {f"{name}/ubm": extractor.ubm, f"{name}/subspace": extractor.subspace}
+    return parts | _detector_parts(system.detector) | ({"gate": system.gate} if system.gate else {})
+
+
+def _detector_parts(detector: Detector | None) -> dict[str, Fitted]:
+    if detector is None:
+        return {}
+    parts = {name: part for name, part in vars(detector.experts).items() if isinstance(part, Fitted)}
+    parts |= {f"calibrator{number}": each for number, each in enumerate(detector.calibrators)}
+    return {f"detector/{name}": part for name, part in parts.items()}
 
 
 def _part(arrays: Mapping[str, Floats], prefix: str, kind: type[Part]) -> Part:
-    return kind(*(arrays[f"{prefix}/{field.name}"] for field in fields(kind)))
+    stored = (arrays[f"{prefix}/{field.name}"] for field in fields(kind))
+    return kind(*(array.astype(np.float32) if array.dtype == np.float16 else array for array in stored))
+
+
+def _gmm(arrays: Mapping[str, Floats], prefix: str, recipe: Recipe) -> Gmm:
+    return _part(arrays, prefix, FullGmm) if recipe.ubm.covariance == "full" else _part(arrays, prefix, DiagonalGmm)
 
 
 def _stream(arrays: Mapping[str, Floats], name: str, recipe: Recipe) -> Stream:
@@ -75,9 +127,24 @@ def _stream(arrays: Mapping[str, Floats], name: str, recipe: Recipe) -> Stream:
     )
     if f"{name}/ubm/means" not in arrays:
         return Stream(None, backend)
-    ubm: Gmm = part(FullGmm, "ubm") if recipe.ubm.covariance == "full" else part(DiagonalGmm, "ubm")
-    subspace = part(Subspace, "subspace")
-    expected = (len(ubm.weights), recipe.features.size, len(backend.projection.centre))
-    if subspace.loadings.shape != expected or subspace.loadings.dtype != np.float32:
+    ubm = _gmm(arrays, f"{name}/ubm", recipe)
+    subspace = part(JointSubspace if recipe.extractor.session_rank else Subspace, "subspace")
+    expected = (len(ubm.weights), recipe.features.size, subspace.blocks[-1].stop, len(backend.projection.centre))
+    if (*subspace.loadings.shape, subspace.size) != expected or subspace.loadings.dtype != np.float32:
         raise ValueError(f"the parts of its stream {name} do not fit one another")
     return Stream(Embedder(recipe.features, IvectorExtractor(ubm, subspace, recipe.ubm.pruning)), backend)
+
+
+def _detector(arrays: Mapping[str, Floats], recipe: Recipe, sum_scale: float) -> Detector:
+    experts: Experts
+    if recipe.spoofing.detector == "gmm":
+        experts = GmmPair(
+            recipe.features, *(_gmm(arrays, f"detector/{name}", recipe) for name in ("bona_fide", "spoof"))
+        )
+    elif recipe.spoofing.detector == "svm":
+        experts = EmbeddingSvm(_part(arrays, "detector/projection", Projection), _part(arrays, "detector/svm", Svm))
+    else:
+        experts = ExcitationExperts(_part(arrays, "detector/svm", Svm), _part(arrays, "detector/one_class", OneClass))
+    names = ["detector/calibrator0", *["detector/calibrator1"] * ("detector/calibrator1/slopes" in arrays)]
+    calibrators = tuple(_part(arrays, name, Calibrator) for name in names)
+    return Detector(experts, calibrators, recipe.spoofing.unseen_share, float(sum_scale))

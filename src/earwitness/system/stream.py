@@ -37,3 +37,16 @@ def fingerprint(*settings: object, models: Iterable[Fitted] = ()) -> str:
         for array in model.arrays().values():
             digest.update(array.data)
     return digest.hexdigest()[:32]
+
+
+def stream_name(group: str, name: str) -> str:
+    """A group is ``main``, or a gender. Its first stream has its name, and the others are ``group.name``."""
+    return group if name == "main" else f"{group}.{name}"
+
+
+def group_name(stream: str) -> str:
+    return stream.partition(".")[0]
+
+
+def recipe_name(stream: str) -> str:
+    return stream.partition(".")[2] or "main"

@@ -1,31 +1,33 @@
-"""Training one stream from cached features: UBM, statistics, subspace, back end, and trials to calibrate on."""
+"""Training streams from cached features: UBM, statistics, subspace, back end, and trials to calibrate on."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats
+from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.calibration import Labelled
 from earwitness.backend.chain import Backend
-from earwitness.backend.cross_validation import deal_speakers, held_out_trials
+from earwitness.backend.cross_validation import deal_speakers, find_strangers, held_out_trials
 from earwitness.backend.examples import Examples
 from earwitness.backend.training import train_backend
 from earwitness.backend.uncertainty import Covariances
 from earwitness.errors import DataError
-from earwitness.extractors.ivector import IvectorExtractor, last_step
+from earwitness.extractors.gmm import Gmm
+from earwitness.extractors.ivector import ExtractorSettings, IvectorExtractor, last_step
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.ubm import train_gmm
-from earwitness.parallel import for_each, map_shards
+from earwitness.io.recording import Recording
+from earwitness.parallel import map_shards
 from earwitness.progress import log, quietly, stage
 from earwitness.recipe import Recipe
-from earwitness.system.cache import FeatureShard
-from earwitness.system.examples import session_of, shard_examples
-from earwitness.system.stream import Embedder, Stream
+from earwitness.system.cache import Cache, FeatureShard
+from earwitness.system.examples import shard_examples
+from earwitness.system.material import class_of, is_plain, sample_frames, session_of, voice_of
+from earwitness.system.stream import fingerprint
 
 
 class Embedded(NamedTuple):
@@ -33,61 +35,82 @@ class Embedded(NamedTuple):
     posteriors: Covariances | None = None
     extractor: IvectorExtractor | None = None
 
-
-def train_stream(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[Stream, list[Labelled]]:
-    embed_without = partial(_embed_without, shards, recipe)
-    embedded = embed_without(())
-    assert embedded.extractor
-    backend, folds = train_and_validate(embedded, recipe, embed_without if recipe.calibration.retrain else None)
-    return Stream(Embedder(recipe.features, embedded.extractor), backend), folds
+    def for_back_end(self, recipe: Recipe) -> "Embedded":
+        """Without the spoofs, unless they are to be classes of their own."""
+        if recipe.spoofing.verifier == "joint" or not self.examples.is_spoof.any():
+            return self
+        rows, every = np.flatnonzero(~self.examples.is_spoof), self.posteriors
+        return self._replace(examples=self.examples[rows], posteriors=every and (lambda some: every(rows[some])))
 
 
 def train_and_validate(
-    embedded: Embedded, recipe: Recipe, embed_without: Callable[[Collection[str]], Embedded] | None = None
-) -> tuple[Backend, list[Labelled]]:
-    """The back end, and each fold's trials. A fold that leaves too little to train on is passed over."""
+    streams: Sequence[Embedded], recipe: Recipe, retrain: Callable[[Collection[str]], list[Embedded]] | None = None
+) -> tuple[list[Backend], list[Labelled]]:
+    """Each stream's back end, and each fold's trials with the streams' mean score.
+
+    ``retrain`` embeds again without some people. A fold that leaves too little to train on is passed over.
+    """
     with stage("Back end", 1):
-        backend, folds = train_backend(embedded.examples, recipe.backend), []
-    for number, held_out in enumerate(deal_speakers(embedded.examples, recipe.calibration.folds, recipe.seed), 1):
+        backends = [train_backend(each.for_back_end(recipe).examples, recipe.backend) for each in streams]
+    dealt, folds = deal_speakers(streams[0].examples, recipe.calibration.folds, recipe.seed), []
+    strangers = (
+        find_strangers(streams[0].examples, dealt, recipe.seed) if dealt and recipe.calibration.strangers else []
+    )
+    for number, fold in enumerate(dealt, 1):
         with quietly(), suppress(DataError):
-            examples, posteriors, _ = embed_without(set(held_out)) if embed_without else embedded
+            crowds = [fold, *strangers]
+            unacquainted = retrain(set(np.concatenate(crowds))) if retrain else streams
             with stage(f"Trials for calibration, fold {number}", 1):
-                folds.append(
-                    held_out_trials(examples, posteriors, held_out, recipe.backend, recipe.scoring, recipe.seed)
-                )
-    return backend, folds
+                trials = [
+                    held_out_trials(*each.for_back_end(recipe)[:2], crowds, recipe.backend, recipe.scoring, recipe.seed)
+                    for each in unacquainted
+                ]
+            folds.append(trials[0]._replace(scores=np.mean([each.scores for each in trials], axis=0)))
+    return backends, folds
 
 
-def _embed_without(shards: Sequence[FeatureShard], recipe: Recipe, held_out: Collection[str]) -> Embedded:
-    """Train an extractor on all but the held-out speakers, and embed everyone's examples."""
+def embed_without(shards: Sequence[FeatureShard], recipe: Recipe, cache: Cache, held_out: Collection[str]) -> Embedded:
+    """Train an extractor on all but the held-out people, and embed everyone's examples."""
     used = [np.array([each.speaker not in held_out for each in shard.usable]) for shard in shards]
-    count = sum(map(np.count_nonzero, used))
-    if count < 2:
+    if sum(map(np.count_nonzero, used)) < 2:
         raise DataError("too few recordings remain")
-    ubm = train_gmm(_sample_frames(shards, used, recipe.ubm.frames), recipe.ubm, recipe.seed)
+    key = fingerprint([shard.path for shard in shards], sorted(held_out), recipe.ubm, recipe.seed)
+    settings = recipe.extractor
+    if held_out and recipe.calibration.iterations:
+        settings = settings.model_copy(update={"iterations": min(settings.iterations, recipe.calibration.iterations)})
+    ubm = cache.remembered(
+        key, lambda: train_gmm(sample_frames(shards, used, recipe.ubm.frames), recipe.ubm, recipe.seed)
+    )
+    key = fingerprint(key, settings, recipe.copies, recipe.scoring.needs_posteriors)
+    return cache.remembered(key, lambda: _embed(shards, used, ubm, recipe, settings))
+
+
+def _embed(
+    shards: Sequence[FeatureShard], used: Sequence[Flags], ubm: Gmm, recipe: Recipe, settings: ExtractorSettings
+) -> Embedded:
+    count = int(sum(map(np.count_nonzero, used)))
     with stage("Statistics", sum(map(len, used))) as advance:
         statistics = list(map_shards(lambda shard: shard.statistics(ubm, recipe.ubm.pruning, advance), shards))
-    rank = min(recipe.extractor.rank, int(count) - 1, ubm.means.size)
-    if rank < recipe.extractor.rank:
-        log.warning(f"the i-vectors have {rank} dimensions, not {recipe.extractor.rank}: the data bear no more")
+    settings = _bearable(settings, min(count - 1, ubm.means.size))
 
     def used_part(at: int, own: Statistics) -> Statistics:
+        own = replace(own, groups=_groups(shards[at].usable, settings))
         return own if used[at].all() else own[used[at]]
 
     def load_used(at: int) -> Statistics:
         return used_part(at, statistics[at]())
 
     loaders = [partial(load_used, at) for at in range(len(shards)) if used[at].any()]
-    step = last_step(loaders, ubm, recipe.extractor.model_copy(update={"rank": rank}), recipe.seed)
-    subspace = step.after
+    step = last_step(loaders, ubm, settings, recipe.seed)
+    subspace = step.after.in_half_precision() if settings.half_precision else step.after
     extractor = IvectorExtractor(ubm, subspace, recipe.ubm.pruning)
-    recordings = [each for shard in shards for each in shard.usable]
-    one_session_each = len(set(map(session_of, recordings))) == len({each.speaker for each in recordings})
+    plain = [each for shard in shards for each in shard.usable if is_plain(each)]
+    one_session_each = len(set(map(session_of, plain))) == len({each.speaker for each in plain})
     first_takes = np.cumsum([0, *map(len, used)])
 
     def embed(at: int) -> tuple[Examples, Floats]:
         own, unacquainted = statistics[at](), extractor
-        if recipe.extractor.leave_out and 0 < 3 * used[at].sum() <= count:
+        if settings.leave_out and 0 < 3 * used[at].sum() <= count:
             unacquainted = replace(extractor, subspace=step.without(used_part(at, own)))
         examples, counts = shard_examples(
             shards[at], own, unacquainted, recipe.copies, first_takes[at], one_session_each
@@ -95,26 +118,25 @@ def _embed_without(shards: Sequence[FeatureShard], recipe: Recipe, held_out: Col
         advance(1)
         return examples, counts if recipe.scoring.needs_posteriors else counts[:, :0].copy()
 
-    with stage("I-vectors of recordings and truncated copies", len(shards)) as advance:
+    with stage("Embedding recordings and truncated copies", len(shards)) as advance:
         parts, counts = zip(*map_shards(embed, range(len(shards))), strict=True)
     every = np.concatenate(counts)
     return Embedded(Examples.joined(parts), lambda rows: subspace.covariances(every[rows]), extractor)
 
 
-def _sample_frames(shards: Sequence[FeatureShard], used: Sequence[Flags], most: int) -> Floats:
-    """At most ``most`` frames, evenly spaced through the used recordings."""
-    starts = np.cumsum([0, *(shard.usable_lengths[own].sum() for shard, own in zip(shards, used, strict=True))])
-    positions = np.linspace(0, starts[-1] - 1, min(most, starts[-1])).round().astype(np.int64)
-    sample = np.empty((len(positions), shards[0].front_end.size), np.float32)
-    with stage("UBM sample", len(shards)) as advance:
+def _bearable(settings: ExtractorSettings, most: int) -> ExtractorSettings:
+    """Ranks that together are no more than ``most``, as far as each can be 1 or more."""
+    if (total := sum(settings.ranks)) <= most:
+        return settings
+    ranks = {name: getattr(settings, name) for name in ("rank", "spoof_rank", "session_rank")}
+    smaller = settings.model_copy(update={name: max(1, rank * most // total) for name, rank in ranks.items() if rank})
+    log.warning(f"the extractor has {sum(smaller.ranks)} dimensions, not {total}: the data bear no more")
+    return smaller
 
-        def fill(index: int) -> None:
-            start = starts[index]
-            for frames in compress(shards[index].frames(), used[index]):
-                rows = slice(*np.searchsorted(positions, [start, start + len(frames)]))
-                sample[rows] = frames[positions[rows] - start]
-                start += len(frames)
-            advance(1)
 
-        for_each(fill, range(len(shards)))
-    return sample
+def _groups(recordings: Sequence[Recording], settings: ExtractorSettings) -> Integers | None:
+    """The recordings that share each of JFA's factors."""
+    if not settings.session_rank:
+        return None
+    levels = (voice_of, class_of) if settings.spoof_rank else (class_of,)
+    return np.column_stack([np.unique(list(map(label, recordings)), return_inverse=True)[1] for label in levels])

@@ -1,0 +1,59 @@
+"""The commands that detect spoofs, and fuse a detector's scores with a verifier's."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import earwitness as ew
+from earwitness.cli.options import AUDIO, Channel, Model, SkipUnreadable, command_group
+from earwitness.errors import EarwitnessError
+from earwitness.evaluation.text import text_table
+from earwitness.io.atomic import check_destination
+
+app = command_group()
+
+
+@app.command()
+def detect(
+    data: Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or .npz embeddings.")],
+    out: Annotated[Path | None, Option(metavar="SCORES", help="Write lines of `id score`, instead of a table.")] = None,
+    model: Model = None,
+    channel: Channel = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Score recordings as bona fide or spoofed, in natural-log likelihood ratios. Higher means bona fide."""
+    if out:
+        check_destination(out, [data, model])
+    scores = ew.load(model).detect(data, channel=channel, skip_unreadable=skip_unreadable)
+    if out:
+        scores.save(out)
+    else:
+        rows = scores.table.select("test", "score").rows()
+        readings = {1: "bona fide", 0: "no speech", -1: "likely synthetic"}
+        print(text_table([[name, f"{llr:+.2f}", readings[(llr > 0) - (llr < 0)]] for name, llr in rows]))
+
+
+@app.command()
+def fuse(
+    scores: Annotated[
+        list[Path],
+        Argument(
+            metavar="VERIFIER [DETECTOR]",
+            help="The scores to fuse: `model test score` and `id score`, or one file with the columns asv and cm.",
+        ),
+    ],
+    train: Annotated[list[Path], Option(metavar="SCORES", help="The same, to learn from. Give it once for each file.")],
+    out: Annotated[Path, Option(metavar="SCORES", help="The lines of `model test score` to write.")],
+    key: Annotated[
+        Path | None, Option(metavar="TRIALS", help="The training trials' labels, if they have none.")
+    ] = None,
+    spoof_share: Annotated[float, Option(help="The share of spoofs among the trials to reject.")] = 0.84,
+) -> None:
+    """Learn one likelihood ratio, of the target against someone else or a spoof, from any two systems' scores."""
+    if max(len(scores), len(train)) > 2:
+        raise EarwitnessError("fusion takes a verifier's scores and a detector's, so at most two files of each kind")
+    check_destination(out, [*scores, *train, key])
+    fusion = ew.train_fusion(train[0], train[1] if len(train) > 1 else None, key, spoof_share=spoof_share)
+    fusion(*scores).save(out)
+    print(fusion)

@@ -1,0 +1,138 @@
+"""The everyday commands: comparing, enrolling, verifying, identifying and forgetting."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+from typer import Argument, Exit, Option
+
+import earwitness as ew
+from earwitness.cli.options import Channel, FalseAlarmCost, Json, MissCost, Model, Prior, SpoofCheck, command_group
+from earwitness.evaluation.text import text_table
+
+if TYPE_CHECKING:
+    from earwitness.io.audio import Audio
+
+app = command_group()
+
+_AUDIO = "An audio file, or - for standard input. FILE@2.5-8 takes those seconds, and FILE:2 that channel."
+_PART = r"(?s)(.+?)(?:@(\d*\.?\d*)-(\d*\.?\d*))?(?::(\d+))?"
+_STATUS = {"accept": 0, "reject": 1, "inconclusive": 3}
+
+Name = Annotated[str, Argument(metavar="NAME", help="The speaker's name.")]
+Questioned = Annotated[str, Argument(metavar="AUDIO", help=_AUDIO)]
+Store = Annotated[Path | None, Option(metavar="FILE", help="The voiceprints, if not those in your data folder.")]
+
+
+@app.command()
+def compare(
+    first: Annotated[str, Argument(metavar="A", help=f"The known recording. {_AUDIO}")],
+    second: Annotated[str, Argument(metavar="B", help="The questioned recording.")],
+    model: Model = None,
+    as_json: Json = False,
+    prior: Prior = 0.01,
+    miss_cost: MissCost = 1.0,
+    false_alarm_cost: FalseAlarmCost = 1.0,
+    spoof_check: SpoofCheck = True,
+    channel: Channel = None,
+) -> None:
+    """Say whether two recordings are of the same person. Exits 0 on accept, 1 on reject and 3 on inconclusive."""
+    costs, audio = ew.Costs(prior, miss_cost, false_alarm_cost), [_audio(each, channel) for each in (first, second)]
+    _pronounce(ew.load(model).compare(*audio, costs=costs, spoof_check=spoof_check), as_json)
+
+
+@app.command()
+def enroll(
+    name: Name,
+    audio: Annotated[list[str], Argument(metavar="AUDIO...", help=_AUDIO)],
+    store: Store = None,
+    model: Model = None,
+    as_json: Json = False,
+    replace: Annotated[bool, Option("--replace", help="Start the voiceprint afresh, instead of adding to it.")] = False,
+    force: Annotated[
+        bool, Option("--force", help="Take recordings that seem synthetic, or of several people.")
+    ] = False,
+    channel: Channel = None,
+) -> None:
+    """Make a speaker's voiceprint, or add to it."""
+    sources = [_audio(each, channel) for each in audio]
+    speaker = ew.Voiceprints(store, ew.load(model)).enroll(name, *sources, replace=replace, force=force)
+    recordings = f"{speaker.recordings:,} recording{'s' * (speaker.recordings > 1)}"
+    summary = f"enrolled {speaker.name}: {recordings}, {speaker.speech_seconds:.1f} s of speech"
+    print(json.dumps(speaker._asdict()) if as_json else summary)
+
+
+@app.command()
+def verify(
+    name: Name,
+    audio: Questioned,
+    store: Store = None,
+    model: Model = None,
+    as_json: Json = False,
+    prior: Prior = 0.01,
+    miss_cost: MissCost = 1.0,
+    false_alarm_cost: FalseAlarmCost = 1.0,
+    spoof_check: SpoofCheck = True,
+    channel: Channel = None,
+) -> None:
+    """Say whether a recording is of an enrolled speaker. Exits as compare does."""
+    costs, voiceprints = ew.Costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
+    _pronounce(voiceprints.verify(name, _audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
+
+
+@app.command()
+def identify(
+    audio: Questioned,
+    store: Store = None,
+    model: Model = None,
+    as_json: Json = False,
+    prior: Prior = 0.01,
+    miss_cost: MissCost = 1.0,
+    false_alarm_cost: FalseAlarmCost = 1.0,
+    spoof_check: SpoofCheck = True,
+    channel: Channel = None,
+) -> None:
+    """Say which enrolled speaker a recording is of, or that it is nobody. Exits as compare does."""
+    costs, voiceprints = ew.Costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
+    _pronounce(voiceprints.identify(_audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
+
+
+@app.command()
+def forget(
+    name: Name,
+    store: Store = None,
+    model: Annotated[
+        Path | None, Option("--model", metavar="MODEL", help="Not needed: any model's are erased.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Erase a speaker's voiceprint."""
+    ew.Voiceprints(store).forget(name)
+    print(json.dumps({"forgotten": name}) if as_json else f"forgot {name}")
+
+
+@app.command("list")
+def list_speakers(store: Store = None, as_json: Json = False) -> None:
+    """List the enrolled speakers."""
+    speakers = ew.Voiceprints(store).speakers()
+    if as_json:
+        print(json.dumps([speaker._asdict() for speaker in speakers]))
+    else:
+        rows = [[name, f"{count:,}", f"{seconds:.1f} s", changed] for name, count, seconds, changed in speakers]
+        print(text_table([["Name", "Recordings", "Speech", "Changed"], *rows]) if rows else "nobody is enrolled")
+
+
+def _audio(text: str, channel: int | None) -> "Audio":
+    """A file whose own name looks like a span or a channel is taken as that file."""
+    name, start, end, own = text, None, None, None
+    if (match := re.fullmatch(_PART, text)) and not Path(text).exists():
+        name, start, end, own = match.groups()
+    first, last = (float(time) if time and time != "." else None for time in (start, end))
+    return ew.Audio.of(sys.stdin.buffer if name == "-" else name, first, last, int(own) if own else channel)
+
+
+def _pronounce(verdict: "ew.Verdict", as_json: bool) -> NoReturn:
+    print(json.dumps(verdict.as_dict()) if as_json else verdict)
+    raise Exit(_STATUS[verdict.decision])

@@ -1,0 +1,148 @@
+"""Figures under attack, pooled and for each attack, of a verifier or of a detector."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from earwitness.arrays import Floats
+from earwitness.errors import ListError
+from earwitness.evaluation.metrics import EerConvention, Roc
+from earwitness.evaluation.tandem import SpoofCosts, min_adcf, min_tdcf
+from earwitness.io.scores import Scores
+
+Figures: TypeAlias = dict[str, float]
+
+MOST_ATTACKS = 1000
+_LABELS = {
+    "spoofs": "Spoofs",
+    "eer": "EER",
+    "sasv_eer": "SASV-EER",
+    "sv_eer": "SV-EER",
+    "spoof_eer": "Spoof EER",
+    "min_adcf": "min a-DCF",
+    "cm_min_dcf": "minDCF",
+    "cm_act_dcf": "actDCF",
+    "min_tdcf_2019": "t-DCF 2019",
+    "min_tdcf_2021": "t-DCF 2021",
+}
+
+
+@dataclass(frozen=True)
+class UnderAttack:
+    """``attacks`` is empty where nothing names them. ``method`` states the conventions."""
+
+    pooled: Figures
+    attacks: dict[str, Figures]
+    method: str
+
+    @property
+    def mean(self) -> Figures:
+        """Each figure's mean over the attacks."""
+        rows = list(self.attacks.values()) or [self.pooled]
+        return {name: float(np.mean([row[name] for row in rows])) for name in self.pooled if name != "spoofs"}
+
+    def as_dict(self) -> dict[str, Any]:
+        """A figure that is undefined, as is t-DCF for an attack that never passes the verifier, is None."""
+
+        def plain(figures: Figures) -> dict[str, float | None]:
+            return {name: None if np.isnan(value) else value for name, value in figures.items()}
+
+        attacks = {name: plain(figures) for name, figures in self.attacks.items()}
+        return plain(self.pooled) | ({"attacks": attacks, "attack_mean": plain(self.mean)} if attacks else {})
+
+    def rows(self) -> list[list[str]]:
+        def cell(name: str, value: float) -> str:
+            return (
+                "" if np.isnan(value) else format(value, "," if name == "spoofs" else ".2%" if "eer" in name else ".4f")
+            )
+
+        named = [*self.attacks.items(), *([("Mean", self.mean)] if self.attacks else []), ("Pooled", self.pooled)]
+        body = ([label, *(cell(name, row.get(name, np.nan)) for name in self.pooled)] for label, row in named)
+        return [["Attack", *(_LABELS[name] for name in self.pooled)], *body]
+
+
+def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, eer: EerConvention) -> UnderAttack:
+    """``roc`` is of the targets against the non-targets, if there are any."""
+    targets = np.sort(of_kind(scores, "target"))
+
+    def figures(spoofs: Floats, _: str | None) -> Figures:
+        against_spoofs = Roc(targets, spoofs)
+        if roc is None:
+            return {"spoof_eer": against_spoofs.eer(eer)}
+        return {
+            "sasv_eer": Roc(targets, np.concatenate([roc.nontargets, spoofs])).eer(eer),
+            "sv_eer": roc.eer(eer),
+            "spoof_eer": against_spoofs.eer(eer),
+            "min_adcf": min_adcf(targets, roc.nontargets, against_spoofs.nontargets, costs),
+        }
+
+    return _by_attack(scores, figures, f"EERs are {eer}. a-DCF has {_stated(costs)}.")
+
+
+def detector_under_attack(
+    scores: Scores, verifier: Scores | None, costs: SpoofCosts, eer: EerConvention
+) -> UnderAttack:
+    """``verifier`` holds the labelled scores of the system that the detector guards, for t-DCF."""
+    bona_fide = of_kind(scores, "bonafide")
+    if verifier and not {"target", "nontarget", "spoof"} <= set(verifier.table["key"].unique()):
+        raise ListError(f"{verifier.origin}: t-DCF needs the verifier's target, nontarget and spoof trials")
+    guarded = Roc(of_kind(verifier, "target"), of_kind(verifier, "nontarget")) if verifier else None
+
+    def figures(spoofs: Floats, attack: str | None) -> Figures:
+        roc = Roc(bona_fide, spoofs)
+        own = {
+            "eer": roc.eer(eer),
+            "cm_min_dcf": roc.min_dcf(costs.detector),
+            "cm_act_dcf": roc.act_dcf(costs.detector),
+        }
+        if not (verifier and guarded):
+            return own
+        passed = of_kind(verifier, "spoof", attack)
+        tandem = min_tdcf(roc, guarded, passed, costs) if len(passed) else (np.nan, np.nan)
+        return own | dict(zip(("min_tdcf_2019", "min_tdcf_2021"), tandem, strict=True))
+
+    return _by_attack(
+        scores, figures, f"EERs are {eer}. The costs are ASVspoof 5's minDCF and actDCF, with {_stated(costs)}."
+    )
+
+
+def of_kind(scores: Scores, key: str, attack: str | None = None) -> Floats:
+    """The scores under one key, and of one attack if they name attacks."""
+    table = scores.table
+    chosen = table["key"] == key
+    if attack is not None and "attack" in table.columns:
+        chosen &= table["attack"] == attack
+    return table["score"].filter(chosen).to_numpy()
+
+
+def attack_names(names: pl.Series) -> list[str]:
+    """The distinct ones, with S2 before S10."""
+    ordered = (
+        names.drop_nulls()
+        .unique()
+        .to_frame("name")
+        .sort(pl.col("name").str.replace(r"\d+$", ""), pl.col("name").str.len_chars(), "name")
+    )
+    return ordered["name"].to_list()
+
+
+def _by_attack(scores: Scores, figures: Callable[[Floats, str | None], Figures], method: str) -> UnderAttack:
+    names = attack_names(scores.table["attack"]) if "attack" in scores.table.columns else []
+    if len(names) > MOST_ATTACKS:
+        raise ListError(f"{scores.origin}: names {len(names):,} attacks; the limit is {MOST_ATTACKS:,}")
+
+    def row(attack: str | None) -> Figures:
+        spoofs = of_kind(scores, "spoof", attack)
+        return {"spoofs": len(spoofs)} | figures(spoofs, attack)
+
+    return UnderAttack(row(None), {name: row(name) for name in names}, method)
+
+
+def _stated(costs: SpoofCosts) -> str:
+    return (
+        f"priors of {costs.target:g}, {costs.nontarget:g} and {costs.spoof:g} for a target, a non-target and a spoof, "
+        f"and costs of {costs.miss:g}, {costs.false_alarm:g} and {costs.spoof_alarm:g}"
+    )

@@ -1,0 +1,75 @@
+"""Detection costs with three kinds of trial: targets, non-targets and spoofs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from earwitness.arrays import Floats
+from earwitness.errors import DataError, EarwitnessError
+from earwitness.evaluation.metrics import Costs, Roc
+
+
+@dataclass(frozen=True)
+class SpoofCosts:
+    """An application under attack. The defaults are those of ASVspoof 2019, 2021 and 5."""
+
+    target: float = 0.9405
+    nontarget: float = 0.0095
+    spoof: float = 0.05
+    miss: float = 1.0
+    false_alarm: float = 10.0
+    spoof_alarm: float = 10.0
+
+    def __post_init__(self) -> None:
+        if not all(0 < value < np.inf for value in vars(self).values()):
+            raise EarwitnessError("the priors and the costs of the three kinds of trial must all be above 0")
+        if abs(self.target + self.nontarget + self.spoof - 1) > 1e-6:
+            raise EarwitnessError("the priors of a target, a non-target and a spoof must add up to 1")
+
+    @property
+    def weights(self) -> tuple[float, float, float]:
+        """What it costs to get every target, every non-target and every spoof wrong."""
+        return self.target * self.miss, self.nontarget * self.false_alarm, self.spoof * self.spoof_alarm
+
+    @property
+    def detector(self) -> Costs:
+        """A detector's own application, as in ASVspoof 5's minDCF."""
+        return Costs(1 - self.spoof, self.miss, self.spoof_alarm)
+
+
+ASVSPOOF_COSTS = SpoofCosts()
+
+
+def min_adcf(targets: Floats, nontargets: Floats, spoofs: Floats, costs: SpoofCosts = ASVSPOOF_COSTS) -> float:
+    """The least normalised a-DCF of one score, given each kind's scores in rising order.
+
+        (w_tar P_miss + w_non P_fa + w_spoof P_spoof) / min(w_tar, w_non + w_spoof)
+
+    Each w is a prior times a cost. Raising the threshold as far as the next target costs nothing, so
+    only targets' scores need trying.
+    """
+    miss, alarm, spoof = costs.weights
+    thresholds = np.append(targets, np.inf)
+    misses, others, fakes = (kind.searchsorted(thresholds) / len(kind) for kind in (targets, nontargets, spoofs))
+    return float((miss * misses + alarm * (1 - others) + spoof * (1 - fakes)).min() / min(miss, alarm + spoof))
+
+
+def min_tdcf(detector: Roc, verifier: Roc, spoofs: Floats, costs: SpoofCosts = ASVSPOOF_COSTS) -> tuple[float, float]:
+    """The least normalised t-DCF of a detector that guards a verifier, in the 2019 and in the 2021 form.
+
+    ``spoofs`` are the verifier's scores of spoofs. With its error rates at its EER threshold,
+
+        C₀ = π_tar C_miss P_miss + π_non C_fa P_fa        C₁ = π_tar C_miss − C₀        C₂ = π_spoof C_spoof P_spoof
+
+    and t = min (C₁ P_miss + C₂ P_fa) over the detector's thresholds, the forms are t / min(C₁, C₂) and
+    (C₀ + t) / (C₀ + min(C₁, C₂)). As in ASVspoof's code, that threshold is the highest score that the EER
+    rejects, and it is then accepted.
+    """
+    miss, alarm, spoof = costs.weights
+    point = max(np.abs(verifier.misses - verifier.false_alarms).argmin() - 1, 0)
+    floor = miss * verifier.misses[point] + alarm * verifier.false_alarms[point]
+    rejecting, accepting = miss - floor, spoof * np.mean(spoofs >= verifier.thresholds[point])
+    if rejecting <= 0:
+        raise DataError("t-DCF is undefined, since the verifier does worse than rejecting everyone")
+    least, idle = (rejecting * detector.misses + accepting * detector.false_alarms).min(), min(rejecting, accepting)
+    return float(least / idle) if idle else np.nan, float((floor + least) / (floor + idle)) if floor + idle else np.nan

@@ -1,0 +1,109 @@
+"""The spoofing study's figures, as tables, text, CSV and an HTML report."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Self
+
+import polars as pl
+
+from earwitness.evaluation import page, plots
+from earwitness.evaluation.text import text_table, write_csv
+from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.io.recording import BONA_FIDE
+
+# Recipes, and their columns' headings.
+_JOINT = {"dhanush-ivector": "Joint\ni-vector", "dhanush-jfa": "Joint\nJFA", "dhanush-jfa3": "Joint JFA\n3 subspaces"}
+DETECTORS = {"dhanush-gmm": "GMM\ndiagonal", "dhanush-gmm-full": "GMM\nfull", "dhanush-svm": "I-vector\nSVM"} | _JOINT
+VERIFIERS = {"dhanush-plda": "Stand-alone\nPLDA", "dhanush-fusion": "Score\nfusion"} | _JOINT
+SCATTERS = {"dhanush-plda": VERIFIERS["dhanush-plda"]} | _JOINT
+NON_TARGETS = None  # stands for them among the attacks
+FILES = ("tables.txt", "results.csv", "scatter.csv", "report.html")
+
+_TITLE = "Spoofing study"
+_TABLES = {
+    "detection": ("Detection, bona fide against each attack (the paper's Table 2)", DETECTORS),
+    "verification": ("Verification, targets against each attack (the paper's Table 3)", VERIFIERS),
+}
+_LEGEND = "Figures are EERs in %, on the convex hull. An attack is known if the training data have it."
+_MOST_SCATTER_ROWS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class SpoofingStudy:
+    """``table`` has each ``task``, ``system`` and ``attack``, with its ``group``, ``trials`` and ``eer`` (a fraction).
+
+    The group is known or unknown for an attack, mean for a mean over attacks, and bona fide for non-targets.
+    ``points`` has the first two LDA dimensions, ``x`` and ``y``, of each recording under each ``system``.
+    """
+
+    table: pl.DataFrame
+    points: pl.DataFrame
+
+    @classmethod
+    def of(
+        cls, rates: Sequence[tuple[str, str, str | None, int, float]], known: Collection[str], points: pl.DataFrame
+    ) -> Self:
+        schema = {"task": pl.String, "system": pl.String, "attack": pl.String, "trials": pl.Int64, "eer": pl.Float64}
+        every = pl.DataFrame(rates, schema, orient="row")
+        group = pl.when(pl.col("attack").is_in(list(known))).then(pl.lit("known")).otherwise(pl.lit("unknown"))
+        attacks = every.drop_nulls("attack").with_columns(group=group)
+
+        def mean(rows: pl.DataFrame, label: str) -> pl.DataFrame:
+            means = rows.group_by("task", "system", maintain_order=True).agg(pl.sum("trials"), pl.mean("eer"))
+            return means.with_columns(attack=pl.lit(label), group=pl.lit("mean"))
+
+        parts = []
+        for name in ("known", "unknown"):
+            parts += [own := attacks.filter(group=name), mean(own, f"Mean, {name}")]
+        others = every.filter(pl.col("attack").is_null())
+        parts += [
+            mean(attacks, "Mean, all"),
+            others.with_columns(attack=pl.lit("Non-targets"), group=pl.lit("bona fide")),
+        ]
+        return cls(pl.concat(parts, how="diagonal").sort("task", maintain_order=True), points)
+
+    def __str__(self) -> str:
+        tables = (f"{caption}\n{text_table(self._cells(task))}" for task, (caption, _) in _TABLES.items())
+        return "\n\n".join([_TITLE, _LEGEND, *tables])
+
+    def save(self, folder: PathLike) -> None:
+        """Write ``tables.txt``, ``results.csv``, ``scatter.csv`` and ``report.html``."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        text, results, points, report = (Path(folder, name) for name in FILES)
+        with atomic_write(text) as file:
+            file.write(f"{self}\n".encode())
+        write_csv(results, self.table)
+        write_csv(points, self.points)
+        page.write_page(report, _TITLE, self._page())
+
+    def _cells(self, task: str) -> list[list[str]]:
+        systems, rows = _TABLES[task][1], self.table.filter(task=task)
+        body = []
+        for (_, attack), own in rows.group_by("group", "attack", maintain_order=True):
+            rates = dict(own.select("system", "eer").rows())
+            body.append([attack, *(f"{100 * rates[name]:.2f}" for name in systems)])
+        return [["Attack", *systems.values()], *body]
+
+    def _page(self) -> Iterator[str]:
+        yield page.paragraph(_LEGEND)
+        for task, (caption, _) in _TABLES.items():
+            yield page.heading(caption)
+            yield page.table(self._cells(task))
+        yield page.heading("The first two LDA dimensions (the paper's Figure 2)")
+        groups = (self.table.filter(group=name)["attack"].unique(maintain_order=True) for name in ("known", "unknown"))
+        for pair in islice(zip_longest(*groups), _MOST_SCATTER_ROWS):
+            labels = {BONA_FIDE: "Bona fide"} | {
+                attack: f"{attack} ({group})"
+                for attack, group in zip(pair, ("known", "unknown"), strict=True)
+                if attack
+            }
+            panels = {
+                heading.replace("\n", " "): {
+                    label: self.points.filter(system=name, attack=attack).select("x", "y").to_numpy()
+                    for attack, label in labels.items()
+                }
+                for name, heading in SCATTERS.items()
+            }
+            yield page.image(plots.scatters(panels), f"Scatter plots of {', '.join(labels.values())}")

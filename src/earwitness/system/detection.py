@@ -1,0 +1,50 @@
+"""Scoring recordings as bona fide or spoofed."""
+
+import numpy as np
+import polars as pl
+
+from earwitness.arrays import Floats
+from earwitness.errors import DataError, ModelError
+from earwitness.io.corpus import CorpusLike, read_corpus
+from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.io.labels import labels_of
+from earwitness.io.recording import Recording
+from earwitness.io.scores import Scores
+from earwitness.parallel import map_shards
+from earwitness.progress import stage
+from earwitness.spoofing.detector import EmbeddingSvm
+from earwitness.system.embedding import embed_recordings, listen, no_speech_in, note_no_speech, read_clip
+from earwitness.system.model import System
+
+
+def detect(system: System, data: CorpusLike | Embeddings, channel: int | None, skip_unreadable: bool) -> Scores:
+    if (detector := system.detector) is None:
+        raise ModelError(f"{system.origin}: has no spoof detector; train it on data with an attack column")
+    names: list[Recording] | list[str]
+    if isinstance(data, Embeddings) or is_embeddings_file(data):
+        system.check_verifies()
+        embeddings = system.accept(read_embeddings(data), system.recipe.scoring, spoof_check=True)
+        names, seconds, llrs = embeddings.ids.tolist(), embeddings.seconds, embeddings.genuine
+        table = labels_of(embeddings.ids.tolist(), [] if embeddings.attacks is None else embeddings.attacks.tolist())
+    else:
+        names = recordings = read_corpus(data, channel)
+        table = labels_of([each.id for each in recordings], [each.attack for each in recordings])
+        if isinstance(detector.experts, EmbeddingSvm):
+            embeddings = embed_recordings(system, recordings, True, skip_unreadable=skip_unreadable)
+            seconds, llrs = embeddings.seconds, embeddings.genuine
+        else:
+            with stage("Detecting", len(recordings)) as advance:
+
+                def judge(recording: Recording) -> Floats:
+                    clip = read_clip(system, [system.recipe.features], recording, True, skip_unreadable)
+                    advance(1)
+                    return np.r_[clip.seconds, listen(detector, clip)]
+
+                rows = np.stack(list(map_shards(judge, recordings, 100)))
+            seconds, llrs = rows[:, 0], detector.llrs(rows[:, 1:], rows[:, 0])
+    assert seconds is not None
+    silent = [name for name, own in zip(names, seconds, strict=True) if not own]
+    if len(silent) == len(names):
+        raise DataError(no_speech_in(silent))
+    note_no_speech(silent, "scored 0")
+    return Scores(table.with_columns(score=pl.Series(llrs, dtype=pl.Float64)))

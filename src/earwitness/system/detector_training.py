@@ -1,0 +1,208 @@
+"""Training a spoof detector, and calibrating it on speakers that each half of it never heard."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from earwitness.arrays import Flags, Floats, Integers, runs
+from earwitness.backend.calibration import Calibrator, Labelled, train_calibrator
+from earwitness.backend.examples import Examples
+from earwitness.backend.projection import Projection, length_normalise
+from earwitness.backend.svm import train_one_class, train_svm
+from earwitness.errors import AudioError, DataError
+from earwitness.extractors.ubm import train_gmm
+from earwitness.features import channels
+from earwitness.features.front_end import Clip
+from earwitness.io.audio import Audio
+from earwitness.io.recording import Recording
+from earwitness.parallel import check_not_abandoned, map_shards
+from earwitness.progress import quietly, stage
+from earwitness.recipe import Recipe
+from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, GmmPair, log_probabilities
+from earwitness.spoofing.summaries import FRAME_SECONDS, STEADY, STRETCH_FRAMES, loud_cues, summarise
+from earwitness.system.cache import FeatureShard
+from earwitness.system.material import note_unreadable, sample_frames
+
+Fitted = TypeVar("Fitted")
+
+LEAST_RECORDINGS = 20  # of each kind
+_RATE = 16_000  # at which channels are simulated
+_HEAD_SECONDS = 4.5
+_LEAST_FRAMES = 10
+
+
+class Rows(NamedTuple):
+    """What a detector trains on. Each field is (N,)."""
+
+    is_bona_fide: Flags
+    people: Integers
+
+    @classmethod
+    def of(cls, recordings: Sequence[Recording]) -> "Rows":
+        people = np.unique([each.speaker or each.id for each in recordings], return_inverse=True)[1]
+        return cls(np.array([each.attack is None for each in recordings], bool), people)
+
+    def take(self, rows: Flags | Integers) -> "Rows":
+        return Rows(self.is_bona_fide[rows], self.people[rows])
+
+    def check(self) -> None:
+        if min(real := self.is_bona_fide.sum(), len(self.people) - real) < LEAST_RECORDINGS:
+            raise DataError(
+                f"a spoof detector needs {LEAST_RECORDINGS} bona fide and {LEAST_RECORDINGS} spoofed recordings with "
+                f"speech, not {real:,} and {len(self.people) - real:,}"
+            )
+
+    def chosen(self, most: int, seed: int) -> Integers:
+        """Up to half are spoofs. Of the rest, the spoofs' own speakers give half, so that a voice is no clue."""
+        rng, imitated = np.random.default_rng(seed), np.isin(self.people, self.people[~self.is_bona_fide])
+        spoofs = rng.permutation(np.flatnonzero(~self.is_bona_fide))[: most // 2]
+        real = [rng.permutation(np.flatnonzero(self.is_bona_fide & (imitated == side))) for side in (True, False)]
+        in_turn = np.argsort(np.concatenate([np.arange(len(rows)) for rows in real]), kind="stable")
+        return np.sort(np.concatenate([spoofs, np.concatenate(real)[in_turn][: most // 2]]))
+
+    def halves(self) -> Flags:
+        """People are dealt in turn, the most imitated first. If that leaves a half with one kind, rows are."""
+        spoofs = np.bincount(self.people, ~self.is_bona_fide)
+        first = np.argsort(np.argsort(-spoofs, kind="stable"))[self.people] % 2 == 0
+        if np.bincount(2 * first + self.is_bona_fide, minlength=4).min() < LEAST_RECORDINGS // 4:
+            for rows in runs(self.is_bona_fide.astype(int)):
+                first[rows] = np.arange(len(rows)) < len(rows) / 2
+        return first
+
+
+def train_gmm_detector(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[Detector, Floats]:
+    """Returns the detector, and its held-out log-likelihood ratios."""
+    rows, front_end = Rows.of([each for shard in shards for each in shard.usable]), shards[0].front_end
+    rows.check()
+    edges = np.cumsum([len(shard.usable) for shard in shards])[:-1]
+
+    def fit(used: Flags) -> GmmPair:
+        kinds = (np.split(used & (rows.is_bona_fide == kind), edges) for kind in (True, False))
+        return GmmPair(
+            front_end,
+            *(train_gmm(sample_frames(shards, own, recipe.ubm.frames), recipe.ubm, recipe.seed) for own in kinds),
+        )
+
+    def judge(pair: GmmPair, tested: Flags) -> Floats:
+        def listen(part: tuple[FeatureShard, Flags]) -> list[Floats]:
+            return [pair.listen(Clip({front_end: each})) for each in part[0].speech_frames(np.flatnonzero(part[1]))]
+
+        parts = map_shards(listen, zip(shards, np.split(tested, edges), strict=True))
+        return np.array([scores for part in parts for scores in part])
+
+    pair, scores = _cross_validated(fit, judge, rows)
+    return _calibrated(Detector(pair, (), recipe.spoofing.unseen_share), scores, rows)
+
+
+def train_svm_detector(examples: Examples, joint: Projection | None, recipe: Recipe) -> tuple[Detector, Floats]:
+    """On the embeddings as they are, or through the ``joint`` back end's LDA."""
+    recordings = examples[examples.is_recording]
+    rows = Rows(~recordings.is_spoof, np.unique(recordings.people, return_inverse=True)[1])
+    rows.check()
+    chosen = rows.chosen(recipe.spoofing.recordings, recipe.seed)
+    vectors, rows = recordings.vectors[chosen], rows.take(chosen)
+    projection = joint or Projection(vectors.mean(axis=0, dtype=np.float64), np.eye(vectors.shape[1]))
+    inputs = length_normalise(projection(vectors))
+    experts, scores = _cross_validated(
+        lambda used: EmbeddingSvm(projection, train_svm(inputs[used], rows.is_bona_fide[used])),
+        lambda svm, tested: svm(vectors[tested]),
+        rows,
+    )
+    return _calibrated(Detector(experts, (), recipe.spoofing.unseen_share), scores, rows)
+
+
+def train_excitation_detector(recordings: Sequence[Recording], recipe: Recipe) -> tuple[Detector, Floats]:
+    """Both kinds go through the same simulated channels, and are cut to the same spread of lengths."""
+    every = Rows.of(recordings)
+    every.check()
+    chosen = every.chosen(recipe.spoofing.recordings, recipe.seed)
+    with stage("Excitation cues", len(chosen)) as advance:
+
+        def versions(row: int) -> list[Floats] | str:
+            advance(1)
+            return _versions(recordings[row], recipe)
+
+        heard = list(map_shards(versions, chosen, 100))
+    with_errors = [each for each in heard if isinstance(each, str)]
+    note_unreadable(with_errors, len(chosen))
+    cues = [
+        (row, altered, frames)
+        for row, own in zip(chosen, heard, strict=True)
+        for altered, frames in enumerate(() if isinstance(own, str) else own)
+    ]
+    every.take(np.unique([row for row, _, _ in cues]).astype(int)).check()
+
+    # Each stretch is no longer than one of the other kind, and every other one is cut much shorter too.
+    rng, rows = np.random.default_rng(recipe.seed), every.take(np.array([row for row, _, _ in cues]))
+    lengths = np.array([len(frames) for _, _, frames in cues])
+    others = [rng.choice(lengths[rows.is_bona_fide == kind], len(cues)) for kind in (False, True)]
+    lengths = np.minimum(lengths, np.where(rows.is_bona_fide, *others))
+    lengths = np.where(rng.random(len(cues)) < 0.3, lengths * rng.uniform(0.2, 0.7, len(cues)), lengths).astype(int)
+    lengths = np.maximum(lengths, _LEAST_FRAMES)
+    summaries = np.stack([summarise(frames[:length]) for (_, _, frames), length in zip(cues, lengths, strict=True)])
+
+    def fit(used: Flags) -> ExcitationExperts:
+        one_class = train_one_class(summaries[used & rows.is_bona_fide][:, STEADY])
+        return ExcitationExperts(train_svm(summaries[used], rows.is_bona_fide[used]), one_class)
+
+    experts, scores = _cross_validated(fit, lambda own, tested: own(summaries[tested]), rows)
+    # To the one class, the known attacks are unseen ones. A channel hides them from it, so it is fitted without.
+    shows = rows.is_bona_fide | ~np.array([altered for _, altered, _ in cues], bool)
+    detector = Detector(experts, (), recipe.spoofing.unseen_share)
+    return _calibrated(detector, scores, rows, lengths * FRAME_SECONDS, shows)
+
+
+def with_sum_scale(detector: Detector, held_out_llrs: Floats, trials: Labelled | None) -> Detector:
+    """The factor that gives log P(bona fide) the spread of the verifier's raw scores."""
+    spread = log_probabilities(held_out_llrs).std()
+    return detector if trials is None else replace(detector, sum_scale=float(trials.scores.std() / spread))
+
+
+def _versions(recording: Recording, recipe: Recipe) -> list[Floats] | str:
+    """The cues of its start, and for half of all recordings those through a channel too. An error comes as text."""
+    check_not_abandoned()
+    try:
+        samples = recording.audio.head(_RATE, _HEAD_SECONDS)
+    except AudioError as error:
+        return str(error)
+    if not len(recipe.features.speech_frames((samples, _RATE))):
+        return []
+    rng = np.random.default_rng([recipe.seed, zlib.crc32(recording.id.encode(errors="replace"))])
+    versions = [samples, channels.any_channel(samples, _RATE, rng)] if rng.random() < 0.5 else [samples]
+    cues = [loud_cues(Audio((each, _RATE)))[:STRETCH_FRAMES] for each in versions]
+    return cues if min(map(len, cues)) >= _LEAST_FRAMES else []
+
+
+def _cross_validated(
+    fit: Callable[[Flags], Fitted], judge: Callable[[Fitted, Flags], Floats], rows: Rows
+) -> tuple[Fitted, Floats]:
+    """What is fitted to every row, and each row's scores (N, columns) from what was fitted to the other half."""
+    first = rows.halves()
+    with stage("Detector", 3) as advance:
+        with quietly():
+            parts = [judge(fit(~half), half) for half in (first, ~first)]
+        advance(2)
+        scores = np.empty((len(first), parts[0].shape[1]))
+        scores[first], scores[~first] = parts
+        return fit(np.ones(len(first), bool)), scores
+
+
+def _calibrated(
+    detector: Detector, scores: Floats, rows: Rows, seconds: Floats | None = None, for_second: Flags | None = None
+) -> tuple[Detector, Floats]:
+    """Length counts only where it was made alike for both kinds, since it would otherwise be a clue."""
+    seconds, calibrators = np.ones(len(scores)) if seconds is None else seconds, list[Calibrator]()
+    for column, own in enumerate(scores.T):
+        trials = Labelled(own, rows.is_bona_fide, np.ones(len(own)), seconds)
+        try:
+            calibrators.append(
+                train_calibrator(trials.take(for_second) if column and for_second is not None else trials)
+            )
+        except DataError:
+            if not column:
+                raise DataError("the detector cannot tell these spoofs from the bona fide speech") from None
+    detector = replace(detector, calibrators=tuple(calibrators))
+    return detector, detector.llrs(scores, seconds)

@@ -1,0 +1,155 @@
+"""What training is given: checking a corpus, naming its classes, cutting it into shards and making their features."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from earwitness.arrays import Flags, Floats
+from earwitness.backend.scatter import check_speakers
+from earwitness.errors import DataError, first_few
+from earwitness.features.augmentation import speed_of
+from earwitness.features.front_end import FrontEnd
+from earwitness.io.recording import Recording
+from earwitness.parallel import for_each, map_shards
+from earwitness.progress import log, stage
+from earwitness.system.cache import Cache, FeatureShard, identity
+from earwitness.system.embedding import note_no_speech
+
+_MOST_RECORDINGS_A_SHARD = 384
+_FEWEST_SHARDS = 16
+_APART = "\x1f"  # joins labels without being taken for part of one
+
+
+def voice_of(recording: Recording) -> str:
+    """At another speed, a speaker is someone else."""
+    speed = speed_of(recording)
+    return f"{recording.speaker}" if speed == 1 else f"{recording.speaker}{_APART}{speed}"
+
+
+def class_of(recording: Recording) -> str:
+    """Each attack on a voice is a class of its own."""
+    return voice_of(recording) + ("" if recording.attack is None else f"{_APART * 2}{recording.attack}")
+
+
+def session_of(recording: Recording) -> str:
+    """With no session label, each file is taken as a session."""
+    source = recording.audio.source
+    return f"{class_of(recording)}/{recording.session or (source if isinstance(source, Path) else recording.id)}"
+
+
+def distinct(recordings: Sequence[Recording]) -> list[Recording]:
+    """Each stretch of a file once, by whatever path it is listed."""
+    folders = cache(lambda folder: Path(os.path.realpath(folder)))
+    found: dict[object, Recording] = {}
+    for recording in recordings:
+        if isinstance(source := recording.audio.source, Path):
+            recording = replace(recording, audio=replace(recording.audio, source=folders(source.parent) / source.name))
+        first = found.setdefault(identity(recording.audio) if isinstance(source, Path) else id(recording), recording)
+        if (first.attack is None) != (recording.attack is None):
+            raise DataError(f"{recording.audio}: is listed both as bona fide and as a spoof")
+    if repeats := len(recordings) - len(found):
+        log.warning(f"left out {repeats:,} recordings that are listed twice")
+    return list(found.values())
+
+
+def without_excerpts(recordings: Sequence[Recording]) -> list[Recording]:
+    """Leave out the spans of files that are also listed whole, which would only repeat their speech."""
+    whole = {identity(each.audio) for each in recordings}
+    return [
+        each
+        for each in recordings
+        if (each.audio.start, each.audio.end) == (None, None)
+        or identity(replace(each.audio, start=None, end=None)) not in whole
+    ]
+
+
+def by_gender(recordings: list[Recording], where: str) -> dict[str, list[Recording]]:
+    if unknown := [recording.id for recording in recordings if recording.gender not in ("f", "m")]:
+        raise DataError(f"{where}: ubm.per_gender needs a gender of f or m, which {first_few(unknown)} lack")
+    genders = sorted({str(recording.gender) for recording in recordings})
+    return {gender: [r for r in recordings if r.gender == gender] for gender in genders}
+
+
+def check_labels(recordings: Sequence[Recording], where: str) -> None:
+    if unlabelled := [recording.id for recording in recordings if recording.speaker is None]:
+        raise DataError(
+            f"{where}: no speaker is given for {first_few(unlabelled)}; "
+            "put each speaker's files in a folder of their own, or give a manifest a speaker column"
+        )
+    check_variety([each.speaker for each in recordings if is_plain(each)], where)
+
+
+def check_variety(speakers: Sequence[str | None], where: str) -> None:
+    try:
+        check_speakers(np.array(list(Counter(speakers).values())))
+    except DataError as error:
+        raise DataError(f"{where}: {error}") from None
+
+
+def is_plain(recording: Recording) -> bool:
+    """Bona fide, and as it was given."""
+    return recording.attack is None and recording.audio.effect is None
+
+
+def features(
+    recordings: Sequence[Recording], front_ends: Sequence[FrontEnd], folder: Cache
+) -> list[list[FeatureShard]]:
+    """For each front end, the shards that have any usable recordings. Those given that have none are named."""
+    with stage("Features", len(recordings)) as advance:
+        shards = list(map_shards(lambda part: folder.features(part, front_ends, advance), _shards(recordings), 100))
+    outcomes = [
+        row
+        for shard, *_ in shards
+        for row in zip(shard.recordings, shard.lengths, shard.errors, strict=True)
+        if row[0].audio.effect is None
+    ]
+    note_unreadable([error for _, _, error in outcomes if error], len(outcomes))
+    note_no_speech([recording for recording, length, error in outcomes if not length and not error], "skipped")
+    return [[own[at] for own in shards if own[at].usable] for at in range(len(front_ends))]
+
+
+def note_unreadable(errors: Sequence[str], among: int) -> None:
+    for error in errors[:20]:
+        log.warning(f"skipped {error}")
+    if errors:
+        log.warning(f"skipped {len(errors):,} of {among:,} recordings, which could not be read")
+
+
+def _shards(recordings: Sequence[Recording]) -> list[list[Recording]]:
+    """Keep each speaker's recordings together, unless they alone would overfill a shard."""
+    size = min(_MOST_RECORDINGS_A_SHARD, max(16, len(recordings) // _FEWEST_SHARDS))
+    shards: list[list[Recording]] = [[]]
+    for _, group in groupby(sorted(recordings, key=lambda r: (r.speaker or "", session_of(r))), lambda r: r.speaker):
+        own = list(group)
+        if shards[-1] and len(shards[-1]) + len(own) / 2 > size:
+            shards.append([])
+        for recording in own:
+            if len(shards[-1]) == 2 * _MOST_RECORDINGS_A_SHARD:
+                shards.append([])
+            shards[-1].append(recording)
+    return shards
+
+
+def sample_frames(shards: Sequence[FeatureShard], used: Sequence[Flags], most: int) -> Floats:
+    """At most ``most`` normalised frames, evenly spaced through the used recordings."""
+    starts = np.cumsum([0, *(shard.usable_lengths[own].sum() for shard, own in zip(shards, used, strict=True))])
+    positions = np.linspace(0, starts[-1] - 1, min(most, starts[-1])).round().astype(np.int64)
+    sample = np.empty((len(positions), shards[0].front_end.size), np.float32)
+    with stage("UBM sample", len(shards)) as advance:
+
+        def fill(index: int) -> None:
+            start = starts[index]
+            for frames in shards[index].frames(np.flatnonzero(used[index])):
+                rows = slice(*np.searchsorted(positions, [start, start + len(frames)]))
+                sample[rows] = frames[positions[rows] - start]
+                start += len(frames)
+            advance(1)
+
+        for_each(fill, range(len(shards)))
+    return sample

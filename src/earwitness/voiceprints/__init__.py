@@ -1,0 +1,1 @@
+"""Enrolled speakers: storing their voiceprints, and verifying and identifying against them."""
