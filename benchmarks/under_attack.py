@@ -29,8 +29,11 @@ def main(spoof: Path, model: Path | None) -> None:
     )
     accepted = joint.table.with_columns(pl.col("score") >= ew.Costs().threshold)
     rows = {
-        name: [own["eer"], *(each["attacks"][name]["spoof_eer"] for each in (undefended, defended))]
-        + [accepted.filter(attack=name)["score"].mean()]
+        name: [
+            own["eer"],
+            *(each["attacks"][name]["spoof_eer"] for each in (undefended, defended)),
+            accepted.filter(attack=name)["score"].mean(),
+        ]
         for name, own in detector["attacks"].items()
     }
     known = [name for name in rows if name in system.provenance.attacks]

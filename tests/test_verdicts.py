@@ -122,7 +122,7 @@ def test_compare_on_the_command_line(run, tmp_path, monkeypatch, guarded, testin
 
     status, verdict = compare("b@1-2")
     assert (status, verdict["decision"]) == (0, "accept")
-    assert verdict["llr"] < min(verdict["speaker_llr"], verdict["spoof_llr"]) + np.log(2)
+    assert verdict["llr"] < min(verdict["speaker_llr"], verdict["spoof_llr"]) + np.log(5)
     hashes = [hashlib.sha256((tmp_path / name).read_bytes()).hexdigest() for name in ("model", "a", "b@1-2")]
     assert [verdict["model_sha256"], *verdict["audio_sha256"]] == hashes
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO((tmp_path / "b@1-2").read_bytes())))

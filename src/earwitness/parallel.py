@@ -7,7 +7,7 @@ small. Results come in the shards' order, so sums do not depend on the number of
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, reduce
@@ -42,6 +42,11 @@ def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahe
     """Yield ``function(shard)`` in order, with at most ``ahead`` results a thread waiting."""
     if hasattr(_worker, "stop"):
         yield from map(function, shards)
+        return
+    if isinstance(shards, Sized) and len(shards) == 1:  # starting a thread would take as long as a short recording
+        with _one_blas_thread.hold():
+            results = list(map(function, shards))
+        yield from results
         return
     threads, stop = thread_count(), threading.Event()
     pending: deque[Future[Result]] = deque()

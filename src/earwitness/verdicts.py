@@ -26,7 +26,7 @@ Decision: TypeAlias = Literal["accept", "reject", "inconclusive"]
 
 LEAST_SECONDS = 1.0  # of speech on each side, for any decision
 AMPLE_SECONDS = 4.0  # from here on, weak evidence is not for want of speech
-CLEARLY_AGAINST = -math.log(10)
+CLEARLY_AGAINST = -math.log(3)
 
 
 @dataclass(frozen=True)
@@ -135,11 +135,10 @@ def decide(
         decision, reason = "inconclusive", f"too little evidence to pick one of {among:,} speakers"
     elif voice < 0:
         decision, reason = "reject", "another speaker"
+    elif genuine is not None and genuine + math.log((1 - share) * among / share) < voice:
+        decision, reason = "reject", "may be synthetic"
     else:
-        decision, reason = (
-            "reject",
-            "may be synthetic" if genuine is not None and genuine < voice else "may be another speaker",
-        )
+        decision, reason = "reject", "may be another speaker"
     return Verdict(
         decision=decision,
         llr=float(llr),

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from earwitness.arrays import Fitted, Flags, Floats
+from earwitness.backend.projection import length_normalise
 from earwitness.backend.scatter import whitener
 from earwitness.parallel import even_slices
 
 _PENALTY = 5
 _WIDTH = 0.5  # γ, times the mean square length of a vector
-_BLUR = 0.15  # of each feature's variance, added to the one class's covariance
+_BLUR = 0.5  # of each feature's variance, added to the one class's covariance
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,19 +44,24 @@ def train_svm(vectors: Floats, is_wanted: Flags) -> Svm:
 
 @dataclass(frozen=True, eq=False)
 class OneClass(Fitted):
-    """−log of the squared Mahalanobis distance from the one class that it has seen."""
+    """−log(1 + d²), with d the Mahalanobis distance from the one class.
+
+    The part of d that leads toward the ``known`` other class, a unit vector once whitened, is left to an SVM.
+    """
 
     centre: Floats
     whitener: Floats
+    known: Floats
 
-    def __call__(self, vectors: Floats) -> Floats:
+    def __call__(self, vectors: Floats, every_way: bool = False) -> Floats:
         white = (vectors - self.centre) @ self.whitener
-        return -np.log1p(np.vecdot(white, white))
+        return -np.log1p(np.vecdot(white, white) - (0 if every_way else np.maximum(white @ self.known, 0) ** 2))
 
 
-def train_one_class(vectors: Floats) -> OneClass:
-    covariance = np.cov(vectors, rowvar=False, bias=True) + _BLUR * np.diag(_deviations(vectors) ** 2)
-    return OneClass(vectors.mean(axis=0, dtype=np.float64), whitener(covariance))
+def train_one_class(vectors: Floats, others: Floats) -> OneClass:
+    centre = vectors.mean(axis=0, dtype=np.float64)
+    white = whitener(np.cov(vectors, rowvar=False, bias=True) + _BLUR * np.diag(_deviations(vectors) ** 2))
+    return OneClass(centre, white, length_normalise((others.mean(axis=0) - centre) @ white))
 
 
 def _deviations(vectors: Floats) -> Floats:

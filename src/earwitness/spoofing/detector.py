@@ -61,18 +61,24 @@ class EmbeddingSvm:
 
 @dataclass(frozen=True, eq=False)
 class ExcitationExperts:
-    """On summaries of the glottal pulses: an SVM for the attacks that training saw, and one class for any other."""
+    """On summaries of the glottal pulses: an SVM for the attacks that training saw, and one class for any other.
+
+    A close microphone also makes speech unusual, so the one class gives way as the SVM's score passes its margin.
+    """
 
     svm: Svm
     one_class: OneClass
 
     def __call__(self, summaries: Floats) -> Floats:
-        return np.column_stack([self.svm(summaries), self.one_class(summaries[:, STEADY])])
+        known = self.svm(summaries)
+        return np.column_stack([known, self.one_class(summaries[:, STEADY]) + np.maximum(known - 1, 0) / 2])
 
     def listen(self, clip: Clip) -> Floats:
+        """The mean over the more suspect half of the stretches, so that real speech added to a spoof cannot hide it."""
         assert clip.audio
         frames = loud_cues(clip.audio)
-        return self(stretches(frames)).mean(axis=0) if len(frames) else np.zeros(2)
+        scores = self(stretches(frames)) if len(frames) else np.zeros((1, 2))
+        return np.sort(scores, axis=0)[: max(2, -(-len(scores) // 2))].mean(axis=0)
 
 
 Experts: TypeAlias = GmmPair | EmbeddingSvm | ExcitationExperts

@@ -32,6 +32,7 @@ LEAST_RECORDINGS = 20  # of each kind
 _RATE = 16_000  # at which channels are simulated
 _HEAD_SECONDS = 4.5
 _LEAST_FRAMES = 10
+_DEGRADED_SPOOFS = 0.15  # of those put through a channel, the share that calibration sees; most spoofs are injected
 
 
 class Rows(NamedTuple):
@@ -126,8 +127,7 @@ def train_excitation_detector(recordings: Sequence[Recording], recipe: Recipe) -
             return _versions(recordings[row], recipe)
 
         heard = list(map_shards(versions, chosen, 100))
-    with_errors = [each for each in heard if isinstance(each, str)]
-    note_unreadable(with_errors, len(chosen))
+    note_unreadable([each for each in heard if isinstance(each, str)], len(chosen))
     cues = [
         (row, altered, frames)
         for row, own in zip(chosen, heard, strict=True)
@@ -135,7 +135,7 @@ def train_excitation_detector(recordings: Sequence[Recording], recipe: Recipe) -
     ]
     every.take(np.unique([row for row, _, _ in cues]).astype(int)).check()
 
-    # Each stretch is no longer than one of the other kind, and every other one is cut much shorter too.
+    # Each stretch is no longer than one of the other kind, and some are cut much shorter still.
     rng, rows = np.random.default_rng(recipe.seed), every.take(np.array([row for row, _, _ in cues]))
     lengths = np.array([len(frames) for _, _, frames in cues])
     others = [rng.choice(lengths[rows.is_bona_fide == kind], len(cues)) for kind in (False, True)]
@@ -145,14 +145,19 @@ def train_excitation_detector(recordings: Sequence[Recording], recipe: Recipe) -
     summaries = np.stack([summarise(frames[:length]) for (_, _, frames), length in zip(cues, lengths, strict=True)])
 
     def fit(used: Flags) -> ExcitationExperts:
-        one_class = train_one_class(summaries[used & rows.is_bona_fide][:, STEADY])
-        return ExcitationExperts(train_svm(summaries[used], rows.is_bona_fide[used]), one_class)
+        kinds = (summaries[used & (rows.is_bona_fide == kind)][:, STEADY] for kind in (True, False))
+        return ExcitationExperts(train_svm(summaries[used], rows.is_bona_fide[used]), train_one_class(*kinds))
 
-    experts, scores = _cross_validated(fit, lambda own, tested: own(summaries[tested]), rows)
-    # To the one class, the known attacks are unseen ones. A channel hides them from it, so it is fitted without.
-    shows = rows.is_bona_fide | ~np.array([altered for _, altered, _ in cues], bool)
-    detector = Detector(experts, (), recipe.spoofing.unseen_share)
-    return _calibrated(detector, scores, rows, lengths * FRAME_SECONDS, shows)
+    def judge(experts: ExcitationExperts, tested: Flags) -> Floats:
+        """An unseen attack is taken to lie as far from bona fide speech as the known ones do, some other way."""
+        scores, spoofs = experts(summaries[tested]), ~rows.is_bona_fide[tested]
+        scores[spoofs, 1] = experts.one_class(summaries[tested][spoofs][:, STEADY], every_way=True)
+        return scores
+
+    experts, scores = _cross_validated(fit, judge, rows)
+    plain = rows.is_bona_fide | ~np.array([altered for _, altered, _ in cues], bool)
+    weighed = np.column_stack([plain | (rng.random(len(plain)) < _DEGRADED_SPOOFS), plain])
+    return _calibrated(Detector(experts, (), recipe.spoofing.unseen_share), scores, rows, lengths * FRAME_SECONDS, weighed)
 
 
 def with_sum_scale(detector: Detector, held_out_llrs: Floats, trials: Labelled | None) -> Detector:
@@ -191,15 +196,18 @@ def _cross_validated(
 
 
 def _calibrated(
-    detector: Detector, scores: Floats, rows: Rows, seconds: Floats | None = None, for_second: Flags | None = None
+    detector: Detector, scores: Floats, rows: Rows, seconds: Floats | None = None, weighed: Flags | None = None
 ) -> tuple[Detector, Floats]:
-    """Length counts only where it was made alike for both kinds, since it would otherwise be a clue."""
+    """Length counts only where it was made alike for both kinds, since it would otherwise be a clue.
+
+    ``weighed`` (N, columns) marks the rows on which to fit each calibrator.
+    """
     seconds, calibrators = np.ones(len(scores)) if seconds is None else seconds, list[Calibrator]()
     for column, own in enumerate(scores.T):
         trials = Labelled(own, rows.is_bona_fide, np.ones(len(own)), seconds)
         try:
             calibrators.append(
-                train_calibrator(trials.take(for_second) if column and for_second is not None else trials)
+                train_calibrator(trials if weighed is None else trials.take(weighed[:, column]))
             )
         except DataError:
             if not column:
