@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 import earwitness as ew
-from earwitness.verdicts import LEAST_SECONDS
+from earwitness.verdicts import LEAST_TO_ACCEPT
 
 ENROLLED = 3
 
@@ -42,12 +42,13 @@ def report(system: ew.System, clips: list[ew.Recording]) -> None:
         llrs = system.score(embeddings, [(model, ids[test]) for model, test in pairs], enrolment).values
         model, test = np.transpose(pairs)
         shorter = np.minimum(np.array([seconds[rows].sum() for rows in models])[model], seconds[test])
-        accepted = (llrs >= ew.Costs().threshold) & (shorter >= LEAST_SECONDS)
+        accepted = (llrs >= ew.Costs().threshold) & (shorter >= LEAST_TO_ACCEPT)
         is_target = speakers[[rows[0] for rows in models]][model] == speakers[test]
         impostors, targets = accepted[~is_target], accepted[is_target & (shorter >= 2)]
+        print(f"Impostors whose ratio alone passes: {np.mean(llrs[~is_target] >= ew.Costs().threshold):.2%}")
         print(
             f"Enrolled with {title}: accepted {impostors.mean():.2%} of {len(impostors):,} impostors "
-            f"({accepted[~is_target & (shorter >= 2)].mean():.2%} with 2 s or more), "
+            f"({accepted[~is_target & (shorter >= 2)].mean():.2%} of those with 2 s or more), "
             f"and {targets.mean():.1%} of {len(targets):,} targets with 2 s or more"
         )
 

@@ -73,6 +73,7 @@ def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
     assert outcome(testing_spoofs[0].audio) == ("reject", "likely synthetic")
     assert outcome(testing[1].audio, first=testing_spoofs[0].audio)[0] != "accept"
     assert outcome(testing_spoofs[0].audio, first=testing_spoofs[0].audio, spoof_check=False)[0] == "accept"
+    assert outcome((speech[: 2 * RATE], RATE), first=(speech, RATE)) == ("inconclusive", "too little speech")
     assert outcome(brief, first=brief) == ("inconclusive", "too little speech")
     assert outcome((np.zeros(RATE), RATE)) == outcome((speech[:10], RATE)) == ("inconclusive", "no speech")
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from earwitness.evaluation.summary import Evaluation as Evaluation
     from earwitness.evaluation.summary import evaluate as evaluate
     from earwitness.evaluation.tandem import SpoofCosts as SpoofCosts
+    from earwitness.features.export import write_features as write_features
     from earwitness.features.front_end import FrontEnd as FrontEnd
     from earwitness.io.audio import Audio as Audio
     from earwitness.io.corpus import read_corpus as read_corpus
@@ -45,6 +46,9 @@ if TYPE_CHECKING:
     from earwitness.studies.uncertainty import Protocol as Protocol
     from earwitness.studies.uncertainty import study_duration as study_duration
     from earwitness.studies.uncertainty import study_noise as study_noise
+    from earwitness.survey import Survey as Survey
+    from earwitness.survey import check as check
+    from earwitness.system.kaldi_import import import_plda as import_plda
     from earwitness.system.model import System as System
     from earwitness.system.storage import load as load
     from earwitness.system.training import train as train
@@ -70,11 +74,14 @@ _HOMES = {
     "SpoofCosts": "evaluation.tandem",
     "SpoofingStudy": "studies.spoofing_results",
     "Study": "studies.results",
+    "Survey": "survey",
     "System": "system.model",
     "Verdict": "verdicts",
     "Voiceprints": "voiceprints.registry",
+    "check": "survey",
     "compare_scores": "evaluation.comparison",
     "evaluate": "evaluation.summary",
+    "import_plda": "system.kaldi_import",
     "load": "system.storage",
     "load_recipe": "recipe",
     "read_corpus": "io.corpus",
@@ -87,6 +94,7 @@ _HOMES = {
     "study_spoofing": "studies.spoofing",
     "train": "system.training",
     "train_fusion": "spoofing.fusion",
+    "write_features": "features.export",
     "write_report": "evaluation.report",
 }
 __all__ = list(_HOMES)

@@ -15,6 +15,10 @@ class ListError(EarwitnessError):
     """A manifest, trial list, enrolment list or score file is malformed, or does not fit the data."""
 
 
+class FormatError(EarwitnessError):
+    """A file is not in the format of another tool that it should be in."""
+
+
 class ModelError(EarwitnessError):
     """A model or embeddings file is damaged, foreign, or does not fit its counterpart."""
 

@@ -1,10 +1,8 @@
 """Verdicts: a decision on a pair of recordings, with its evidence and its reason in plain words."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -14,7 +12,6 @@ from earwitness.errors import ModelError
 from earwitness.evaluation.metrics import Costs
 from earwitness.io.audio import Audio, AudioLike
 from earwitness.io.embeddings import Embeddings
-from earwitness.io.model_file import file_sha256
 from earwitness.io.recording import Recording
 from earwitness.progress import unwatched
 from earwitness.system.embedding import embed_recordings
@@ -25,6 +22,7 @@ from earwitness.system.routing import Gallery
 Decision: TypeAlias = Literal["accept", "reject", "inconclusive"]
 
 LEAST_SECONDS = 1.0  # of speech on each side, for any decision
+LEAST_TO_ACCEPT = 2.0  # with less, saying the same words is enough to sound alike
 AMPLE_SECONDS = 4.0  # from here on, weak evidence is not for want of speech
 CLEARLY_AGAINST = -math.log(3)
 
@@ -125,11 +123,11 @@ def decide(
         decision, reason, llr = "inconclusive", "too little speech", min(llr, 0)
     elif own.held_down:
         decision, reason = "inconclusive", "narrow-band speech, for which this model has no calibration"
-    elif llr >= threshold:
+    elif llr >= threshold and seconds >= LEAST_TO_ACCEPT:
         decision, reason = "accept", "the same speaker"
     elif genuine is not None and genuine < 0 and (genuine < CLEARLY_AGAINST or voice > 0):
         decision, reason = "reject", "likely synthetic"
-    elif seconds < AMPLE_SECONDS and llr > CLEARLY_AGAINST:
+    elif seconds < AMPLE_SECONDS and llr > min(CLEARLY_AGAINST, threshold):
         decision, reason = "inconclusive", "too little speech"
     elif among > 1 and own.joint(share) >= costs.threshold:
         decision, reason = "inconclusive", f"too little evidence to pick one of {among:,} speakers"
@@ -151,12 +149,5 @@ def decide(
         test_seconds=round(test_seconds, 3),
         model_sha256=system.sha256,
         model_fingerprint=system.fingerprint,
-        audio_sha256=tuple(map(_sha256, audio)),
+        audio_sha256=tuple(map(Audio.sha256, audio)),
     )
-
-
-def _sha256(audio: Audio) -> str:
-    """Of the whole file, or of the bytes or the samples that were given."""
-    if isinstance(audio.source, Path):
-        return file_sha256(audio.source)
-    return hashlib.sha256(audio.source if isinstance(audio.source, bytes) else audio.source[0].tobytes()).hexdigest()

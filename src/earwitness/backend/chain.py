@@ -17,13 +17,13 @@ from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection, length_normalise
 from earwitness.backend.scaled import ScaledDecoder, ScaledModels
 from earwitness.backend.scatter import group_means
-from earwitness.backend.scoring import Pairs, cosine_sides, plda_sides
+from earwitness.backend.scoring import Pairs, cosine_sides, kaldi_normalised, plda_sides
 from earwitness.backend.uncertainty import Covariances, Propagation, Scaled, Streamed, Uncertain, oracle
 from earwitness.progress import Advance, unwatched
 from earwitness.settings import Settings
 
 Method: TypeAlias = Literal[
-    "cosine", "plda", "plda-average", "rs", "ud", "ud-exact", "ud-average", "rs-ud", "rs-mi", "rs-sd"
+    "cosine", "plda", "plda-average", "plda-kaldi", "rs", "ud", "ud-exact", "ud-average", "rs-ud", "rs-mi", "rs-sd"
 ]
 
 _COHORT_STEPS = 1  # the cohort gives only moments, so its uncertainty may be rounded coarsely
@@ -183,6 +183,15 @@ class Backend:
                 return lambda tests, _: plda_sides(self.plda, means, self.transform(tests.vectors), counts).pairs
             case "plda-average":
                 return lambda tests, _: plda_sides(self.plda, averages, self.transform(tests.vectors)).pairs
+            case "plda-kaldi":
+                models = kaldi_normalised(
+                    self.plda, self.transform(group_means(enrolment.vectors, owners, counts)), counts
+                )
+                return lambda tests, _: (
+                    plda_sides(
+                        self.plda, models, kaldi_normalised(self.plda, self.transform(tests.vectors)), counts
+                    ).pairs
+                )
             case "rs":
                 relative = partial(decode_relative, self.plda, averages)
                 return lambda tests, _: partial(relative, Scaled.certain(self.transform(tests.vectors)))

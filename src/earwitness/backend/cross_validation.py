@@ -23,7 +23,7 @@ _LEAST_SPEAKERS_A_FOLD, _MOST_SPEAKERS_A_FOLD = 10, 150
 _CLUSTERS = 3
 
 # The most rows of a fold that are unaltered, altered, and altered to a narrow band. A crowd of strangers has fewer.
-_MOST_ROWS, _MOST_STRANGERS_ROWS = (1000, 200, 200), (450, 50, 100)
+_MOST_ROWS, _MOST_STRANGERS_ROWS = (1000, 200, 200), (350, 40, 100)
 
 
 def deal_speakers(examples: Examples, folds: int, seed: int = 0) -> list[Names]:

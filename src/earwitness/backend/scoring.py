@@ -92,3 +92,11 @@ def plda_sides(plda: Plda, models: Floats, tests: Floats, counts: Integers | int
         np.hstack([centres / same, (1 / different - 1 / same) / 2, constant]),
         np.hstack([tested, tested**2, np.ones((len(tests), 1))]),
     )
+
+
+def kaldi_normalised(plda: Plda, vectors: Floats, counts: Integers | int = 1) -> Floats:
+    """Kaldi's length normalisation: scale each mean of n recordings about μ until u² / (ψ + 1 / n) averages 1."""
+    spread, basis = plda.diagonal
+    offsets = vectors - plda.mean
+    squares = ((offsets @ basis) ** 2 / (spread + 1 / np.broadcast_to(counts, len(vectors))[:, None])).mean(axis=1)
+    return plda.mean + offsets / np.sqrt(np.where(squares > 0, squares, 1))[:, None]

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import earwitness as ew
 from earwitness.cli.options import (
     AUDIO,
+    AllowCommands,
     Cache,
     Changes,
     Channel,
@@ -16,6 +17,7 @@ from earwitness.cli.options import (
     FalseAlarmCost,
     Json,
     Key,
+    Layout,
     MissCost,
     Model,
     Prior,
@@ -24,6 +26,7 @@ from earwitness.cli.options import (
     SkipUnreadable,
     SpoofCheck,
     command_group,
+    corpus,
     numbers,
     settings,
 )
@@ -31,14 +34,14 @@ from earwitness.io.atomic import check_destination
 
 app = command_group()
 
-Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or .npz embeddings.")]
+Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")]
 NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
 Method = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The recipe's, or one of cosine, plda, plda-average, rs, ud, ud-exact, ud-average, rs-ud, rs-mi, "
-        "rs-sd and gmm-ubm.",
+        help="The recipe's, or one of cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, ud-average, "
+        "rs-ud, rs-mi, rs-sd and gmm-ubm.",
     ),
 ]
 
@@ -53,35 +56,42 @@ def demo(
 
 @app.command()
 def train(
-    data: Annotated[
-        list[str], Argument(metavar="DATA...", help="Folders, manifests or .npz embeddings, with speakers.")
-    ],
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Folders, manifests or embeddings, with speakers.")],
     out: NewModel,
     recipe: Recipe = "default",
     changes: Changes = None,
     cache: Cache = None,
     channel: Channel = None,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Train and calibrate a model on recordings with known speakers."""
     check_destination(out, [*data, recipe])
-    ew.train(*data, recipe=recipe, settings=settings(changes), cache=cache, channel=channel).save(out)
+    ew.train(
+        *(corpus(each, allow_commands) for each in data),
+        recipe=recipe,
+        settings=settings(changes),
+        cache=cache,
+        channel=channel,
+    ).save(out)
 
 
 @app.command()
 def embed(
     data: Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}.")],
-    out: Annotated[Path, Option(metavar="FILE.npz", help="The embeddings to write.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The .npz, .parquet, .ark or .scp to write.")],
     model: Model = None,
     covariances: Annotated[bool, Option("--covariances", help="Also store each posterior covariance.")] = False,
     channel: Channel = None,
     skip_unreadable: SkipUnreadable = False,
+    allow_commands: AllowCommands = False,
 ) -> None:
-    """Turn recordings into i-vectors."""
-    from earwitness.io.embeddings import check_embeddings_name
+    """Turn recordings into embeddings."""
+    from earwitness.io.embeddings import check_embeddings_destination
 
-    check_embeddings_name(out)
-    check_destination(out, [data, model])
-    ew.load(model).embed(data, covariances=covariances, channel=channel, skip_unreadable=skip_unreadable).save(out)
+    check_embeddings_destination(out, [data, model])
+    ew.load(model).embed(
+        corpus(data, allow_commands), covariances=covariances, channel=channel, skip_unreadable=skip_unreadable
+    ).save(out)
 
 
 @app.command()
@@ -95,14 +105,16 @@ def score(
     changes: Changes = None,
     raw: Annotated[bool, Option("--raw", help="Leave the scores uncalibrated.")] = False,
     spoof_check: SpoofCheck = True,
+    layout: Layout = "plain",
     channel: Channel = None,
     skip_unreadable: SkipUnreadable = False,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Score trials, as natural-log likelihood ratios."""
     check_destination(out, [data, trials, model, enroll])
     options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
     options |= {"settings": settings(changes), "calibrated": not raw, "spoof_check": spoof_check}
-    ew.load(model).score(data, trials, enroll, **options).save(out)
+    ew.load(model).score(corpus(data, allow_commands), trials, enroll, **options).save(out, layout)
 
 
 @app.command()
@@ -116,11 +128,14 @@ def calibrate(
     changes: Changes = None,
     channel: Channel = None,
     skip_unreadable: SkipUnreadable = False,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Refit a model's calibration on your own labelled trials."""
     check_destination(out, [data, trials, model, enroll])
     options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
-    ew.load(model).calibrate(data, trials, enroll, settings=settings(changes), **options).save(out)
+    ew.load(model).calibrate(corpus(data, allow_commands), trials, enroll, settings=settings(changes), **options).save(
+        out
+    )
 
 
 @app.command()

@@ -1,13 +1,14 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option, Typer
 
+import earwitness as ew
 from earwitness.errors import EarwitnessError, RecipeError
 
-AUDIO = "An audio file, a speaker/**/file folder or a manifest"
+AUDIO = "An audio file, a folder, a manifest or a Kaldi data directory"
 
 Model = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model file, if not the bundled model.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -22,6 +23,8 @@ Cache = Annotated[Path | None, Option(metavar="FOLDER", help="Keep features and 
 Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")]
 Prior = Annotated[float, Option(help="The prior of a target, which with the costs sets the threshold.")]
 Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")]
+Layout = Annotated[Literal["plain", "voxsrc", "asvspoof5"], Option(help="Write what that challenge's scorer takes.")]
+AllowCommands = Annotated[bool, Option("--allow-commands", help="Let a wav.scp that you trust run programs.")]
 SkipUnreadable = Annotated[
     bool,
     Option("--skip-unreadable", help="Name unreadable files and take them as having no speech, instead of stopping."),
@@ -37,6 +40,15 @@ def command_group(**options: Any) -> Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
         **options,
     )
+
+
+def corpus(data: str, allow_commands: bool) -> Any:
+    """DATA as it is, or read here if it may run programs."""
+    if not allow_commands:
+        return data
+    from earwitness.io.embeddings import is_embeddings_file
+
+    return data if is_embeddings_file(data) else ew.read_corpus(data, allow_commands=True)
 
 
 def settings(changes: list[str] | None) -> dict[str, str]:

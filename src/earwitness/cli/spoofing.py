@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import earwitness as ew
-from earwitness.cli.options import AUDIO, Channel, Model, SkipUnreadable, command_group
+from earwitness.cli.options import AUDIO, AllowCommands, Channel, Layout, Model, SkipUnreadable, command_group, corpus
 from earwitness.errors import EarwitnessError
 from earwitness.evaluation.text import text_table
 from earwitness.io.atomic import check_destination
@@ -16,18 +16,20 @@ app = command_group()
 
 @app.command()
 def detect(
-    data: Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or .npz embeddings.")],
+    data: Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")],
     out: Annotated[Path | None, Option(metavar="SCORES", help="Write lines of `id score`, instead of a table.")] = None,
     model: Model = None,
     channel: Channel = None,
+    layout: Layout = "plain",
     skip_unreadable: SkipUnreadable = False,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Score recordings as bona fide or spoofed, in natural-log likelihood ratios. Higher means bona fide."""
     if out:
         check_destination(out, [data, model])
-    scores = ew.load(model).detect(data, channel=channel, skip_unreadable=skip_unreadable)
+    scores = ew.load(model).detect(corpus(data, allow_commands), channel=channel, skip_unreadable=skip_unreadable)
     if out:
-        scores.save(out)
+        scores.save(out, layout)
     else:
         rows = scores.table.select("test", "score").rows()
         readings = {1: "bona fide", 0: "no speech", -1: "likely synthetic"}
@@ -49,11 +51,12 @@ def fuse(
         Path | None, Option(metavar="TRIALS", help="The training trials' labels, if they have none.")
     ] = None,
     spoof_share: Annotated[float, Option(help="The share of spoofs among the trials to reject.")] = 0.84,
+    layout: Layout = "plain",
 ) -> None:
     """Learn one likelihood ratio, of the target against someone else or a spoof, from any two systems' scores."""
     if max(len(scores), len(train)) > 2:
         raise EarwitnessError("fusion takes a verifier's scores and a detector's, so at most two files of each kind")
     check_destination(out, [*scores, *train, key])
     fusion = ew.train_fusion(train[0], train[1] if len(train) > 1 else None, key, spoof_share=spoof_share)
-    fusion(*scores).save(out)
+    fusion(*scores).save(out, layout)
     print(fusion)

@@ -8,6 +8,7 @@ from typer import Option
 import earwitness as ew
 from earwitness.cli.options import (
     AUDIO,
+    AllowCommands,
     Cache,
     Changes,
     Enroll,
@@ -16,6 +17,7 @@ from earwitness.cli.options import (
     Recipe,
     Resamples,
     command_group,
+    corpus,
     numbers,
     settings,
 )
@@ -49,11 +51,12 @@ def duration(
     cache: Cache = None,
     prior: Prior = 0.001,
     resamples: Resamples = 500,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Saeidi and Alku's Tables 2 and 3: every scorer on truncated tests."""
     from earwitness.studies.conditions import truncations
 
-    source = _Source(train or [], model, recipe, settings(changes), cache)
+    source = _Source(train or [], model, recipe, settings(changes), cache, allow_commands)
     _run(source, truncations(numbers(durations, "--durations")), test, trials, enroll, out, prior, resamples)
 
 
@@ -72,11 +75,12 @@ def noise(
     cache: Cache = None,
     prior: Prior = 0.001,
     resamples: Resamples = 500,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """The same scorers on noisy tests, with the clean recording as the oracle."""
     from earwitness.studies.conditions import noise_levels
 
-    source = _Source(train or [], model, recipe, settings(changes), cache)
+    source = _Source(train or [], model, recipe, settings(changes), cache, allow_commands)
     conditions = noise_levels(numbers(snrs, "--snrs"), noise, source.recipe.features.sample_rate)
     _run(source, conditions, test, trials, enroll, out, prior, resamples)
 
@@ -90,6 +94,7 @@ def spoofing(
     enroll: Enroll = None,
     changes: Changes = None,
     cache: Cache = None,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Dhanush and others' Tables 2 and 3 and Figure 2: detectors and verifiers under attack."""
     from earwitness.studies.spoofing_results import FILES
@@ -97,7 +102,10 @@ def spoofing(
     out.mkdir(parents=True, exist_ok=True)
     for name in FILES:
         check_destination(out / name, [test, trials, enroll, *train])
-    study = ew.study_spoofing(*train, test=test, trials=trials, enroll=enroll, settings=settings(changes), cache=cache)
+    tests, *sources = (corpus(each, allow_commands) for each in (test, *train))
+    study = ew.study_spoofing(
+        *sources, test=tests, trials=trials, enroll=enroll, settings=settings(changes), cache=cache
+    )
     study.save(out)
     print(study)
 
@@ -106,18 +114,27 @@ class _Source:
     """Where a study's system comes from: a model file, or data to train on once all else has been checked."""
 
     def __init__(
-        self, data: list[str], model: Path | None, recipe: str, changes: dict[str, str], cache: Path | None
+        self,
+        data: list[str],
+        model: Path | None,
+        recipe: str,
+        changes: dict[str, str],
+        cache: Path | None,
+        allow_commands: bool,
     ) -> None:
         if bool(data) == bool(model) or (model and (changes or cache or recipe != _PAPER)):
             raise EarwitnessError("give either --train, with any --recipe, --set or --cache, or else --model")
         self.data, self._cache, self._loaded = data, cache, ew.load(model) if model else None
+        self.allow_commands = allow_commands
         self.recipe = self._loaded.recipe if self._loaded else ew.load_recipe(recipe, changes)
 
     def system(self, out: Path) -> "ew.System":
         """A model trained here is saved at once, in case the rest fails."""
         if self._loaded:
             return self._loaded
-        system = ew.train(*self.data, recipe=self.recipe, cache=self._cache)
+        system = ew.train(
+            *(corpus(each, self.allow_commands) for each in self.data), recipe=self.recipe, cache=self._cache
+        )
         system.save(out / "model.safetensors")
         return system
 
@@ -134,7 +151,7 @@ def _run(
 ) -> None:
     from earwitness.studies.uncertainty import run_study
 
-    costs, protocol = ew.Costs(prior), ew.Protocol.read(test, trials, enroll)
+    costs, protocol = ew.Costs(prior), ew.Protocol.read(corpus(test, source.allow_commands), trials, enroll)
     out.mkdir(parents=True, exist_ok=True)
     for name in ("tables.txt", "results.csv", "report.html"):
         check_destination(out / name, [test, trials, enroll, *source.data])

@@ -20,8 +20,7 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def write_csv(path: PathLike, table: "pl.DataFrame") -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    import polars as pl
+    from earwitness.io.tables import as_text
 
     with atomic_write(path) as file:
-        table.with_columns(pl.col(pl.String).str.replace(r"^[=+\-@\t\r]", "'$0")).write_csv(file, float_precision=6)
+        as_text(table).write_csv(file, float_precision=6)

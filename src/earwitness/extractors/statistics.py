@@ -1,7 +1,9 @@
 """Baum-Welch statistics, centred and whitened once so that no later step needs the UBM."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import iadd
 from typing import Self
 
 import numpy as np
@@ -45,7 +47,9 @@ class Statistics:
             statistics.fill(row, frames, ubm, pruning)
         return statistics
 
-    def fill(self, row: int, frames: Floats, ubm: Gmm, pruning: float) -> None:
-        sums = ubm.sums(frames, pruning, second_order=False)
+    def fill(self, row: int, frames: Floats | Iterator[Floats], ubm: Gmm, pruning: float) -> None:
+        """From a recording's frames (T, D), whole or in blocks."""
+        blocks = frames if isinstance(frames, Iterator) else [frames]
+        sums = reduce(iadd, (ubm.sums(block, pruning, second_order=False) for block in blocks))
         self.counts[row], self.log_likelihoods[row] = sums.counts, sums.log_likelihood
         self.first[row] = ubm.whiten(sums.monomials[:, 1:] - sums.counts[:, None] * ubm.offsets)

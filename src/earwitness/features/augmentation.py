@@ -7,7 +7,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -82,7 +81,7 @@ def speed_of(recording: Recording) -> float:
 
 def _altered(recording: Recording, name: str, alteration: Alteration) -> Recording:
     """It keeps its original's session, which for unlabelled audio in memory goes by the id."""
-    session = recording.session or (None if isinstance(recording.audio.source, Path) else recording.id)
+    session = recording.session or (recording.id if recording.audio.is_in_memory else None)
     audio = replace(recording.audio, effect=alteration)
     return replace(recording, id=f"{recording.id} ({name})", audio=audio, session=session)
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from earwitness.arrays import Floats
+from earwitness.arrays import Flags, Floats
 from earwitness.compiled import compiled
+
+_FRAMES_AT_A_TIME = 1 << 16
 
 
 def with_deltas(statics: Floats, order: int, width: int = 2) -> Floats:
@@ -13,6 +15,18 @@ def with_deltas(statics: Floats, order: int, width: int = 2) -> Floats:
     """
     frames = np.zeros((len(statics), (order + 1) * statics.shape[1]), statics.dtype)
     _differentiate(np.ascontiguousarray(statics), width, frames)
+    return frames
+
+
+def kept_with_deltas(statics: Floats, kept: Flags, order: int, width: int = 2) -> Floats:
+    """``with_deltas(statics)[kept]``, without ever holding the frames that are not kept."""
+    frames, reach = np.empty((np.count_nonzero(kept), (order + 1) * statics.shape[1]), statics.dtype), order * width
+    row = 0
+    for start in range(0, len(statics), _FRAMES_AT_A_TIME):
+        first, own = max(0, start - reach), kept[start : start + _FRAMES_AT_A_TIME]
+        block = with_deltas(statics[first : start + len(own) + reach], order, width)[start - first :]
+        chosen = np.flatnonzero(own)
+        np.take(block, chosen, axis=0, out=frames[row : (row := row + len(chosen))], mode="clip")
     return frames
 
 

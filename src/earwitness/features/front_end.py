@@ -1,7 +1,7 @@
 """The front end: its settings, and the path from audio to normalised speech frames."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, Self
 
@@ -9,17 +9,20 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from earwitness.arrays import Floats
+from earwitness.errors import AudioError
 from earwitness.features.analysis import Analysis
-from earwitness.features.deltas import with_deltas
+from earwitness.features.deltas import kept_with_deltas
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.spectrum import Taper, dct_matrix, linear_filters, log_energies, mel_filters, taper
 from earwitness.features.speech import DB, articulation, detect_speech
 from earwitness.io.audio import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
+from earwitness.io.stored_features import StoredFeatures
 from earwitness.settings import Settings
 
 LEAST_SPEECH_SECONDS = 0.1
 _NARROW_DROP = 22 * DB  # above any wide-band training speech, and below nearly all of it at 8 kHz
 _LEAST_ARTICULATION = 3
+_FRAMES_AT_A_TIME = 1 << 16
 
 
 class FrontEnd(Settings):
@@ -33,7 +36,8 @@ class FrontEnd(Settings):
     filters: int = Field(default=30, ge=2, le=256)
     low_hz: float = Field(default=20, ge=0)
     high_hz: float = Field(default=7600, gt=0)
-    kind: Literal["mfcc", "lfcc", "logmel"] = "mfcc"
+    kind: Literal["mfcc", "lfcc", "logmel", "stored"] = "mfcc"
+    columns: int = Field(default=0, ge=0, le=4096)
     cepstra: int = Field(default=19, ge=1)
     energy: bool = True
     deltas: int = Field(default=2, ge=0, le=2)
@@ -49,6 +53,8 @@ class FrontEnd(Settings):
     def _consistent(self) -> Self:
         if not self.low_hz < self.high_hz <= self.sample_rate / 2:
             raise ValueError("high_hz must be above low_hz and at most half of sample_rate")
+        if (self.kind == "stored") != bool(self.columns):
+            raise ValueError("columns is the width of stored features, so it goes with that kind and no other")
         if self.hop_ms > self.window_ms:
             raise ValueError("hop_ms must be at most window_ms")
         if self.is_cepstral and self.cepstra >= self.filters:
@@ -63,11 +69,11 @@ class FrontEnd(Settings):
 
     @property
     def is_cepstral(self) -> bool:
-        return self.kind != "logmel"
+        return self.kind in ("mfcc", "lfcc")
 
     @property
     def size(self) -> int:
-        return ((self.cepstra if self.is_cepstral else self.filters) + self.energy) * (self.deltas + 1)
+        return (self.columns or (self.cepstra if self.is_cepstral else self.filters) + self.energy) * (self.deltas + 1)
 
     @property
     def hop(self) -> int:
@@ -92,22 +98,40 @@ class FrontEnd(Settings):
 
         Energies are relative to the level of the loud speech, so no feature depends on the recording's gain.
         """
-        statics = self.statics(audio)
+        return self._stored_speech(Audio.of(audio)) if self.columns else self.speech_in(self.statics(audio))
+
+    def speech_in(self, statics: Floats) -> Floats:
+        """As ``speech_frames``, from ``statics``, which are changed."""
         margin = round(self.speech_margin_ms / self.hop_ms)
         speech, level = detect_speech(statics[:, 0], self.speech_range_db, margin)
         seconds, lag = np.count_nonzero(speech) * self.frame_seconds, math.ceil(max(self.window_ms, 25) / self.hop_ms)
         if seconds < LEAST_SPEECH_SECONDS or articulation(statics, speech, lag) < _LEAST_ARTICULATION:
             return np.empty((0, self.size), np.float32)
         statics[:, : 1 if self.is_cepstral else None] -= level
-        frames = with_deltas(statics if self.energy else statics[:, 1:], self.deltas, self.delta_width)
-        return frames.compress(speech, axis=0) if self.detect_speech else frames
+        kept = speech | (not self.detect_speech)
+        return kept_with_deltas(statics if self.energy else statics[:, 1:], kept, self.deltas, self.delta_width)
+
+    def _stored_speech(self, audio: Audio) -> Floats:
+        if not isinstance(audio.source, StoredFeatures):
+            raise AudioError(f"{audio}: is not stored features, which this model takes; name a feats.scp or HTK files")
+        statics, speech = audio.source.read()
+        if len(statics) and statics.shape[1] != self.columns:
+            raise AudioError(f"{audio}: has {statics.shape[1]} features a frame, but this model takes {self.columns}")
+        times = np.arange(len(statics)) * self.frame_seconds
+        kept = (speech | (not self.detect_speech)) & (times >= (audio.start or 0)) & (times < (audio.end or np.inf))
+        if (
+            np.count_nonzero(kept) * self.frame_seconds < LEAST_SPEECH_SECONDS
+            or not np.ptp(statics[kept], axis=0).any()
+        ):
+            return np.empty((0, self.size), np.float32)
+        return kept_with_deltas(statics, kept, self.deltas, self.delta_width)
 
     def is_narrow(self, speech_frames: Floats) -> bool:
         """Whether speech lacks the filters' band above the telephone's, as 8 kHz audio does."""
         analysis, transform = _analysis(self)
         hertz = analysis.filters.argmax(axis=1) * self.sample_rate / len(analysis.turns)
         above, within = hertz > 4500, (hertz > 300) & (hertz < 3400)
-        if not (above.any() and within.any() and len(speech_frames)):
+        if self.columns or not (above.any() and within.any() and len(speech_frames)):
             return False
         spectrum = transform[1:, 1:] @ speech_frames[::8, int(self.energy) :][:, : transform.shape[1] - 1].mean(axis=0)
         return bool(spectrum[within].mean() - spectrum[above].mean() > _NARROW_DROP)
@@ -121,6 +145,18 @@ class FrontEnd(Settings):
         if self.normalisation == "mean":
             return normalise_moments(frames, window, share=self.mean_share)
         return normalise_moments(frames, window, variance=True)
+
+    def normalised_blocks(self, frames: Floats) -> Iterator[Floats]:
+        """``normalise(frames)`` in pieces, which spares a long recording a second copy."""
+        window = round(self.normalisation_seconds / self.frame_seconds)
+        if len(frames) <= _FRAMES_AT_A_TIME or (not window and self.normalisation != "mean"):
+            yield self.normalise(frames)
+            return
+        shift = None if window else (self.mean_share * frames.mean(axis=0, dtype=np.float64)).astype(frames.dtype)
+        for start in range(0, len(frames), _FRAMES_AT_A_TIME):
+            first, stop = max(0, start - window), start + _FRAMES_AT_A_TIME
+            block = frames[first : stop + window]
+            yield self.normalise(block)[start - first : stop - first] if shift is None else block - shift
 
 
 class Clip(NamedTuple):

@@ -1,5 +1,6 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Files: writing one so that it appears whole or not at all, and hashing one."""
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -50,3 +51,8 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         raise EarwitnessError(f"{path}: cannot be written ({error.strerror or error})") from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def file_sha256(path: PathLike) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

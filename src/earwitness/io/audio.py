@@ -1,8 +1,9 @@
 """The one entry point for audio: any source in, blocks of mono samples at the wanted rate out."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -12,9 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from earwitness.arrays import Floats
 from earwitness.errors import AudioError
-from earwitness.io.atomic import PathLike
+from earwitness.io.atomic import PathLike, file_sha256
 from earwitness.io.channels import mix_down
 from earwitness.io.decoders import Decoder, array_decoder, file_decoder
+from earwitness.io.pipeline import Pipeline
+from earwitness.io.stored_features import StoredFeatures, source_of
 
 LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
 MOST_CHANNELS = 32
@@ -32,7 +35,7 @@ class Audio:
     ``effect(original, rate)`` gives altered samples in place of the original's, for training.
     """
 
-    source: Path | bytes | tuple[NDArray[Any], int]
+    source: Path | bytes | tuple[NDArray[Any], int] | Pipeline | StoredFeatures
     start: float | None = None
     end: float | None = None
     channel: int | None = None
@@ -50,7 +53,7 @@ class Audio:
         if isinstance(source, str | os.PathLike):
             if "://" in os.fspath(source):
                 raise AudioError(f"{source}: is a URL; only local files are read")
-            return cls(Path(source), start, end, channel)
+            return cls(source_of(Path(source)), start, end, channel)
         if isinstance(source, tuple) and len(source) == 2:
             return cls((np.asarray(source[0]), int(source[1])), start, end, channel)
         content = source.read() if hasattr(source, "read") else source
@@ -60,10 +63,34 @@ class Audio:
         return cls(content, start, end, channel)
 
     def __str__(self) -> str:
-        name = str(self.source) if isinstance(self.source, Path) else "audio in memory"
+        name = "audio in memory" if self.is_in_memory else str(self.source)
         if self.start is None and self.end is None:
             return name
         return f"{name} ({self.start or 0:g} s to {'the end' if self.end is None else f'{self.end:g} s'})"
+
+    @property
+    def is_in_memory(self) -> bool:
+        return isinstance(self.source, bytes | tuple)
+
+    @property
+    def rate(self) -> int:
+        """The source's own sample rate."""
+        with self._decoder() as decoder:
+            return decoder.rate
+
+    def sha256(self) -> str:
+        """Of the whole file, or else of the bytes, the samples or the features that stand for one."""
+        match self.source:
+            case Path():
+                return file_sha256(self.source)
+            case Pipeline():
+                with self.source.output() as path:
+                    return file_sha256(path)
+            case StoredFeatures():
+                return hashlib.sha256(b"".join(part.tobytes() for part in self.source.read())).hexdigest()
+            case bytes():
+                return hashlib.sha256(self.source).hexdigest()
+        return hashlib.sha256(self.source[0].tobytes()).hexdigest()
 
     def read(self, rate: int) -> Floats:
         """All the samples, mono, at ``rate``."""
@@ -80,6 +107,8 @@ class Audio:
 
     def held(self, rate: int) -> "Audio":
         """The same audio, decoded into memory unless it is long."""
+        if isinstance(self.source, StoredFeatures):
+            return self
         samples = self.head(rate, HELD_SECONDS)
         return Audio((samples, rate)) if len(samples) < HELD_SECONDS * rate else self
 
@@ -92,14 +121,25 @@ class Audio:
         if self.effect:
             yield self.effect(self.original, rate)
             return
+        with self._decoder() as decoder:
+            yield from _resampled(self._mono(decoder), decoder.rate, rate)
+
+    @contextmanager
+    def _decoder(self) -> Iterator[Decoder]:
+        """Any fault in the block is given the audio's name."""
         try:
             with ExitStack() as stack:
-                if isinstance(self.source, tuple):
-                    decoder = array_decoder(*self.source)
-                else:
-                    decoder = stack.enter_context(file_decoder(self.source))
+                match source := self.source:
+                    case StoredFeatures():
+                        raise AudioError("holds features, but this model takes audio")
+                    case Pipeline():
+                        decoder = stack.enter_context(file_decoder(stack.enter_context(source.output())))
+                    case Path() | bytes():
+                        decoder = stack.enter_context(file_decoder(source))
+                    case _:
+                        decoder = array_decoder(*source)
                 self._check(decoder)
-                yield from _resampled(self._mono(decoder), decoder.rate, rate)
+                yield decoder
         except AudioError as error:
             raise AudioError(f"{self}: {error}") from error.__cause__
 
@@ -112,6 +152,10 @@ class Audio:
             raise AudioError(f"has no channel {self.channel}; its channels are 1 to {decoder.channels}")
         if not 0 <= (self.start or 0) < (np.inf if self.end is None else self.end):
             raise AudioError("a span must start at 0 or later, and end after its start")
+        if min(decoder.seconds, np.inf if self.end is None else self.end) > MOST_HOURS * 3600:
+            raise AudioError(
+                f"claims {decoder.seconds / 3600:,.0f} hours, which is past the limit of {MOST_HOURS} hours"
+            )
 
     def _mono(self, decoder: Decoder) -> Iterator[Floats]:
         blocks = self._span(decoder)

@@ -26,11 +26,15 @@ RUN_UP_SECONDS = 2  # decoded before a span, so that the codec has settled
 
 @dataclass(frozen=True)
 class Decoder:
-    """An open source. ``read(first, stop)`` yields those samples as float32 blocks of shape (n, channels)."""
+    """An open source. ``read(first, stop)`` yields those samples as float32 blocks of shape (n, channels).
+
+    ``seconds`` is the length that its header claims, or 0 if it has none.
+    """
 
     rate: int
     channels: int
     read: Callable[[int, int], Iterator[Floats]]
+    seconds: float = 0
 
 
 def to_float(samples: NDArray[Any]) -> Floats:
@@ -93,13 +97,19 @@ def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
 
     with sound:
         try:
-            yield Decoder(sound.samplerate, sound.channels, read)
+            yield Decoder(
+                sound.samplerate, sound.channels, read, sound.frames / sound.samplerate * (sound.frames < 1 << 62)
+            )
         except soundfile.LibsndfileError as error:
             raise AudioError(f"is damaged ({error.error_string})") from error
 
 
 def _descriptor(path: Path) -> int:
     try:
+        if path.exists() and not path.is_file():
+            raise AudioError(
+                "is a folder, a pipe or a device; give a file, or - for standard input where that is taken"
+            )
         with path.open("rb", buffering=0) as file:
             return os.dup(file.fileno())
     except OSError as error:
@@ -148,7 +158,7 @@ def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
         stream = container.streams.audio[0]
         rate = stream.rate
         try:
-            yield Decoder(rate, stream.channels, read)
+            yield Decoder(rate, stream.channels, read, (container.duration or 0) / av.time_base)
         except (av.FFmpegError, OSError, ValueError) as error:
             if isinstance(error, AudioError):
                 raise

@@ -1,20 +1,23 @@
-"""Embeddings, in memory and as ``.npz`` files."""
+"""Embeddings, in memory and as files."""
 
-import zipfile
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from earwitness.arrays import Floats, Integers
 from earwitness.errors import ModelError, first_few
-from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.io import embedding_files
+from earwitness.io.atomic import PathLike, check_destination
+
+if TYPE_CHECKING:
+    from earwitness.io.kaldi.matrices import Encoding
 
 FORMAT_VERSION = 1
+_OWN, _KALDI = (".npz", ".parquet"), (".ark", ".scp")
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,27 +96,45 @@ class Embeddings:
         }
         return replace(parts[0], **arrays)
 
-    def save(self, path: PathLike) -> None:
-        check_embeddings_name(path)
-        arrays = self._rows()
+    def save(self, path: PathLike, encoding: "Encoding" = "binary") -> None:
+        """In the format that the name says. Kaldi's keep the vectors alone, and take an ``encoding``."""
+        check_embeddings_destination(path)
+        arrays = (
+            self._rows()
+            | {"format_version": FORMAT_VERSION}
+            | ({"extractor": self.extractor} if self.extractor else {})
+        )
         arrays["embeddings"] = arrays.pop("vectors")
-        if self.extractor is not None:
-            arrays["extractor"] = self.extractor
-        with atomic_write(path) as file:
-            np.savez(file, format_version=FORMAT_VERSION, **arrays)
+        if (suffix := Path(path).suffix.lower()) in _KALDI:
+            embedding_files.write_kaldi(path, arrays, encoding)
+        else:
+            (embedding_files.write_npz if suffix == ".npz" else embedding_files.write_parquet)(path, arrays)
 
 
 def is_embeddings_file(data: object) -> TypeGuard[PathLike]:
-    return isinstance(data, str | Path) and Path(data).suffix.lower() == ".npz"
+    """A Kaldi archive or list is one if it starts with a vector."""
+    suffix = Path(data).suffix.lower() if isinstance(data, str | Path) else ""
+    if suffix in _KALDI and isinstance(data, str | Path):
+        from earwitness.io.kaldi.archives import holds_vectors
+
+        return holds_vectors(data)
+    return suffix in _OWN
 
 
-def check_embeddings_name(path: PathLike) -> None:
-    if not is_embeddings_file(Path(path)):
-        raise ModelError(f"{path}: the name of an embeddings file must end in .npz")
+def written_files(path: PathLike) -> list[Path]:
+    """An scp comes with an ark."""
+    return [Path(path), *([Path(path).with_suffix(".ark")] if Path(path).suffix.lower() == ".scp" else [])]
+
+
+def check_embeddings_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
+    if Path(path).suffix.lower() not in _OWN + _KALDI:
+        raise ModelError(f"{path}: the name of an embeddings file must end in .npz, .parquet, .ark or .scp")
+    for each in written_files(path):
+        check_destination(each, list(inputs))
 
 
 def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
-    """Read an ``.npz`` file that has ``ids`` and ``embeddings``, whoever wrote it."""
+    """Read a Kaldi archive of vectors, or an .npz or Parquet file with ``ids`` and ``embeddings``, whoever wrote it."""
     if isinstance(path, Embeddings):
         return path
     known = [
@@ -121,16 +142,12 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
         "format_version",
         *(f.name for f in fields(Embeddings) if f.name not in ("vectors", "origin")),
     ]
-    try:
-        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {name: archive[name] for name in known if name in archive}
-        version = int(arrays.pop("format_version", FORMAT_VERSION))
-    except OSError as error:
-        raise ModelError(f"{path}: {str(error.strerror or error).lower()}") from error
-    except (ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise ModelError(f"{path}: is not a whole .npz file of numbers and text ({error})") from error
-    if version > FORMAT_VERSION:
-        raise ModelError(f"{path}: is in format {version}, which needs a newer earwitness")
+    if (suffix := Path(path).suffix.lower()) in _KALDI:
+        arrays = embedding_files.read_kaldi(path)
+    else:
+        arrays = (embedding_files.read_parquet if suffix == ".parquet" else embedding_files.read_npz)(path, known)
+    if (version := str(arrays.pop("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
+        raise ModelError(f"{path}: is in format {version:.20}, which needs a newer earwitness")
     if missing := [name for name in ("ids", "embeddings") if name not in arrays]:
         raise ModelError(f"{path}: has no array named {' or '.join(missing)}")
     extractor = str(arrays.pop("extractor")) if "extractor" in arrays else None

@@ -9,6 +9,7 @@ from earwitness.errors import ListError
 from earwitness.io.atomic import PathLike
 from earwitness.io.audio import Audio
 from earwitness.io.recording import BONA_FIDE_WORDS, Recording
+from earwitness.io.stored_features import source_of
 from earwitness.io.tables import Table, read_table
 
 PATH_HEADINGS = ("path", "file", "filename", "filepath", "audio", "audiopath", "wav", "wavpath")
@@ -37,6 +38,7 @@ def read_manifest(path: PathLike) -> list[Recording]:
         ends = starts + table.numbers(text(*_times("duration")).set(starts.is_null(), None), "duration")
     table.refuse((starts < 0) | starts.is_infinite(), starts, "the start {} is not a time in the recording")
     table.refuse(ends <= starts.fill_null(0), ends, "the end {} is not after the start")
+    table.refuse(paths.str.contains("\0", literal=True), paths, "{} is not a file's name")
     attacks = text("attack")
     columns = (
         text(*ID_HEADINGS),
@@ -53,7 +55,7 @@ def read_manifest(path: PathLike) -> list[Recording]:
     for name, file, start, end, channel, *labels in zip(*(column.to_list() for column in columns), strict=True):
         span = "" if start is None and end is None else f"@{start or 0:.10g}-{'' if end is None else f'{end:.10g}'}"
         name = name or file + span + ("" if channel is None else f":{channel}")
-        recordings.append(Recording(name, Audio(folder / file, start, end, channel), *labels))
+        recordings.append(Recording(name, Audio(source_of(folder / file), start, end, channel), *labels))
     return recordings
 
 

@@ -1,6 +1,5 @@
 """The model file: named arrays and a JSON description, in one versioned safetensors file."""
 
-import hashlib
 import json
 import zlib
 from collections.abc import Mapping
@@ -49,11 +48,6 @@ def read_model(path: PathLike) -> tuple[dict[str, Floats], dict[str, Any]]:
     if metadata.get("crc32") != _checksum(arrays, text):
         raise ModelError(f"{path}: is damaged; its content does not match its checksum")
     return arrays, json.loads(text)
-
-
-def file_sha256(path: PathLike) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _checksum(arrays: Mapping[str, Floats], text: str) -> str:

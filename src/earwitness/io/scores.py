@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, TypeAlias
 
+import numpy as np
 import polars as pl
 
-from earwitness.arrays import Floats
+from earwitness.arrays import Floats, Integers
 from earwitness.errors import ListError, first_few
 from earwitness.io.atomic import PathLike, atomic_write
 from earwitness.io.manifest import ID_HEADINGS
-from earwitness.io.tables import Table, plain_name, read_table
-from earwitness.io.trials import KEY, KEY_HEADINGS, MODEL_HEADINGS, TEST_HEADINGS, Trials, split_labels
+from earwitness.io.tables import FORMULA, Table, as_text, plain_name, read_table
+from earwitness.io.trials import KEY, KEY_HEADINGS, MODEL_HEADINGS, TEST_HEADINGS, Trials, split_labels, with_side
 
-SCORE_HEADINGS = ("score", "llr")
+Layout: TypeAlias = Literal["plain", "voxsrc", "asvspoof5"]
+
+SCORE_HEADINGS = ("score", "llr", "sasvscore", "cmscore")
 _PAIR = ["model", "test"]
 
 
@@ -20,7 +24,8 @@ _PAIR = ["model", "test"]
 class Scores:
     """``table`` has ``score`` and, where they are known, ``model``, ``test``, ``key`` and ``attack``.
 
-    A detector's scores are of recordings and not of trials, so they have a ``test`` but no ``model``.
+    A detector's scores are of recordings and not of trials, so they have a ``test`` but no ``model``. Joint
+    scores come with their parts, ``speaker_llr`` and ``spoof_llr``.
     """
 
     table: pl.DataFrame
@@ -38,18 +43,39 @@ class Scores:
         """The columns that say what was scored."""
         return [name for name in _PAIR if name in self.table.columns]
 
-    def save(self, path: PathLike) -> None:
-        """Write ``model test score`` or ``id score``, with no header. Tabs part them if an id would be misread."""
+    def save(self, path: PathLike, layout: Layout = "plain") -> None:
+        """Write ``model test score`` or ``id score`` with no header, or what a challenge's scorer takes.
+
+        Tabs part the fields if an id would be misread. In a .csv file, an id that a spreadsheet would run as a
+        formula gets an apostrophe in front.
+        """
         awkward = self.table.select(pl.col(self.ids).unique().str.contains(r'[\s,;"]').any()).row(0)
+        table = self._laid_out(layout, path).with_columns(pl.col(pl.Float64).round(6))
         with atomic_write(path) as file:
-            self.table.select(*self.ids, pl.col("score").round(6)).write_csv(
+            (as_text(table) if Path(path).suffix.lower() == ".csv" else table).write_csv(
                 file,
-                include_header=False,
-                separator="\t" if any(awkward) else " ",
+                include_header=layout == "asvspoof5",
+                separator="\t" if any(awkward) or layout == "asvspoof5" else " ",
                 quote_style="necessary" if any(awkward) else "never",
+                null_value="-",
                 compression="gzip" if Path(path).suffix.lower() == ".gz" else "uncompressed",
                 check_extension=False,
             )
+
+    def _laid_out(self, layout: Layout, path: PathLike) -> pl.DataFrame:
+        match layout, self.ids:
+            case "plain", _:
+                return self.table.select(*self.ids, "score")
+            case "voxsrc", ["model", "test"]:
+                return self.table.select("score", *_PAIR)
+            case "asvspoof5", ["test"]:
+                return self.table.select(pl.col("test").alias("filename"), pl.col("score").alias("cm-score"))
+            case "asvspoof5", ["model", "test"]:
+                names = {"model": "spk", "test": "filename", "spoof_llr": "cm-score", "speaker_llr": "asv-score"}
+                columns = (pl.col(own) if own in self.table.columns else pl.lit(None, pl.Float64) for own in names)
+                named = (column.alias(name) for column, name in zip(columns, names.values(), strict=True))
+                return self.table.select(*named, pl.col("score").alias("sasv-score"))
+        raise ListError(f"{path}: these scores cannot be written in the layout {layout!r}")
 
     def with_key(self, key: Trials) -> "Scores":
         """Join by id, in whatever order the two come. Each must cover the other."""
@@ -64,15 +90,35 @@ class Scores:
         if scored.select(ids).equals(labels.select(ids)):
             return Scores(scored.hstack(labels.drop(ids)), self.origin)
 
-        labels = labels.unique(maintain_order=True)
-        joined = scored.join(labels, on=ids, how="full", coalesce=True, maintain_order="left_right")
-        for faulty, cause in (
-            (labels.filter(labels.select(ids).is_duplicated()), f"{key.origin}: has two different keys for"),
-            (joined.filter(pl.col("key").is_null()), f"{key.origin}: lacks trials scored in {self.origin}:"),
-            (joined.filter(pl.col("score").is_null()), f"{self.origin}: lacks trials listed in {key.origin}:"),
-        ):
-            refuse_rows(faulty.select(ids), cause)
-        return Scores(joined, self.origin)
+        # Joining on integers takes a fraction of the memory that joining on millions of names does.
+        own, theirs = _numbered(scored.select(ids), labels.select(ids))
+        order = np.argsort(theirs)
+        theirs, marks = theirs[order], labels.drop(ids)
+        first, second = (order[np.flatnonzero(theirs[1:] == theirs[:-1]) + step] for step in (0, 1))
+        differs = (marks[first].hash_rows() != marks[second].hash_rows()).to_numpy()
+        refuse_rows(labels.select(ids)[first[differs]], f"{key.origin}: has two different keys for")
+        places, rising = np.empty(len(own), np.intp), np.argsort(own)
+        places[rising] = theirs.searchsorted(own[rising]).clip(max=len(theirs) - 1)
+        refuse_rows(
+            scored.select(ids).filter(theirs[places] != own), f"{key.origin}: lacks trials scored in {self.origin}:"
+        )
+        unscored = np.r_[True, theirs[1:] != theirs[:-1]]
+        unscored[places] = False
+        refuse_rows(
+            labels.select(ids)[np.sort(order[unscored])], f"{self.origin}: lacks trials listed in {key.origin}:"
+        )
+        return Scores(scored.hstack(marks[order[places]]), self.origin)
+
+
+def _numbered(*tables: pl.DataFrame) -> list[Integers]:
+    """A number for each row of each table, the same where the rows are."""
+    numbers: list[Integers] = [np.zeros(len(table), np.int64) for table in tables]
+    for name in tables[0].columns:
+        names = pl.Enum(pl.concat([table[name].unique() for table in tables]).unique())
+        for own, table in zip(numbers, tables, strict=True):
+            own *= len(names.categories)
+            own += table[name].cast(names).to_physical().to_numpy()
+    return numbers
 
 
 def refuse_rows(ids: pl.DataFrame, cause: str) -> None:
@@ -101,10 +147,20 @@ def read_scores(path: PathLike, column: str | None = None) -> Scores:
     if model is None and (alone := table.named(*ID_HEADINGS, *TEST_HEADINGS)) is not None:
         ids = [alone] if table.named(*TEST_HEADINGS) is None or len(ids) < 2 else ids
     if len(ids) >= 2:
-        columns = {"model": table.filled(ids[0], "model"), "test": table.filled(ids[1], "test"), **columns}
+        sides = (
+            ids[2:] if table.names is None else [each for each in [table.named("side", "channel")] if each is not None]
+        )
+        columns = {
+            "model": table.filled(ids[0], "model"),
+            "test": with_side(table.filled(ids[1], "test"), sides),
+            **columns,
+        }
     elif ids:
         columns = {"test": table.filled(ids[0], "id"), **columns}
-    return Scores(pl.DataFrame(columns | labels), str(path))
+    scores = pl.DataFrame(columns | labels)
+    if Path(path).suffix.lower() == ".csv":
+        scores = scores.with_columns(pl.col(pl.String).str.replace(f"^'({FORMULA})", "$1"))
+    return Scores(scores, str(path))
 
 
 def _is_numeric(column: pl.Series) -> bool:

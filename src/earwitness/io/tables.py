@@ -5,8 +5,9 @@ import csv
 import gzip
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -15,36 +16,62 @@ from earwitness.errors import ListError
 from earwitness.io.atomic import PathLike
 
 MOST_BYTES = 8 << 30
+MOST_COLUMNS = 10_000
 SEPARATORS = "\t;, "
 COMMENT = r"#+(\s|$)"  # an id may start with the mark, so a blank must follow it
 LINE = "line"  # the column that holds each row's line number
+FORMULA = r"[=+\-@\t\r]"  # what starts one, to a spreadsheet
+_CHUNK_BYTES = 1 << 24
 _SAMPLED_BYTES, _SAMPLED_LINES = 1 << 16, 50
 
 
 def read_bytes(path: PathLike) -> bytes:
     """The content of a text file, unpacked if its name ends in ``.gz``."""
+    return b"".join(_blocks(path))
+
+
+def _blocks(path: PathLike) -> Iterator[bytes]:
     try:
-        if Path(path).stat().st_size > MOST_BYTES:
-            raise ListError(f"{path}: is larger than the limit of {MOST_BYTES >> 30} GB")
-        if Path(path).suffix.lower() != ".gz":
-            return Path(path).read_bytes()
-        content = bytearray()
-        with gzip.open(path) as file:
-            while chunk := file.read(1 << 24):
-                content += chunk
-                if len(content) > MOST_BYTES:
-                    raise ListError(f"{path}: unpacks to more than the limit of {MOST_BYTES >> 30} GB")
-        return bytes(content)
+        size = Path(path).stat().st_size
+        with (gzip.open if Path(path).suffix.lower() == ".gz" else open)(path, "rb") as file:
+            read = 0
+            while max(size, read) <= MOST_BYTES and (block := file.read(_CHUNK_BYTES)):
+                read += len(block)
+                yield block
     except (OSError, EOFError, zlib.error) as error:
         raise ListError(f"{path}: {str(getattr(error, 'strerror', None) or error).lower()}") from error
+    if max(size, read) > MOST_BYTES:
+        raise ListError(f"{path}: is larger than the limit of {MOST_BYTES >> 30} GB")
 
 
-def decode(content: bytes, path: PathLike) -> str:
+def _chunks(path: PathLike) -> Iterator[bytes]:
+    """Blocks cut between lines, and outside quotation marks if they can be."""
+    rest, returns = b"", None
+    for block in _blocks(path):
+        returns = b"\n" not in block[:_SAMPLED_BYTES] if returns is None else returns
+        text = rest + (block.replace(b"\r", b"\n") if returns else block)
+        end = text.rfind(b"\n") + 1 if len(block) == _CHUNK_BYTES else len(text)
+        if not end or len(rest) > 2 * _CHUNK_BYTES:
+            raise ListError(f"{path}: has a line longer than the limit of {_CHUNK_BYTES >> 20} MB")
+        if end < len(text) and b'"' in text and text.count(b'"', 0, end) % 2:
+            end = text.rfind(b"\n", 0, text.rfind(b'"', 0, end)) + 1 or end
+        rest = text[end:]
+        yield text[:end]
+    if rest:
+        yield rest
+
+
+def decode(content: bytes, path: PathLike, first_line: int = 1) -> str:
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = content.count(b"\n", 0, error.start) + first_line
         raise ListError(f"{path}, line {line}: is not UTF-8 text; save the file as UTF-8") from error
+
+
+def as_text(table: pl.DataFrame) -> pl.DataFrame:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    return table.with_columns(pl.col(pl.String).str.replace(f"^{FORMULA}", "'$0"))
 
 
 def plain_name(heading: str) -> str:
@@ -104,9 +131,8 @@ def read_table(path: PathLike, headings: Collection[str], least_headings: int = 
     The header is the first line that holds ``least_headings`` of ``headings``; lines above it are titles.
     Empty rows and ``# comments`` are passed over.
     """
-    content = read_bytes(path)
-    if b"\n" not in content[:_SAMPLED_BYTES]:
-        content = content.replace(b"\r", b"\n")
+    chunks = _chunks(path)
+    content = next(chunks, b"")
     head = content[:_SAMPLED_BYTES]
     if len(content) > len(head):
         head = head[: head.rfind(b"\n") + 1]
@@ -120,18 +146,40 @@ def read_table(path: PathLike, headings: Collection[str], least_headings: int = 
     if b"\0" in head:
         raise ListError(f"{path}: is not UTF-8 text; save the file as UTF-8")
 
+    parts, line, chunk = list[pl.DataFrame](), 1, content
     try:
         names, separator, first = _layout(sample, headings, least_headings)
         width = len(names) if names else len(_split(sample[0][1], separator))
-        rows = _parse(content, separator, first, width)
+        if width > MOST_COLUMNS:
+            raise ListError(f"{path}: has {width:,} columns; the limit is {MOST_COLUMNS:,}")
+        for chunk in chain([content], chunks):
+            rows = _parse(chunk, separator, 0 if parts else first, width, line)
+            spare = rows[str(width)]
+            Table(path, rows, names, separator).refuse(
+                spare.is_not_null(), spare, f"has more than {width} fields, from {{}} on"
+            )
+            parts.append(_interned(rows.drop(str(width))) if len(chunk) > _CHUNK_BYTES // 2 else rows.drop(str(width)))
+            line += chunk.count(b"\n")
     except (pl.exceptions.PolarsError, csv.Error, OSError) as error:
-        decode(content, path)
+        decode(chunk, path, line)
         raise ListError(f"{path}: is not a well-formed table; look for a stray quotation mark") from error
-    table = Table(path, rows.drop(str(width)), names, separator)
-    table.refuse(rows[str(width)].is_not_null(), rows[str(width)], f"has more than {width} fields, from {{}} on")
-    if rows.is_empty():
+    if (rows := pl.concat(parts)).is_empty():
         raise ListError(f"{path}: has a header but no rows")
-    return table
+    return Table(path, rows, names, separator)
+
+
+def _interned(rows: pl.DataFrame) -> pl.DataFrame:
+    """The same rows, with each long name held once. Polars keeps a short one inside its 16-byte view anyway."""
+
+    def shared(column: pl.Series) -> pl.Series:
+        if column.dtype != pl.String or (column.head(100).str.len_bytes() <= 12).all():
+            return column
+        names = pl.Series(column.drop_nulls().unique().to_list(), dtype=pl.String)
+        if 2 * len(names) > len(column):
+            return column
+        return names.gather(column.cast(pl.Enum(names)).to_physical()).alias(column.name)
+
+    return pl.DataFrame([shared(column) for column in rows])
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -153,8 +201,8 @@ def _layout(
     return None, separator, sample[0][0]
 
 
-def _parse(content: bytes, separator: str, first: int, width: int) -> pl.DataFrame:
-    """Parse ``width`` fields and one spare, which catches rows that are too long."""
+def _parse(content: bytes, separator: str, first: int, width: int, line: int) -> pl.DataFrame:
+    """Parse ``width`` fields and one spare, which catches rows that are too long. The content starts at ``line``."""
     names = [str(at) for at in range(width + 1)]
 
     def parse(text: bytes) -> pl.DataFrame:
@@ -170,7 +218,7 @@ def _parse(content: bytes, separator: str, first: int, width: int) -> pl.DataFra
             truncate_ragged_lines=True,
             raise_if_empty=False,
             row_index_name=LINE,
-            row_index_offset=first + 1,
+            row_index_offset=first + line,
         )
         if separator != " ":
             rows = rows.with_columns(pl.col(names).str.strip_chars().replace("", None))

@@ -15,9 +15,9 @@ from earwitness.io.atomic import PathLike
 from earwitness.io.recording import BONA_FIDE_WORDS
 from earwitness.io.tables import COMMENT, Table, decode, plain_name, read_bytes, read_table
 
-MODEL_HEADINGS = ("model", "modelid", "enroll", "enrol", "enrollment", "enrolment", "enrollid", "enrolid")
-TEST_HEADINGS = ("test", "testid", "segment", "segmentid", "probe")
-KEY_HEADINGS = ("key", "label", "targettype", "type")
+MODEL_HEADINGS = ("model", "modelid", "enroll", "enrol", "enrollment", "enrolment", "enrollid", "enrolid", "spk")
+TEST_HEADINGS = ("test", "testid", "segment", "segmentid", "probe", "filename")
+KEY_HEADINGS = ("key", "label", "targettype", "type", "asvlabel", "cmlabel")
 
 KEY = pl.Enum(["target", "nontarget", "spoof", "bonafide"])
 _KEY_WORDS = {
@@ -70,9 +70,24 @@ def read_trials(source: TrialsLike) -> Trials:
     if model is None or test is None:
         if len(others) < 2:
             raise ListError(f"{table.path}: each trial needs a model and a test besides its key")
-        model, test = others[:2]
-    columns = {"model": table.filled(model, "model"), "test": table.filled(test, "test")}
+        model, test, *rest = others[:1] + others[2:] if len(others) > 2 and is_genders(others[1]) else others
+    else:
+        rest = [] if (side := table.named("side", "channel")) is None else [side]
+    columns = {"model": table.filled(model, "model"), "test": with_side(table.filled(test, "test"), rest)}
     return Trials(pl.DataFrame(columns | labels), str(table.path))
+
+
+def is_genders(column: pl.Series) -> bool:
+    return column.head(1000).str.to_lowercase().is_in(["f", "m", "female", "male"]).fill_null(False).all()
+
+
+def with_side(tests: pl.Series, following: Sequence[pl.Series]) -> pl.Series:
+    """NIST's lists give a call's side next. If both sides occur, a test is ``segment:a`` or ``segment:b``."""
+    if following and following[0][0] in ("a", "b", "A", "B"):
+        sides = following[0].str.to_lowercase()
+        if set(sides.unique()) == {"a", "b"}:
+            return tests + ":" + sides
+    return tests
 
 
 def _from_tuples(source: Iterable[Sequence[object]]) -> Table:
@@ -116,7 +131,11 @@ def _guess_attack(columns: list[pl.Series], spoofed: pl.Series) -> pl.Series | N
         return words.unique().str.to_lowercase().is_in(BONA_FIDE_WORDS)
 
     likely = (column for column in reversed(columns) if marks(column.filter(~spoofed).head(100)).all())
-    return None if spoofed.all() else next((c for c in likely if not marks(c.filter(spoofed)).any()), None)
+    if spoofed.all():
+        return next(
+            (column for column in reversed(columns[2:]) if column.head(100).str.contains(r"^[AS]\d+$").all()), None
+        )
+    return next((column for column in likely if not marks(column.filter(spoofed)).any()), None)
 
 
 def _guess_key(table: Table) -> pl.Series | None:
@@ -150,6 +169,8 @@ def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
         numbered = numbered[next((at + 1 for at in header if _is_header(numbered[at][1])), 0) :]
         rows, where = [fields for _, fields in numbered], [f"{source}, line {at}" for at, _ in numbered]
 
+    if all(len(row) > 2 and row[1] in ("f", "m") for row in rows) and not isinstance(source, Mapping):
+        rows = [[row[0], *row[2:]] for row in rows]  # NIST's older lists give the gender next
     models: dict[str, dict[str, None]] = {}
     for place, (name, *ids) in zip(where, rows, strict=True):
         if not ids:

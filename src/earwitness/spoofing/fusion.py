@@ -28,8 +28,9 @@ class Fusion:
     def __call__(self, verifier: Scores | PathLike, detector: Scores | PathLike | None = None) -> Scores:
         """Joint scores of the verifier's trials. The arguments are as for ``train_fusion``."""
         trials, detected = _aligned(verifier, detector)
-        llrs = np.polyval(self.verifier, trials.values), np.polyval(self.detector, detected)
-        return Scores(trials.table.with_columns(score=against_mixture(*llrs, self.spoof_share)))
+        speaker, genuine = np.polyval(self.verifier, trials.values), np.polyval(self.detector, detected)
+        joint = against_mixture(speaker, genuine, self.spoof_share)
+        return Scores(trials.table.with_columns(score=joint, speaker_llr=speaker, spoof_llr=genuine))
 
     def __str__(self) -> str:
         return (

@@ -24,7 +24,7 @@ from earwitness.spoofing.detector import EmbeddingSvm
 from earwitness.studies.spoofing_results import DETECTORS, NON_TARGETS, SCATTERS, VERIFIERS, SpoofingStudy
 from earwitness.system.cache import Cache, open_cache
 from earwitness.system.embedding import embed_clips, listen, note_no_speech
-from earwitness.system.material import distinct
+from earwitness.system.material import fitted_to, for_training
 from earwitness.system.model import System
 from earwitness.system.pairing import Pairing, pair_up
 from earwitness.system.routing import score_embeddings
@@ -113,7 +113,8 @@ def study_spoofing(
     """
     recipes = {name: _recipe(name, settings or {}) for name in dict.fromkeys([*DETECTORS, *VERIFIERS])}
     protocol, where = _Protocol.read(test, trials, enroll), ", ".join(dict.fromkeys(map(describe_source, train)))
-    recordings = distinct([recording for source in train for recording in read_corpus(source)])
+    recordings = for_training(train)
+    recipes = {name: fitted_to(recipe, recordings, where) for name, recipe in recipes.items()}
     tested = {each.speaker for each in protocol.recordings}
     if shared := (tested - {None}) & {each.speaker for each in recordings}:
         log.warning(f"{len(shared):,} speakers are in both the training and the test data, which flatters the figures")

@@ -3,14 +3,13 @@
 Files are named by a digest of what they were made from: the audio's bytes, the settings, and the UBM.
 """
 
-import hashlib
 import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +23,6 @@ from earwitness.extractors.statistics import Statistics
 from earwitness.features.front_end import Clip, FrontEnd
 from earwitness.io.atomic import PathLike, atomic_write
 from earwitness.io.audio import Audio
-from earwitness.io.model_file import file_sha256
 from earwitness.io.recording import Recording
 from earwitness.parallel import check_not_abandoned
 from earwitness.progress import Advance
@@ -127,10 +125,12 @@ class Cache:
         self, recordings: Sequence[Recording], front_ends: Sequence[FrontEnd], advance: Advance
     ) -> list[FeatureShard]:
         """A shard for each front end. They must agree on which frames are speech."""
-        content = cache(_file_digest) if self.lasting else str
+        digests: dict[object, str] = {}
+        for audio in (recording.audio for recording in recordings):
+            if (name := identity(audio)[0]) not in digests:
+                digests[name] = _content(audio) if self.lasting or audio.is_in_memory else repr(name)
         sources = [
-            replace(audio, source=content(audio.source) if isinstance(audio.source, Path) else _digest(audio.source))  # type: ignore[arg-type]
-            for audio in (recording.audio for recording in recordings)
+            (digests[identity(each.audio)[0]], *identity(each.audio)[1:], each.audio.effect) for each in recordings
         ]
         index = self.folder / f"{fingerprint(__version__, front_ends, sources)}.json"
         paths = [index.with_suffix(f".{number}.frames") for number in range(len(front_ends))]
@@ -179,7 +179,7 @@ def _versions(recordings: Sequence[Recording]) -> list[list[int]]:
 
 def identity(audio: Audio) -> tuple[object, ...]:
     """What its original shares with no other audio."""
-    return audio.source if isinstance(audio.source, Path) else id(audio.source), audio.start, audio.end, audio.channel
+    return id(audio.source) if audio.is_in_memory else audio.source, audio.start, audio.end, audio.channel
 
 
 @contextmanager
@@ -193,15 +193,11 @@ def open_cache(folder: PathLike | None) -> Iterator[Cache]:
         yield Cache(Path(folder), lasting=True)
 
 
-def _file_digest(path: Path) -> str:
+def _content(audio: Audio) -> str:
     try:
-        return file_sha256(path)
-    except OSError as error:
+        layout = (
+            (audio.source[0].dtype, audio.source[0].shape, audio.source[1]) if isinstance(audio.source, tuple) else ""
+        )
+        return f"{audio.sha256()} {layout}"
+    except (OSError, AudioError) as error:
         return str(error)
-
-
-def _digest(source: bytes | tuple[np.ndarray, int]) -> str:
-    if isinstance(source, bytes):
-        return hashlib.sha256(source).hexdigest()
-    samples, rate = source
-    return f"{hashlib.sha256(samples.tobytes()).hexdigest()} {samples.dtype} {samples.shape} {rate}"

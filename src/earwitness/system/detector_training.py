@@ -157,7 +157,9 @@ def train_excitation_detector(recordings: Sequence[Recording], recipe: Recipe) -
     experts, scores = _cross_validated(fit, judge, rows)
     plain = rows.is_bona_fide | ~np.array([altered for _, altered, _ in cues], bool)
     weighed = np.column_stack([plain | (rng.random(len(plain)) < _DEGRADED_SPOOFS), plain])
-    return _calibrated(Detector(experts, (), recipe.spoofing.unseen_share), scores, rows, lengths * FRAME_SECONDS, weighed)
+    return _calibrated(
+        Detector(experts, (), recipe.spoofing.unseen_share), scores, rows, lengths * FRAME_SECONDS, weighed
+    )
 
 
 def with_sum_scale(detector: Detector, held_out_llrs: Floats, trials: Labelled | None) -> Detector:
@@ -206,9 +208,7 @@ def _calibrated(
     for column, own in enumerate(scores.T):
         trials = Labelled(own, rows.is_bona_fide, np.ones(len(own)), seconds)
         try:
-            calibrators.append(
-                train_calibrator(trials if weighed is None else trials.take(weighed[:, column]))
-            )
+            calibrators.append(train_calibrator(trials if weighed is None else trials.take(weighed[:, column])))
         except DataError:
             if not column:
                 raise DataError("the detector cannot tell these spoofs from the bona fide speech") from None

@@ -95,9 +95,10 @@ def embed_clips(
             seconds[at], narrow[at] = clip.seconds, clip.is_narrow
             if detector:
                 judged[at] = listen(detector, clip)
-            frames = {each: each.normalise(own) for each, own in clip.frames.items()}
             for embedder, own in zip(embedders, statistics, strict=True):
-                own.fill(row, frames[embedder.front_end], embedder.extractor.ubm, embedder.extractor.pruning)
+                blocks = embedder.front_end.normalised_blocks(clip.frames[embedder.front_end])
+                own.fill(row, blocks, embedder.extractor.ubm, embedder.extractor.pruning)
+            del clip, blocks  # or a long recording would stay while the next is read
             advance(1)
 
     def extract(batch: slice, part: slice) -> None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
@@ -127,7 +126,7 @@ def _original(recordings: Sequence[Recording], statistics: Statistics) -> Iterat
     heard, spans = set(), defaultdict[object, list[tuple[float, float]]](list)
     for row, recording in enumerate(recordings):
         audio, signature = recording.audio, statistics.counts[row].tobytes()
-        earlier = spans[(audio.source, audio.channel) if isinstance(audio.source, Path) else row]
+        earlier = spans[row if audio.is_in_memory else (audio.source, audio.channel)]
         start, end = audio.start or 0, np.inf if audio.end is None else audio.end
         if (
             is_plain(recording)

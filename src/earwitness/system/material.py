@@ -12,12 +12,15 @@ import numpy as np
 
 from earwitness.arrays import Flags, Floats
 from earwitness.backend.scatter import check_speakers
-from earwitness.errors import DataError, first_few
-from earwitness.features.augmentation import speed_of
+from earwitness.errors import AudioError, DataError, first_few
+from earwitness.features.augmentation import AugmentationSettings, speed_of
 from earwitness.features.front_end import FrontEnd
+from earwitness.io.corpus import CorpusLike, read_corpus
 from earwitness.io.recording import Recording
+from earwitness.io.stored_features import StoredFeatures
 from earwitness.parallel import for_each, map_shards
 from earwitness.progress import log, stage
+from earwitness.recipe import Recipe, load_recipe
 from earwitness.system.cache import Cache, FeatureShard, identity
 from earwitness.system.embedding import note_no_speech
 
@@ -39,8 +42,55 @@ def class_of(recording: Recording) -> str:
 
 def session_of(recording: Recording) -> str:
     """With no session label, each file is taken as a session."""
-    source = recording.audio.source
-    return f"{class_of(recording)}/{recording.session or (source if isinstance(source, Path) else recording.id)}"
+    unlabelled = recording.id if recording.audio.is_in_memory else str(recording.audio.source)
+    return f"{class_of(recording)}/{recording.session or unlabelled}"
+
+
+def for_training(sources: Sequence[CorpusLike], channel: int | None = None) -> list[Recording]:
+    """Every source's recordings, once each. A corpus's evaluation part is left out, unless it is all there is."""
+    recordings: list[Recording] = []
+    for corpus in (read_corpus(source, channel) for source in sources):
+        kept = [each for each in corpus if each.id not in corpus.held_out] or corpus
+        if left_out := len(corpus) - len(kept):
+            log.warning(
+                f"{corpus.origin}: left out {left_out:,} recordings outside its training part; name a part to use it"
+            )
+        recordings += kept
+    return distinct(recordings)
+
+
+def fitted_to(recipe: Recipe, recordings: Sequence[Recording], where: str) -> Recipe:
+    """Stored features have no samples, so a recipe loses all that needs those, and takes the features' own shape."""
+    stored = [each.audio.source for each in recordings if isinstance(each.audio.source, StoredFeatures)]
+    if not stored or (recipe.features.columns and not recipe.streams and recipe.augmentation == AugmentationSettings()):
+        return recipe
+    if len(stored) < len(recordings):
+        raise DataError(f"{where}: has both audio and stored features; training takes one kind")
+    first, header = next((frames for frames in map(_readable, stored) if frames.size), None), stored[0].header
+    if first is None:
+        raise DataError(f"{where}: none of its features can be read, such as {stored[0]}")
+    changes: dict[str, object] = {"features.kind": "stored", "features.columns": first.shape[1], "streams": "none"}
+    changes |= {f"augmentation.{key}": value for key, value in AugmentationSettings().model_dump().items()}
+    changes |= {"features.mean_share": 1} | (
+        {"spoofing.detector": "gmm"} if recipe.spoofing.detector == "excitation" else {}
+    )
+    if header:
+        hop = round(1000 * header.frame_seconds, 3)
+        changes |= {"features.hop_ms": hop, "features.window_ms": max(hop, recipe.features.window_ms)}
+        changes |= {"features.deltas": 0} if header.has_deltas else {}
+    fitted = load_recipe(recipe, changes)
+    log.warning(
+        f"{where}: holds features of {first.shape[1]} columns, which get "
+        f"{fitted.features.deltas} orders of deltas and no augmentation"
+    )
+    return fitted
+
+
+def _readable(source: StoredFeatures) -> Floats:
+    try:
+        return source.read()[0]
+    except AudioError:
+        return np.empty(0)
 
 
 def distinct(recordings: Sequence[Recording]) -> list[Recording]:
@@ -50,7 +100,9 @@ def distinct(recordings: Sequence[Recording]) -> list[Recording]:
     for recording in recordings:
         if isinstance(source := recording.audio.source, Path):
             recording = replace(recording, audio=replace(recording.audio, source=folders(source.parent) / source.name))
-        first = found.setdefault(identity(recording.audio) if isinstance(source, Path) else id(recording), recording)
+        first = found.setdefault(
+            id(recording) if recording.audio.is_in_memory else identity(recording.audio), recording
+        )
         if (first.attack is None) != (recording.attack is None):
             raise DataError(f"{recording.audio}: is listed both as bona fide and as a spoof")
     if repeats := len(recordings) - len(found):

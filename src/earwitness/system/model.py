@@ -184,7 +184,8 @@ class System:
             raise ModelError(f"{embeddings.origin}: was not made by {self.origin}; embed the audio again with it")
         if spoof_check and embeddings.genuine is None:
             raise ModelError(
-                f"{embeddings.origin}: lacks the spoof detector's scores; embed the audio with {self.origin}"
+                f"{embeddings.origin}: lacks the spoof detector's scores; embed the audio with {self.origin} "
+                "as .npz or .parquet, or do without the spoof check"
             )
         if len(set(map(group_name, self.streams))) > 1 and (embeddings.fit is None or embeddings.seconds is None):
             raise ModelError(f"{embeddings.origin}: lacks the fit and seconds by which {self.origin} picks a gender")
@@ -196,7 +197,7 @@ class System:
             )
         if embeddings.seconds is not None:
             return embeddings
-        typical = self.provenance.speech_seconds / self.provenance.recordings
+        typical = self.provenance.speech_seconds / max(self.provenance.recordings, 1)
         if typical:
             log.warning(f"{embeddings.origin}: has no seconds, so each is taken as {typical:.1f} s, as in training")
         return replace(embeddings, seconds=np.full(len(embeddings), typical or 1.0))

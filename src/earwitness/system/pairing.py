@@ -1,6 +1,7 @@
 """Matching the ids in a trial list and an enrolment list with rows of the data."""
 
 import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,6 +11,7 @@ import numpy as np
 from earwitness.arrays import Flags, Integers
 from earwitness.backend.scoring import Pairs
 from earwitness.errors import ListError, first_few
+from earwitness.io import htk
 from earwitness.io.atomic import AUDIO_SUFFIXES
 from earwitness.io.trials import Trials, distinct
 
@@ -81,11 +83,24 @@ def pair_up(
 
 
 def _short_names(ids: Sequence[str]) -> dict[str, int]:
-    """An id that is an audio file's path also answers to it without folders or suffix, if no other does."""
+    """The other names to which an id answers, if no other id does.
+
+    An audio file's path may lose its folders or its suffix, or end in .wav as in VoxCeleb's lists. One side of a
+    call, ``x.sph:2``, ``x-B`` or ``x_b``, is also NIST's ``x:b`` or ``x.sph:B``.
+    """
     found: dict[str, set[int]] = {}
     for row, name in enumerate(ids):
-        stem, suffix = posixpath.splitext(name)
-        if suffix.lower() in AUDIO_SUFFIXES:
-            for short in (stem, posixpath.basename(stem), posixpath.basename(name)):
-                found.setdefault(short, set()).add(row)
+        call = re.fullmatch(r"(?s)(.+)(?::([12])|[-_:]([abAB]))", name)
+        file = call[1] if call else name
+        stem, suffix = posixpath.splitext(file)
+        names = {file, f"{file}.sph"} if call else set()
+        if suffix.lower() in AUDIO_SUFFIXES or suffix.lower() in htk.SUFFIXES:
+            names |= {stem, posixpath.basename(stem), posixpath.basename(file), f"{stem}.wav"}
+        if call:
+            side = call[3] or "ab"[int(call[2]) - 1]
+            names = {f"{each}:{mark}" for each in names for mark in (side.lower(), side.upper())} | (
+                names if side in "aA" else set()
+            )
+        for short in names:
+            found.setdefault(short, set()).add(row)
     return {short: rows.pop() for short, rows in found.items() if len(rows) == 1}

@@ -57,6 +57,7 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
     guarded = request.spoof_check and system.checks_spoofs
     outcome = _score(system, replace(request, spoof_check=guarded and finishes), trials, scoring)
     pairing, values, heard, gallery, embeddings = outcome
+    parts: dict[str, Floats] = {}
     if finishes and guarded and fusion == "sum":
         assert system.detector and embeddings and embeddings.genuine is not None
         values = system.detector.summed(values, embeddings.genuine[pairing.tests][pairing.pairs.tests])
@@ -65,22 +66,24 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
         assert gallery and embeddings
         evidence = weigh(gallery, embeddings, pairing.tests, pairing.pairs, values, guarded)
         values = evidence.joint(system.recipe.spoofing.spoof_share)
+        parts = {} if evidence.genuine is None else {"speaker_llr": evidence.speaker, "spoof_llr": evidence.genuine}
         if evidence.held_down.any():
             log.warning(
                 f"{evidence.held_down.sum():,} trials are narrow-band on both sides, where {system.origin} cannot "
                 "vouch for a match, so they stay below 0; calibrate it on such speech, or train the default recipe"
             )
-    elif calibrated:
+    elif calibrated and not (scoring and scoring.method == "plda-kaldi" and is_own):
         cause = "is calibrated for its own scoring settings only" if system.calibrators else "has no calibration"
         unguarded = " and with no spoof check" if guarded else ""
         log.warning(f"these scores are raw{unguarded}, not likelihood ratios: {system.origin} {cause}")
     if not heard.all():
-        values[~heard] = 0
+        for each in (values, *parts.values()):
+            each[~heard] = 0
         pairs = trials.table.filter(~heard).select(pl.concat_str("model", "test", separator=" "))
         log.warning(
             f"{len(pairs):,} of the trials score 0 for lack of speech: {first_few(pairs.to_series().to_list())}"
         )
-    return Scores(trials.table.with_columns(score=pl.Series(values)))
+    return Scores(trials.table.with_columns(score=pl.Series(values), **parts))
 
 
 def calibrate(system: System, request: Request) -> System:

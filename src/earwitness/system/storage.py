@@ -19,8 +19,8 @@ from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.subspace import Subspace
-from earwitness.io.atomic import PathLike
-from earwitness.io.model_file import file_sha256, read_model, write_model
+from earwitness.io.atomic import PathLike, file_sha256
+from earwitness.io.model_file import read_model, write_model
 from earwitness.recipe import Recipe, validate_recipe
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, Experts, GmmPair
 from earwitness.system.model import Provenance, System

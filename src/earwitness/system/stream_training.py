@@ -58,7 +58,7 @@ def train_and_validate(
     )
     for number, fold in enumerate(dealt, 1):
         with quietly(), suppress(DataError):
-            crowds = [fold, *strangers]
+            crowds = [fold, *strangers[number - 1 :: len(dealt)]]
             unacquainted = retrain(set(np.concatenate(crowds))) if retrain else streams
             with stage(f"Trials for calibration, fold {number}", 1):
                 trials = [

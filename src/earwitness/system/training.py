@@ -12,7 +12,7 @@ from earwitness.backend.examples import Examples
 from earwitness.errors import DataError, ModelError
 from earwitness.features.augmentation import augmented, forged
 from earwitness.io.atomic import PathLike
-from earwitness.io.corpus import CorpusLike, describe_source, read_corpus
+from earwitness.io.corpus import CorpusLike, describe_source
 from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
 from earwitness.io.recording import Recording
 from earwitness.progress import log
@@ -43,13 +43,17 @@ def train(
     keep features and statistics for later runs. ``channel`` serves recordings that name none of their own.
     """
     chosen = load_recipe(recipe, settings)
-    stored = [source for source in data if isinstance(source, Embeddings) or is_embeddings_file(source)]
-    audio = [source for source in data if not (isinstance(source, Embeddings) or is_embeddings_file(source))]
+    stored, audio = list[Embeddings | PathLike](), list[CorpusLike]()
+    for source in data:
+        if isinstance(source, Embeddings) or is_embeddings_file(source):
+            stored.append(source)
+        else:
+            audio.append(source)
     if bool(stored) == bool(audio):
         raise DataError("training takes one or more sources, either all audio or all embeddings")
     if stored:
         return _train_on_embeddings(list(map(read_embeddings, stored)), chosen)
-    recordings = material.distinct([recording for source in audio for recording in read_corpus(source, channel)])
+    recordings = material.for_training(audio, channel)
     with open_cache(cache) as folder:
         return train_on_recordings(recordings, chosen, folder, ", ".join(dict.fromkeys(map(describe_source, data))))
 
@@ -64,6 +68,7 @@ class _Verifier(NamedTuple):
 
 
 def train_on_recordings(recordings: list[Recording], recipe: Recipe, cache: Cache, where: str) -> System:
+    recipe = material.fitted_to(recipe, recordings, where)
     spoofing, pairs = recipe.spoofing, forged(recordings, recipe.augmentation, recipe.seed)
     spoofs = [each for each in recordings if each.attack is not None]
     # With no real spoofs, the forgeries' twins are all the bona fide speech that the detector gets, so both are alike.

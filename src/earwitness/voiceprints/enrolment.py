@@ -14,7 +14,7 @@ from earwitness.system.embedding import no_speech_in
 from earwitness.system.evidence import weigh
 from earwitness.system.model import System
 from earwitness.system.routing import Gallery
-from earwitness.verdicts import CLEARLY_AGAINST, LEAST_SECONDS
+from earwitness.verdicts import CLEARLY_AGAINST, LEAST_TO_ACCEPT
 
 MOST_NAME_LENGTH = 256
 MOST_RECORDINGS = 1000  # of one speaker
@@ -39,8 +39,8 @@ def check_speech(embeddings: Embeddings, labels: Sequence[str], force: bool) -> 
 def check_one_person(system: System, name: str, embeddings: Embeddings, labels: Sequence[str], force: bool) -> None:
     """A voiceprint of two people would accept either. Each recording must agree with most of the others."""
     assert embeddings.seconds is not None
-    if (seconds := embeddings.seconds.sum()) < LEAST_SECONDS:
-        raise DataError(f"{first_few(labels)}: has {seconds:.1f} s of speech, and enrolment needs {LEAST_SECONDS:g} s")
+    if (seconds := embeddings.seconds.sum()) < LEAST_TO_ACCEPT:
+        raise DataError(f"{first_few(labels)}: has {seconds:.1f} s of speech, and enrolment needs {LEAST_TO_ACCEPT:g} s")
     if (count := len(embeddings)) == 1:
         return
     rows, pairs = np.arange(count), Pairs.every(count, count)

@@ -1,0 +1,43 @@
+"""Writing a corpus's features for other tools."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from earwitness.arrays import Floats
+from earwitness.errors import DataError
+from earwitness.features.front_end import FrontEnd
+from earwitness.io.atomic import PathLike
+from earwitness.io.corpus import CorpusLike, read_corpus
+from earwitness.io.htk import write_htk
+from earwitness.io.kaldi.archives import SUFFIXES, write_archive
+from earwitness.io.kaldi.matrices import Encoding
+from earwitness.parallel import map_shards
+from earwitness.progress import log, stage
+
+
+def write_features(
+    data: CorpusLike, path: PathLike, front_end: FrontEnd, encoding: Encoding = "binary", channel: int | None = None
+) -> None:
+    """The normalised speech frames, as a Kaldi ark or scp, or else as a folder with ``ID.htk`` for each recording."""
+    recordings = read_corpus(data, channel)
+
+    def features() -> Iterator[tuple[str, Floats]]:
+        with stage("Features", len(recordings)) as advance:
+            for recording, frames in zip(recordings, map_shards(front_end, [r.audio for r in recordings]), strict=True):
+                advance(1)
+                if len(frames):
+                    yield recording.id, frames
+                else:
+                    log.warning(f"left out {recording.id}, which has no speech")
+
+    if Path(path).suffix.lower() in SUFFIXES:
+        write_archive(path, features(), encoding)
+        return
+    if encoding != "binary":
+        raise DataError(f"{path}: only a Kaldi .ark or .scp can be text or compressed")
+    files = {each.id: Path(path, f"{each.id.lstrip('/')}.htk") for each in recordings}
+    if unfit := [name for name, file in files.items() if not file.resolve().is_relative_to(Path(path).resolve())]:
+        raise DataError(f"{path}: the id {unfit[0]!r} would name a file outside this folder")
+    for name, frames in features():
+        files[name].parent.mkdir(parents=True, exist_ok=True)
+        write_htk(files[name], frames, front_end.frame_seconds)

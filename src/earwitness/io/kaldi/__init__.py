@@ -1,0 +1,1 @@
+"""Kaldi's files: matrices, archives, scp lists and data directories."""
