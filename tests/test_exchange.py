@@ -101,7 +101,7 @@ def test_asvspoof_2019_as_unpacked(tmp_path, caplog):
 def test_the_other_asvspoof_editions(tmp_path, folder, ids, protocol, rows, gender):
     real, fake = ids.split()
     lay_out(tmp_path, {f"{folder}/{real}.flac": "", f"{folder}/{fake}.flac": "", protocol: rows.format(real, fake)})
-    for data in (tmp_path, tmp_path / folder):
+    for data in (tmp_path, tmp_path / folder, tmp_path / protocol):
         assert labels(ew.read_corpus(data)) == [(real, "X", None, gender, None), (fake, "X", None, gender, "A9")]
 
 
@@ -231,6 +231,56 @@ def test_check_finds_what_would_spoil_an_experiment(run, tmp_path, files):
     assert 0.7 < found["speech_hours"] / found["hours"] < 1
     status, out, _ = run("check", tmp_path / "a", "--strict")
     assert status == 1 and "corrupt.wav: is not audio" in out
+
+
+def test_a_stray_file_does_not_unlabel_a_tree(tmp_path, caplog):
+    lay_out(tmp_path, dict.fromkeys(["train-a/19/1/19-1-0.flac", "train-a/19/1/19-1-1.flac", "sample.wav"], ""))
+    assert [each.speaker for each in ew.read_corpus(tmp_path)] == ["19", "19", None]
+    assert len(for_training([tmp_path])) == 2
+    assert "sample.wav" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "features k --out k/wav.scp",
+        "detect k --out k/utt2spk",
+        "convert e.scp --out e.ark",
+        "detect k --out rec.dat",
+        "detect k --out store",
+    ],
+)
+def test_nothing_that_a_command_reads_or_cannot_remake_is_written_over(run, tmp_path, monkeypatch, speech, command):
+    monkeypatch.chdir(tmp_path)
+    lay_out(tmp_path, {"k/wav.scp": "a rec.dat", "k/utt2spk": "a s", "store": "SQLite format 3\0"})
+    soundfile.write("rec.dat", speech, RATE, format="WAV")
+    ew.Embeddings(["a"], np.ones((1, 2))).save("e.scp")
+    before = (tmp_path / command.split()[-1]).read_bytes()
+    status, _, err = run(*command.split())
+    assert (status, (tmp_path / command.split()[-1]).read_bytes()) == (2, before)
+    assert "writing would destroy" in err
+
+
+def test_ambiguous_scores_and_labels(tmp_path):
+    lay_out(tmp_path, {"vox": "2.5 100 1000\n-1.5 100 1001\n", "twice": "a x 1\na y 0\na x -9\n", "e": "m\ta,b\n"})
+    assert ew.read_scores(tmp_path / "vox").table.rows() == [("100", "1000", 2.5), ("100", "1001", -1.5)]
+    assert read_enrolment(tmp_path / "e") == {"m": ["a", "b"]}
+    with pytest.raises(ListError, match="two different scores for a x"):
+        ew.evaluate(tmp_path / "twice", [("a", "x", "target"), ("a", "y", "nontarget")])
+    (tmp_path / "m.csv").write_text("path,attack\na.wav,None\nb.wav,real\nc.wav,0\nd.wav,1\n")
+    assert [each.attack for each in ew.read_corpus(tmp_path / "m.csv")] == [None, None, None, "1"]
+
+
+def test_audio_in_memory_given_the_wrong_way(tmp_path, speech):
+    (tmp_path / "a").write_bytes(b"\xff")
+    with (tmp_path / "a").open() as text:
+        for source, cause in (
+            ((RATE, speech), "in that order"),
+            (text, "'rb'"),
+            (((speech * 32767).astype("i4"), RATE), "as int16"),
+        ):
+            with pytest.raises(AudioError, match=cause):
+                ew.Audio.of(source).read(RATE)
 
 
 def test_a_header_that_claims_days_of_audio_is_refused_before_decoding(tmp_path, speech):

@@ -130,6 +130,8 @@ def test_compare_on_the_command_line(run, tmp_path, monkeypatch, guarded, testin
     for form in ("both@6-", "call:2", "-"):
         assert compare(form)[1]["llr"] == pytest.approx(verdict["llr"], abs=1e-3)
     assert [compare(form)[0] for form in ("both@-6", "call:1", "both@6-6.5", "call", "missing.wav")] == [1, 1, 3, 2, 2]
+    assert compare("call", "--channel", "2")[0] == 0
+    assert compare("both@6-6.5")[1]["detail"].startswith("both (6 s to 6.5 s): has 0.")
     assert compare("b@1-2", "--false-alarm-cost", "1e6")[0] == 1
 
 

@@ -58,6 +58,13 @@ def test_what_enrolment_refuses_leaves_the_store_as_it_was(store, testing, testi
     for name in ("", "two\nlines", "\x1b[2J", "x" * 300):
         with pytest.raises(StoreError, match="a name is"):
             store.enroll(name, testing[0].audio)
+    embeddings = store.system.embed(testing[8:10])
+    for change, cause in (
+        ({"attacks": ["", "A1"]}, "marked as spoofs"),
+        ({"seconds": np.array([0.5, 1])}, "needs 2 s"),
+    ):
+        with pytest.raises(DataError, match=cause):
+            store.enroll_embeddings(replace(embeddings, **change))
     assert store.speakers() == before
     assert store.enroll("Zoë", testing[4].audio, force=True).recordings == 3
     assert "different people" in caplog.text

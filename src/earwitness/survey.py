@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from earwitness.errors import AudioError
+from earwitness.errors import AudioError, DataError
 from earwitness.evaluation.text import text_table
 from earwitness.features.front_end import FrontEnd
 from earwitness.io.corpus import CorpusLike, read_corpus
+from earwitness.io.embeddings import is_embeddings_file
 from earwitness.io.recording import Recording
 from earwitness.io.stored_features import StoredFeatures
 from earwitness.parallel import check_not_abandoned, map_shards
@@ -87,6 +88,8 @@ class Survey:
 
 def check(data: CorpusLike, against: CorpusLike | None = None, *, channel: int | None = None) -> Survey:
     """Read every recording. ``against`` is a corpus that should share no speaker's name and no recording with it."""
+    if stored := next(filter(is_embeddings_file, (data, against)), None):
+        raise DataError(f"{stored!s}: holds embeddings, and only recordings can be checked")
     recordings, others = read_corpus(data, channel), [] if against is None else read_corpus(against, channel)
     heard = list(_hear(recordings))
     sessions, copies, genders = defaultdict(set), defaultdict(list), {each.speaker: each.gender for each in recordings}
@@ -131,7 +134,7 @@ def _hear(recordings: Sequence[Recording]) -> Iterator[_Heard]:
                 every, speech = audio.source.read()
                 rate, frames, narrow, count = None, every[speech], False, len(every)
             else:
-                rate, statics = audio.rate, front_end.statics(audio)
+                rate, statics = audio.layout[0], front_end.statics(audio)
                 frames, count = front_end.speech_in(statics), len(statics)
                 narrow = front_end.is_narrow(frames)
         except AudioError as error:

@@ -32,13 +32,14 @@ class Verdict:
     """All ratios are natural logs, and higher always speaks for acceptance.
 
     ``llr`` is of this speaker, bona fide, against someone else or a spoof. ``speaker_llr`` and ``spoof_llr`` are
-    its two parts; the second is None with no spoof check. ``speech_seconds`` is the shorter side's, and
-    ``model_sha256`` is that of the model's file, if it came from one.
+    its two parts; the second is None with no spoof check. ``speech_seconds`` is the shorter side's, which
+    ``detail`` names if it is too short. ``model_sha256`` is that of the model's file, if it came from one.
     """
 
     decision: Decision
     llr: float
     reason: str
+    detail: str | None
     speech_seconds: float
     threshold: float
     speaker_llr: float
@@ -63,6 +64,7 @@ class Verdict:
             f"  log-likelihood ratio {self.llr:+.2f} (speaker {self.speaker_llr:+.1f}, {spoof}), "
             f"threshold {self.threshold:+.2f}\n"
             f"  speech: {self.enrolment_seconds:.1f} s and {self.test_seconds:.1f} s"
+            + (f"\n  {self.detail}" if self.detail else "")
         )
 
 
@@ -116,6 +118,9 @@ def decide(
     llr, threshold = float(own.joint(share / chances)), costs.threshold + math.log(chances)
     voice, genuine = float(own.speaker), None if own.genuine is None else float(own.genuine)
 
+    shorter = audio[-1] if test_seconds <= enrolled else audio[0] if len(audio) > 1 else "the voiceprint"
+    detail = f"{shorter}: has {seconds:.2f} s of speech; an accept needs {LEAST_TO_ACCEPT:g} s at the least"
+
     decision: Decision
     if not seconds:
         decision, reason, llr, voice, genuine = "inconclusive", "no speech", 0, 0, None if genuine is None else 0
@@ -141,6 +146,7 @@ def decide(
         decision=decision,
         llr=float(llr),
         reason=reason,
+        detail=detail if decision == "inconclusive" and seconds < AMPLE_SECONDS else None,
         speech_seconds=round(seconds, 3),
         threshold=threshold,
         speaker_llr=float(voice),

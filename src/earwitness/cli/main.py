@@ -43,6 +43,8 @@ def main() -> NoReturn:
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # exit in order, so that temporary files are removed
         if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    if hasattr(signal, "SIGPIPE"):  # or Typer would exit 1, which here means a reject
+        signal.signal(signal.SIGPIPE, lambda number, _: sys.exit(128 + number))
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
         sys.exit(app(prog_name="earwitness", standalone_mode=False))

@@ -125,12 +125,13 @@ def list_speakers(store: Store = None, as_json: Json = False) -> None:
 
 
 def _audio(text: str, channel: int | None) -> "Audio":
-    """A file whose own name looks like a span or a channel is taken as that file."""
+    """A file whose own name looks like a span or a channel is taken as that file. --channel passes a mono one by."""
     name, start, end, own = text, None, None, None
     if (match := re.fullmatch(_PART, text)) and not Path(text).exists():
         name, start, end, own = match.groups()
     first, last = (float(time) if time and time != "." else None for time in (start, end))
-    return ew.Audio.of(sys.stdin.buffer if name == "-" else name, first, last, int(own) if own else channel)
+    audio = ew.Audio.of(sys.stdin.buffer if name == "-" else name, first, last, int(own) if own else None)
+    return ew.Audio.of(audio, channel=channel) if channel and not own and audio.layout[1] > 1 else audio
 
 
 def _pronounce(verdict: "ew.Verdict", as_json: bool) -> NoReturn:

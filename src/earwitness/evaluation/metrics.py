@@ -57,11 +57,12 @@ class Curve:
         """The corners of the convex hull: the block edges of an isotonic fit of P(target | score)."""
         from scipy.optimize import isotonic_regression
 
+        # No corner lies inside a run of bins that have no targets, so each such run is fitted as one.
         filled = np.flatnonzero(self._trials)
-        trials = self._trials[filled]
-        return np.append(filled, len(self._trials))[
-            isotonic_regression(self._targets[filled] / trials, weights=trials).blocks
-        ]
+        has_targets = self._targets[filled] > 0
+        starts = filled[np.r_[True, has_targets[1:] | has_targets[:-1]]]
+        targets, trials = (np.add.reduceat(weights, starts) for weights in (self._targets, self._trials))
+        return np.append(starts, len(self._trials))[isotonic_regression(targets / trials, weights=trials).blocks]
 
     def eer(self, convention: EerConvention = "hull") -> float:
         """The rate at which misses equal false alarms.

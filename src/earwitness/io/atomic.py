@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -17,22 +18,44 @@ _EXTENSIONS = (
     "wv wv1 wv2"
 )
 AUDIO_SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
+_AUDIO_START = rb"(?s)RIFF|RF64|fLaC|OggS|NIST_1A\n|FORM.{4}AIF|ID3[\2-\4]|\0\0\0.ftyp"
+_KALDI_LABELS = ("wav.scp", "vad.scp", "segments", "utt2spk", "spk2utt", "spk2gender", "utt2dur")
 
 
 def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
-    """Refuse, before any long work, a destination that cannot be written, is an input, or is a recording."""
+    """Refuse, before any long work, a destination that cannot be written, is an input, or cannot be made again."""
     target = Path(path).resolve()
     if target.exists():
         if not target.is_file():
             raise EarwitnessError(f"{path}: is a folder or a device; give the name of a file to write")
-        if target.suffix.lower() in AUDIO_SUFFIXES:
-            raise EarwitnessError(f"{path}: is a recording, which writing would destroy")
-        if any(source and Path(source).exists() and target.samefile(source) for source in inputs):
+        with suppress(PermissionError), target.open("rb") as file:
+            if (start := file.read(16)) == b"SQLite format 3\0":
+                raise EarwitnessError(f"{path}: is a database or a voiceprint store, which writing would destroy")
+            if target.suffix.lower() in AUDIO_SUFFIXES or re.match(_AUDIO_START, start):
+                raise EarwitnessError(f"{path}: is a recording, which writing would destroy")
+        if any(source and _is_read_with(Path(source), target) for source in inputs):
             raise EarwitnessError(f"{path}: is also an input, which writing would destroy")
     if not target.parent.is_dir():
         raise EarwitnessError(f"{path}: the folder {target.parent} does not exist")
     if not os.access(target.parent, os.W_OK):
         raise EarwitnessError(f"{path}: the folder {target.parent} is not writable")
+
+
+def _is_read_with(source: Path, target: Path) -> bool:
+    """A Kaldi list brings in the labels beside it, and the archives that it names."""
+    if source.is_dir():
+        source = source / ("wav.scp" if (source / "wav.scp").exists() else "feats.scp")
+    if not source.exists():
+        return False
+    if (
+        source.suffix.lower() in (".scp", ".ark")
+        and target.name in _KALDI_LABELS
+        and target.parent.samefile(source.parent)
+    ):
+        return True
+    if source.suffix.lower() == ".scp" and target.suffix.lower() != ".scp":
+        return re.search(rb"[\s/]%b:\d" % re.escape(os.fsencode(target.name)), source.read_bytes()) is not None
+    return target.samefile(source)
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """The one entry point for audio: any source in, blocks of mono samples at the wanted rate out."""
 
 import hashlib
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -55,7 +57,11 @@ class Audio:
                 raise AudioError(f"{source}: is a URL; only local files are read")
             return cls(source_of(Path(source)), start, end, channel)
         if isinstance(source, tuple) and len(source) == 2:
+            if not isinstance(source[1], Real):
+                raise AudioError("audio in memory must be (samples, rate), in that order")
             return cls((np.asarray(source[0]), int(source[1])), start, end, channel)
+        if isinstance(source, io.TextIOBase):
+            raise AudioError(f"{getattr(source, 'name', 'the file')}: is open as text; open it with mode 'rb'")
         content = source.read() if hasattr(source, "read") else source
         if not isinstance(content, bytes):
             kind = type(content).__name__
@@ -73,10 +79,10 @@ class Audio:
         return isinstance(self.source, bytes | tuple)
 
     @property
-    def rate(self) -> int:
-        """The source's own sample rate."""
+    def layout(self) -> tuple[int, int]:
+        """The source's own sample rate and number of channels."""
         with self._decoder() as decoder:
-            return decoder.rate
+            return decoder.rate, decoder.channels
 
     def sha256(self) -> str:
         """Of the whole file, or else of the bytes, the samples or the features that stand for one."""

@@ -12,7 +12,7 @@ from earwitness.io.atomic import AUDIO_SUFFIXES, PathLike
 from earwitness.io.audio import Audio, AudioLike
 from earwitness.io.recording import Recording
 from earwitness.io.stored_features import source_of
-from earwitness.io.trees import read_tree
+from earwitness.io.trees import is_protocol, listed_in, read_tree
 
 MANIFEST_SUFFIXES = (".tsv", ".csv", ".txt", ".gz")
 
@@ -77,6 +77,8 @@ def _from_path(name: PathLike, allow_commands: bool) -> tuple[list[Recording], s
         return read_kaldi(path, allow_commands), set()
     if path.is_dir():
         return _from_folder(path)
+    if is_protocol(path):
+        return listed_in(path), set()
     if path.suffix.lower() in MANIFEST_SUFFIXES:
         from earwitness.io.manifest import read_manifest
 

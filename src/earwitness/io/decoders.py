@@ -54,6 +54,8 @@ def array_decoder(samples: NDArray[Any], rate: int) -> Decoder:
         raise AudioError(f"expected numbers in one or two dimensions, not {samples.dtype} {samples.shape}")
     if samples.dtype.kind != "f" and samples.itemsize > 4:
         raise AudioError("64-bit integers have no known full scale; pass int16, int32, or floats within ±1")
+    if samples.dtype == np.int32 and 0 < np.abs(samples).max(initial=0) <= 1 << 15:
+        raise AudioError("its int32 samples are within 16 bits, far below their full scale; pass them as int16")
     columns = samples[:, None] if samples.ndim == 1 else samples
     if 0 < columns.shape[0] < columns.shape[1]:
         columns = columns.T

@@ -15,6 +15,7 @@ from earwitness.io.tables import Table, read_table
 PATH_HEADINGS = ("path", "file", "filename", "filepath", "audio", "audiopath", "wav", "wavpath")
 ID_HEADINGS = ("id", "utterance", "utteranceid", "utt", "uttid")
 _OTHER_UNITS = r"(start|begin|offset|end|stop)(time)?(ms|msec|milliseconds|min|minutes|samples?|frames?)"
+_NO_ATTACK = (*BONA_FIDE_WORDS, "none", "no", "real", "original", "natural", "na", "n/a", "nan", "null", "false", "0")
 _GENDERS = {"male": "m", "female": "f"}
 
 
@@ -49,7 +50,7 @@ def read_manifest(path: PathLike) -> list[Recording]:
         text("speaker", "speakerid", "spk", "spkid"),
         text("session", "sessionid"),
         text("gender", "sex").str.to_lowercase().replace(_GENDERS),
-        attacks.set(attacks.str.to_lowercase().is_in(BONA_FIDE_WORDS), None),
+        attacks.set(attacks.str.to_lowercase().is_in(_NO_ATTACK), None),
     )
     recordings, folder = [], Path(path).parent
     for name, file, start, end, channel, *labels in zip(*(column.to_list() for column in columns), strict=True):

@@ -13,6 +13,7 @@ from earwitness.io.atomic import PathLike, atomic_write
 from earwitness.io.manifest import ID_HEADINGS
 from earwitness.io.tables import FORMULA, Table, as_text, plain_name, read_table
 from earwitness.io.trials import KEY, KEY_HEADINGS, MODEL_HEADINGS, TEST_HEADINGS, Trials, split_labels, with_side
+from earwitness.parallel import map_shards
 
 Layout: TypeAlias = Literal["plain", "voxsrc", "asvspoof5"]
 
@@ -91,13 +92,15 @@ class Scores:
             return Scores(scored.hstack(labels.drop(ids)), self.origin)
 
         # Joining on integers takes a fraction of the memory that joining on millions of names does.
-        own, theirs = _numbered(scored.select(ids), labels.select(ids))
-        order = np.argsort(theirs)
+        (own, rising), (theirs, order) = _numbered(scored.select(ids), labels.select(ids))
         theirs, marks = theirs[order], labels.drop(ids)
-        first, second = (order[np.flatnonzero(theirs[1:] == theirs[:-1]) + step] for step in (0, 1))
+        first, second = _repeats(theirs, order)
         differs = (marks[first].hash_rows() != marks[second].hash_rows()).to_numpy()
         refuse_rows(labels.select(ids)[first[differs]], f"{key.origin}: has two different keys for")
-        places, rising = np.empty(len(own), np.intp), np.argsort(own)
+        first, second = _repeats(own[rising], rising)
+        differs = ~np.isclose(self.values[first], self.values[second], atol=1e-3)
+        refuse_rows(scored.select(ids)[first[differs]], f"{self.origin}: has two different scores for")
+        places = np.empty(len(own), np.intp)
         places[rising] = theirs.searchsorted(own[rising]).clip(max=len(theirs) - 1)
         refuse_rows(
             scored.select(ids).filter(theirs[places] != own), f"{key.origin}: lacks trials scored in {self.origin}:"
@@ -110,15 +113,27 @@ class Scores:
         return Scores(scored.hstack(marks[order[places]]), self.origin)
 
 
-def _numbered(*tables: pl.DataFrame) -> list[Integers]:
-    """A number for each row of each table, the same where the rows are."""
-    numbers: list[Integers] = [np.zeros(len(table), np.int64) for table in tables]
-    for name in tables[0].columns:
-        names = pl.Enum(pl.concat([table[name].unique() for table in tables]).unique())
-        for own, table in zip(numbers, tables, strict=True):
-            own *= len(names.categories)
-            own += table[name].cast(names).to_physical().to_numpy()
-    return numbers
+def _numbered(*tables: pl.DataFrame) -> list[tuple[Integers, Integers]]:
+    """For each table, a number for each row that is the same where the rows are, and the order that sorts those."""
+    kinds = {name: pl.Categorical(pl.Categories.random()) for name in tables[0].columns}
+
+    def number(coded: list[pl.Series]) -> tuple[Integers, Integers]:
+        numbers = np.zeros(len(coded[0]), np.int64)
+        for column in coded:
+            numbers <<= 32
+            numbers += column.to_physical().to_numpy()
+        return numbers, np.argsort(numbers)
+
+    # Every table is coded before any is let go, since Polars forgets categories that no column uses.
+    return list(
+        map_shards(number, list(map_shards(lambda table: [each.cast(kinds[each.name]) for each in table], tables)))
+    )
+
+
+def _repeats(ordered: Integers, order: Integers) -> tuple[Integers, Integers]:
+    """The pairs of rows that have the same number, given the numbers as sorted by ``order``."""
+    places = np.flatnonzero(ordered[1:] == ordered[:-1])
+    return order[places], order[places + 1]
 
 
 def refuse_rows(ids: pl.DataFrame, cause: str) -> None:
@@ -135,7 +150,7 @@ def read_scores(path: PathLike, column: str | None = None) -> Scores:
     only_scores = table.names is None and len(table.columns) == 3 and _is_numeric(table.columns[2])
     labels, others = ({}, table.columns) if only_scores and not _has_words(table) else split_labels(table)
 
-    score = table.named(plain_name(column)) if column else table.named(*SCORE_HEADINGS)
+    score = table.named(plain_name(column), f"{plain_name(column)}score") if column else table.named(*SCORE_HEADINGS)
     if score is None:
         if column:
             raise ListError(f"{path}: has no column named {column}")
@@ -175,7 +190,12 @@ def _has_words(table: Table) -> bool:
 
 
 def _guess_score(table: Table, columns: list[pl.Series]) -> pl.Series:
-    """Ids come first and may look like numbers, so a numeric column after them wins."""
+    """Ids come first and may look like numbers, so the only column with fractions wins, or else one after them."""
+    fractional = [
+        column for column in columns if _is_numeric(column) and column.head(100).str.contains(r"[.,]\d").any()
+    ]
+    if len(fractional) == 1:
+        return fractional[0]
     numeric = [column for column in columns[2:] if _is_numeric(column)] or [
         column for column in columns[:2] if _is_numeric(column)
     ]

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from earwitness.errors import ListError
 from earwitness.io.atomic import PathLike
+from earwitness.parallel import map_shards
 
 MOST_BYTES = 8 << 30
 MOST_COLUMNS = 10_000
@@ -21,6 +23,7 @@ SEPARATORS = "\t;, "
 COMMENT = r"#+(\s|$)"  # an id may start with the mark, so a blank must follow it
 LINE = "line"  # the column that holds each row's line number
 FORMULA = r"[=+\-@\t\r]"  # what starts one, to a spreadsheet
+_MALFORMED = "is not a well-formed table; look for a stray quotation mark"
 _CHUNK_BYTES = 1 << 24
 _SAMPLED_BYTES, _SAMPLED_LINES = 1 << 16, 50
 
@@ -37,7 +40,8 @@ def _blocks(path: PathLike) -> Iterator[bytes]:
             read = 0
             while max(size, read) <= MOST_BYTES and (block := file.read(_CHUNK_BYTES)):
                 read += len(block)
-                yield block
+                yield block + (tail := file.readline(_SAMPLED_BYTES))  # so that most need no second cut
+                read += len(tail)
     except (OSError, EOFError, zlib.error) as error:
         raise ListError(f"{path}: {str(getattr(error, 'strerror', None) or error).lower()}") from error
     if max(size, read) > MOST_BYTES:
@@ -49,11 +53,11 @@ def _chunks(path: PathLike) -> Iterator[bytes]:
     rest, returns = b"", None
     for block in _blocks(path):
         returns = b"\n" not in block[:_SAMPLED_BYTES] if returns is None else returns
-        text = rest + (block.replace(b"\r", b"\n") if returns else block)
-        end = text.rfind(b"\n") + 1 if len(block) == _CHUNK_BYTES else len(text)
+        text, is_last = rest + (block.replace(b"\r", b"\n") if returns else block), len(block) < _CHUNK_BYTES
+        end = len(text) if is_last else text.rfind(b"\n") + 1
         if not end or len(rest) > 2 * _CHUNK_BYTES:
             raise ListError(f"{path}: has a line longer than the limit of {_CHUNK_BYTES >> 20} MB")
-        if end < len(text) and b'"' in text and text.count(b'"', 0, end) % 2:
+        if not is_last and b'"' in text and text.count(b'"', 0, end) % 2:
             end = text.rfind(b"\n", 0, text.rfind(b'"', 0, end)) + 1 or end
         rest = text[end:]
         yield text[:end]
@@ -90,7 +94,7 @@ class Table:
 
     @property
     def columns(self) -> list[pl.Series]:
-        return self.rows.drop(LINE).get_columns()
+        return [column for column in self.rows.get_columns() if column.name != LINE]
 
     def named(self, *headings: str) -> pl.Series | None:
         """The column under the first of these headings that the table has."""
@@ -146,40 +150,51 @@ def read_table(path: PathLike, headings: Collection[str], least_headings: int = 
     if b"\0" in head:
         raise ListError(f"{path}: is not UTF-8 text; save the file as UTF-8")
 
-    parts, line, chunk = list[pl.DataFrame](), 1, content
     try:
         names, separator, first = _layout(sample, headings, least_headings)
         width = len(names) if names else len(_split(sample[0][1], separator))
-        if width > MOST_COLUMNS:
-            raise ListError(f"{path}: has {width:,} columns; the limit is {MOST_COLUMNS:,}")
-        for chunk in chain([content], chunks):
-            rows = _parse(chunk, separator, 0 if parts else first, width, line)
-            spare = rows[str(width)]
-            Table(path, rows, names, separator).refuse(
-                spare.is_not_null(), spare, f"has more than {width} fields, from {{}} on"
-            )
-            parts.append(_interned(rows.drop(str(width))) if len(chunk) > _CHUNK_BYTES // 2 else rows.drop(str(width)))
-            line += chunk.count(b"\n")
-    except (pl.exceptions.PolarsError, csv.Error, OSError) as error:
-        decode(chunk, path, line)
-        raise ListError(f"{path}: is not a well-formed table; look for a stray quotation mark") from error
-    if (rows := pl.concat(parts)).is_empty():
+    except csv.Error as error:
+        raise ListError(f"{path}: {_MALFORMED}") from error
+    if width > MOST_COLUMNS:
+        raise ListError(f"{path}: has {width:,} columns; the limit is {MOST_COLUMNS:,}")
+
+    def rows_of(numbered: tuple[int, bytes]) -> pl.DataFrame:
+        line, chunk = numbered
+        try:
+            rows = _parse(chunk, separator, first if line == 1 else 0, width, line)
+        except (pl.exceptions.PolarsError, OSError) as error:
+            decode(chunk, path, line)
+            raise ListError(f"{path}: {_MALFORMED}") from error
+        *columns, spare = rows.get_columns()
+        Table(path, rows, names, separator).refuse(
+            spare.is_not_null(), spare, f"has more than {width} fields, from {{}} on"
+        )
+        return pl.DataFrame(list(map(_interned, columns)) if len(chunk) > _CHUNK_BYTES // 2 else columns)
+
+    if len(content) > _CHUNK_BYTES // 2:
+        rows = pl.concat(map_shards(rows_of, _numbered(chain([content], chunks)), ahead=1))
+    else:
+        rows = pl.concat(map(rows_of, _numbered(chain([content], chunks))))
+    if rows.is_empty():
         raise ListError(f"{path}: has a header but no rows")
     return Table(path, rows, names, separator)
 
 
-def _interned(rows: pl.DataFrame) -> pl.DataFrame:
-    """The same rows, with each long name held once. Polars keeps a short one inside its 16-byte view anyway."""
+def _numbered(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each with the number of its first line."""
+    line = 1
+    for chunk in chunks:
+        yield line, chunk
+        line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
 
-    def shared(column: pl.Series) -> pl.Series:
-        if column.dtype != pl.String or (column.head(100).str.len_bytes() <= 12).all():
-            return column
-        names = pl.Series(column.drop_nulls().unique().to_list(), dtype=pl.String)
-        if 2 * len(names) > len(column):
-            return column
-        return names.gather(column.cast(pl.Enum(names)).to_physical()).alias(column.name)
 
-    return pl.DataFrame([shared(column) for column in rows])
+def _interned(column: pl.Series) -> pl.Series:
+    """The same, with each long name held once. Polars keeps a short one inside its 16-byte view anyway."""
+    if column.dtype != pl.String or (column.head(100).str.len_bytes() <= 12).all():
+        return column
+    coded = column.cast(pl.Categorical(names := pl.Categories.random()))
+    distinct = names.to_series()
+    return column if 2 * len(distinct) > len(column) else distinct.gather(coded.to_physical()).alias(column.name)
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from earwitness.errors import DataError, first_few
 from earwitness.io.audio import Audio
 from earwitness.io.recording import Recording
 from earwitness.io.stored_features import source_of
@@ -22,21 +23,54 @@ _ASVSPOOF_DETECTION = (
     r"ASVspoof5\.(train(\.metadata)?|\w+\.track_1)\.(tsv|txt)"
 )
 _ASVSPOOF_ENROLMENT = r"ASV_\w+_enrol+ment\.ndx|ASVspoof2019\..+\.asv\..+\.trn\.txt|ASVspoof5\..+\.enroll\.(tsv|txt)"
+_ASVSPOOF_AUDIO = ("flac_*/*", "flac/*", "ASVspoof*/flac/*", "wav/*/*")
 _VOXCELEB = re.compile(r"id\d{5}/[\w-]{11}/\d{5}\.\w+")
 _LIBRISPEECH = re.compile(r"(\d+)/(\d+)/\1-\2-\d+\.\w+")
 _LIST_FOLDERS = r"(?i).*protocols?|keys|.*keys-\w+|LA|PA|DF|CM"
 
 
 def read_tree(root: Path, files: Sequence[Path]) -> Tree | None:
-    """None unless every file is named as one of these corpora names them."""
+    """None unless most of the files are named as one of these corpora names them. The rest get no labels."""
     for reader, matches in (
         (_asvspoof, lambda file, _: _ASVSPOOF.fullmatch(file.name)),
         (_voxceleb, lambda _, tail: _VOXCELEB.fullmatch(tail)),
         (_librispeech, lambda _, tail: _LIBRISPEECH.fullmatch(tail)),
     ):
-        if all(matches(file, _tail(file)) for file in files):
-            return reader(root, [(file, _tail(file)) for file in files])
+        if not any(matches(file, _tail(file)) for file in files[:: -(-len(files) // 50)]):
+            continue
+        tails = [(file, _tail(file)) for file in files]
+        if 2 * len(own := [each for each in tails if matches(*each)]) > len(files):
+            recordings, held_out = reader(root, own)
+            odd = {file.relative_to(root).as_posix(): file for file, tail in tails if not matches(file, tail)}
+            if odd:
+                log.warning(
+                    f"{root}: these are not named as the corpus's files, so have no labels: {first_few([*odd])}"
+                )
+            return recordings + [Recording(name, Audio(source_of(file))) for name, file in odd.items()], held_out | set(
+                odd
+            )
     return None
+
+
+def is_protocol(path: Path) -> bool:
+    return re.fullmatch(_ASVSPOOF_DETECTION, path.name) is not None
+
+
+def listed_in(protocol: Path) -> list[Recording]:
+    """Just the recordings of an ASVspoof detection protocol, in its order, from the tree that it is in."""
+    from earwitness.io.labels import read_protocol
+
+    labels, files = read_protocol(protocol), dict[str, Path]()
+    for top in protocol.resolve().parents[:4]:
+        found = (file for pattern in _ASVSPOOF_AUDIO for file in top.glob(pattern) if file.stem in labels)
+        if files := {file.stem: file for file in found}:
+            break
+    if missing := [name for name in labels if name not in files]:
+        raise DataError(f"{protocol}: no audio was found near it for {first_few(missing)}")
+    return [
+        Recording(name, Audio(source_of(files[name])), speaker, None, gender, attack)
+        for name, (speaker, gender, attack) in labels.items()
+    ]
 
 
 def _tail(file: Path) -> str:
@@ -49,7 +83,7 @@ def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
 
     labels: dict[str, tuple[str, str | None, str | None]] = {}
     for path in _lists(root, f"{_ASVSPOOF_DETECTION}|{_ASVSPOOF_ENROLMENT}"):
-        if re.fullmatch(_ASVSPOOF_DETECTION, path.name):
+        if is_protocol(path):
             labels |= read_protocol(path)
         else:
             labels |= {name: (model, None, None) for model, names in read_enrolment(path).items() for name in names}

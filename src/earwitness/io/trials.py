@@ -182,8 +182,10 @@ def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
 
 
 def _fields(line: str) -> list[str]:
-    """Tabs, where a line has them, let ids hold spaces; so do quotation marks."""
+    """Tabs, where a line has them, let ids hold spaces; so do quotation marks. A lone list of ids may have commas."""
     fields = line.split("\t") if "\t" in line.strip() else re.findall(r'"[^"]*"|[^\s,;]+', line)
+    if "\t" in line.strip() and len(fields) == 2 and '"' not in fields[1]:
+        fields = [fields[0], *fields[1].split(",")]
     return [name for field in fields if (name := field.strip().strip('"'))]
 
 

@@ -36,11 +36,16 @@ def check_speech(embeddings: Embeddings, labels: Sequence[str], force: bool) -> 
         _object(f"{first_few(fakes)}: is likely synthetic", force)
 
 
+def check_enough(label: str, seconds: float) -> None:
+    """With less, no recording could ever be accepted."""
+    if seconds < LEAST_TO_ACCEPT:
+        raise DataError(f"{label}: has {seconds:.2f} s of speech, and enrolment needs {LEAST_TO_ACCEPT:g} s")
+
+
 def check_one_person(system: System, name: str, embeddings: Embeddings, labels: Sequence[str], force: bool) -> None:
     """A voiceprint of two people would accept either. Each recording must agree with most of the others."""
     assert embeddings.seconds is not None
-    if (seconds := embeddings.seconds.sum()) < LEAST_TO_ACCEPT:
-        raise DataError(f"{first_few(labels)}: has {seconds:.1f} s of speech, and enrolment needs {LEAST_TO_ACCEPT:g} s")
+    check_enough(first_few(labels), embeddings.seconds.sum())
     if (count := len(embeddings)) == 1:
         return
     rows, pairs = np.arange(count), Pairs.every(count, count)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from earwitness.arrays import Integers
-from earwitness.errors import DataError, ModelError, StoreError
+from earwitness.errors import DataError, ModelError, StoreError, first_few
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs
 from earwitness.io.atomic import PathLike
 from earwitness.io.audio import Audio, AudioLike
@@ -19,7 +19,7 @@ from earwitness.system.model import System
 from earwitness.system.routing import Gallery
 from earwitness.system.storage import load
 from earwitness.verdicts import Verdict, against_all, decide, hear, seconds_of
-from earwitness.voiceprints.enrolment import MOST_RECORDINGS, check_one_person, check_speech, plain_name
+from earwitness.voiceprints.enrolment import MOST_RECORDINGS, check_enough, check_one_person, check_speech, plain_name
 from earwitness.voiceprints.store import Prints, Speaker, transaction
 
 _CANDIDATES = 5
@@ -103,9 +103,16 @@ class Voiceprints:
         if not given.extractor or given.fit is None or given.narrow is None or given.seconds is None:
             raise ModelError(f"{given.origin}: was not made by {system.origin}; embed the audio with it")
         given = system.accept(given, system.recipe.scoring, system.detector is not None)
+        if given.attacks is not None and len(spoofs := given.ids[given.attacks != ""]):
+            raise DataError(
+                f"{given.origin}: {first_few(spoofs.tolist())} are marked as spoofs, so nothing was enrolled"
+            )
         check_speech(given, given.ids.tolist(), force=False)
         labels = given.ids if given.speakers is None else given.speakers
         names, owners = np.unique([plain_name(label) for label in labels.tolist()], return_inverse=True)
+        assert given.seconds is not None
+        for name, seconds in zip(names, np.bincount(owners, given.seconds), strict=True):
+            check_enough(f"{given.origin}: {name}", seconds)
         prints = self._prints(names.tolist(), self._kept(given), owners)
         with transaction(self.path, writes=True) as store:
             store.check_model(system.fingerprint, system.origin)

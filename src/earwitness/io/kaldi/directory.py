@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from earwitness.errors import ListError
-from earwitness.io.audio import Audio
+from earwitness.io.audio import OVERSHOOT_SECONDS, Audio
 from earwitness.io.kaldi.archives import entries_of, holds_arrays, keyed_lines, locator
 from earwitness.io.kaldi.pipes import audio_of
 from earwitness.io.recording import Recording
@@ -70,4 +70,6 @@ def _segment(whole: dict[str, Audio], fields: list[str], where: str) -> Audio:
         raise ListError(f"{where}: a segment must start at 0 or later, and end after its start")
     audio = whole[name]
     origin, channel = audio.start or 0, audio.channel or (channels[0] + 1 if channels else None)
+    if audio.end is not None and origin + max(start, end) > audio.end + OVERSHOOT_SECONDS:
+        raise ListError(f"{where}: runs past the part of {name!r} that wav.scp takes")
     return replace(audio, start=origin + start, end=audio.end if end == -1 else origin + end, channel=channel)
