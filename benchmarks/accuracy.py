@@ -1,34 +1,46 @@
-"""Accuracy and calibration of a model on the evaluation speakers, beside its scorers that have no uncertainty.
+"""A model's accuracy and calibration on the evaluation lists, beside the scorers that have no uncertainty.
 
-    python benchmarks/accuracy.py SPEECH MODEL
+    python benchmarks/accuracy.py SPEECH [MODEL] [--other-channel MISMATCH.tsv]
 
-Each rival keeps the model's extractor and s-norm, and is scored raw. Choose nothing by these figures:
-development.py is for that.
+The first row of each test leaves out any spoof check, and so is what the recipe gives when trained with no spoofs.
+Each rival keeps the model's extractors and s-norm, and is scored raw. other_channel.py makes the last test from
+5s.tsv. Choose nothing by these figures: development.py is for that.
 """
 
 import argparse
 import logging
 from pathlib import Path
 
+import numpy as np
+
 import earwitness as ew
+from earwitness.verdicts import LEAST_TO_ACCEPT
 
 
-def main(speech: Path, model: Path) -> None:
+def main(speech: Path, model: Path | None, other_channel: Path | None) -> None:
     system, lists = ew.load(model), (speech / "eval/trials.txt", speech / "eval/enroll.txt")
-    print("| Test | Scorer | EER | minDCF | actDCF | Cllr | minCllr |\n" + "|---" * 7 + "|")
-    for length in ("2s", "5s", "10s"):
-        embeddings = system.embed(speech / f"eval/{length}.tsv")
-        own = ew.evaluate(system.score(embeddings, *lists))
-        figures = (f"{value:.3f}" for value in (own.min_dcf, own.act_dcf, own.cllr, own.min_cllr))
-        print(f"| {length} | calibrated | {own.eer:.2%} | {' | '.join(figures)} |")
-        for method in dict.fromkeys([system.recipe.scoring.method, "plda", "plda-average", "cosine"]):
+    tests = {length: speech / f"eval/{length}.tsv" for length in ("2s", "5s", "10s")}
+    print("| Test | Scorer | EER | minDCF | actDCF | Cllr | minCllr | Targets accepted | Others accepted |")
+    print("|---" * 9 + "|")
+    for name, manifest in (tests | ({"other channel": other_channel} if other_channel else {})).items():
+        embeddings = system.embed(manifest)
+        for scorer, check in {"speaker": False, **({"joint": True} if system.checks_spoofs else {})}.items():
+            scores = system.score(embeddings, *lists, spoof_check=check)
+            own, is_target = ew.evaluate(scores), (scores.table["key"] == "target").to_numpy()
+            enough = scores.table["test"].is_in(embeddings.ids[embeddings.seconds >= LEAST_TO_ACCEPT].tolist())
+            accepted = (scores.values >= ew.Costs().threshold) & enough.to_numpy()
+            figures = [f"{value:.3f}" for value in (own.min_dcf, own.act_dcf, own.cllr, own.min_cllr)]
+            figures += [f"{np.mean(accepted[is_target == kind]):.2%}" for kind in (True, False)]
+            print(f"| {name} | {scorer} | {own.eer:.2%} | {' | '.join(figures)} |")
+        for method in dict.fromkeys([system.recipe.scoring.method, "plda", "cosine"]):
             raw = ew.evaluate(system.score(embeddings, *lists, method=method, calibrated=False))
-            print(f"| {length} | {method} | {raw.eer:.2%} | {raw.min_dcf:.3f} | | | |")
+            print(f"| {name} | {method}, raw | {raw.eer:.2%} | {raw.min_dcf:.3f} |" + " |" * 5)
 
 
 if __name__ == "__main__":
     logging.getLogger("earwitness").setLevel(logging.ERROR)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("speech", type=Path)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("model", type=Path, nargs="?")
+    parser.add_argument("--other-channel", type=Path, metavar="MISMATCH.tsv")
     main(**vars(parser.parse_args()))

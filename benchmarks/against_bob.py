@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("manifest", type=Path)
     parser.add_argument("bob", help="the Python of Bob's environment")
-    for name, value in {"speakers": 8, "components": 256, "rank": 100, "session-rank": 50, "iterations": 3}.items():
+    for name, value in {"speakers": 8, "components": 512, "rank": 150, "session-rank": 100, "iterations": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=value)
     arguments = parser.parse_args()
 

@@ -4,19 +4,20 @@
 
 Speakers with two sessions or more are dealt into two folds. Each fold is held out in turn, and a model is
 trained on everyone else. A held-out session's files are joined: its first minute enrols a model, and windows
-of 2, 5 and 10 s are the tests. Targets cross sessions, and non-targets share a gender. The figures are means
-over the folds.
+of 2, 5 and 10 s are the tests. Targets cross sessions, and non-targets share a gender. The last test is the
+5 s windows through random channels. The figures are means over the folds.
 """
 
 import argparse
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import soundfile
 
 import earwitness as ew
+from earwitness.features.augmentation import Alteration
 
 RATE = 16_000
 LENGTHS = (2, 5, 10)
@@ -78,7 +79,11 @@ def main() -> None:
     figures = defaultdict(list)
     for fold in make_folds(arguments.manifest, arguments.work):
         system = ew.train(fold.training, recipe=recipe)
-        for length, tests in fold.tests.items():
+        altered = [
+            replace(test, audio=replace(test.audio, effect=Alteration((at,), 5, "any")))
+            for at, test in enumerate(fold.tests[5])
+        ]
+        for length, tests in (fold.tests | {"other channel, 5": altered}).items():
             evaluation = ew.evaluate(system.score(fold.enrolment + tests, fold.trials))
             figures[length].append((evaluation.eer, evaluation.min_dcf, evaluation.cllr, evaluation.min_cllr))
     for length, rows in figures.items():

@@ -133,6 +133,14 @@ def test_each_folds_extractor_never_hears_its_speakers(monkeypatch, training):
     assert recordings == [160, 80, 80]
 
 
+def test_lengths_at_which_targets_are_common_are_no_evidence(rng):
+    is_target = np.arange(40_000) < 20_000
+    seconds = np.where(rng.random(40_000) < np.where(is_target, 0.9, 0.1), 30.0, 2.0)
+    calibrator = train_calibrator(Labelled(rng.normal(np.where(is_target, 2, -2), 2), is_target, seconds, seconds))
+    both = np.arange(2)
+    np.testing.assert_allclose(calibrator(np.ones(2), Pairs(both, both), *[np.array([2.0, 30])] * 2), 1, atol=0.15)
+
+
 def test_targets_that_sound_like_someone_else_bound_the_ratio(rng):
     is_target, seconds = np.arange(60_000) < 20_000, np.full(60_000, 5.0)
     scores = rng.normal(np.where(is_target & (rng.random(60_000) > 0.04), 8, -8), 4)
@@ -155,8 +163,9 @@ def test_two_speakers_give_raw_scores_and_a_note(training, caplog):
 
 
 @pytest.mark.parametrize("method", ["cosine", "ud"])
-def test_adaptive_s_norm_equals_its_definition(system, testing, method):
-    backend, embeddings = system.streams["main"].backend, system.embed(testing[:7])
+def test_adaptive_s_norm_equals_its_definition(system, testing, method, monkeypatch):
+    monkeypatch.setattr("earwitness.backend.chain._COHORT_STEPS", 4)  # as any other enrolment is rounded
+    backend, embeddings = replace(system.streams["main"].backend), system.embed(testing[:7])
     heard, cohort = (
         Heard(embeddings.vectors, embeddings.seconds),
         Heard(backend.cohort.vectors, backend.cohort.seconds),

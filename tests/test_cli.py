@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tomllib
 
 import numpy as np
 import pytest
@@ -73,16 +72,17 @@ def test_evaluate_takes_other_conventions_priors_and_costs(run, folder):
         ]
     )
     assert json.loads(out) == pytest.approx(json.loads(out) | {"eer": 5 / 12, "min_dcf": 0.5, "act_dcf": 1})
-    assert "1 trials that are neither" in err
+    assert (json.loads(out)["spoofs"], err) == (1, "")
     assert "20.00%" in run("evaluate", "s")[1]
 
 
-def test_info_describes_the_model_and_is_a_recipe(run, system):
+def test_info_describes_the_model_and_is_a_recipe(run, system, folder):
     status, out, _ = run("info", "model.safetensors")
     assert status == 0
     assert "120 recordings of 40 speakers" in out
     assert "32 diagonal Gaussians" in out
-    assert ew.Recipe(**tomllib.loads(out)) == system.recipe
+    (folder / "own.toml").write_text(out, encoding="utf-8")
+    assert ew.load_recipe(folder / "own.toml") == system.recipe
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_info_describes_the_model_and_is_a_recipe(run, system):
         ("train train --out eval", "is a folder"),
         ("train train --out m --set rank", "KEY=VALUE"),
         ("train train --out m --recipe trials.txt", "trials.txt"),
-        ("embed eval --out e.ark --model model.safetensors", "must end in .npz"),
+        ("embed eval --out e.mat --model model.safetensors", "must end in .npz"),
         ("embed model.safetensors --out e.npz --model model.safetensors", "is not audio"),
         (f"{SCORE} --out trials.txt", "also an input"),
         (f"{SCORE} --out eval/voice2-000/session0/0.wav", "is a recording"),

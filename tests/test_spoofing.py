@@ -145,6 +145,13 @@ def test_the_papers_systems_work_and_survive_saving(
         )
 
 
+def test_a_speaker_subspace_is_no_wider_than_its_speakers(training, training_spoofs, caplog):
+    settings = PAPER | {"extractor.session_rank": 5, "extractor.spoof_rank": 10, "calibration.folds": 0}
+    system = ew.train(training[:36], training_spoofs[:36], recipe="dhanush-jfa3", settings=settings)
+    assert system.embedders[0].extractor.subspace.ranks.tolist() == [11, 10, 5]
+    assert "11 + 10 + 5 dimensions, not 20 + 10 + 5" in caplog.text
+
+
 def test_a_recipe_for_spoofs_needs_some(training):
     with pytest.raises(DataError, match="this recipe needs spoofs"):
         ew.train(training, recipe="dhanush-jfa")

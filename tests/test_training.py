@@ -71,7 +71,9 @@ def test_the_cache_is_reused_until_the_audio_or_the_recipe_changes(tmp_path, fil
 
     def trained(cache=tmp_path / "cache", **settings):
         decoded.clear()
-        return ew.train(corpus, settings=TINY | settings, cache=cache).provenance.extractor
+        return ew.train(
+            corpus, recipe="baseline", settings=TINY | {"calibration.folds": 0} | settings, cache=cache
+        ).provenance.extractor
 
     first = trained()
     assert trained() == first

@@ -1,5 +1,7 @@
 """Each scorer against its formula, written naively, and each estimator on data drawn from known parameters."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,6 +17,7 @@ from earwitness.backend.decoding import decode, decode_relative, impute
 from earwitness.backend.duration import train_duration_model
 from earwitness.backend.enrolment import enrol_certain, enrol_exactly, enrol_rounded
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
+from earwitness.backend.scaled import ScaledDecoder, ScaledModels
 from earwitness.backend.scatter import Scatter
 from earwitness.backend.scoring import Pairs, plda_sides
 from earwitness.backend.uncertainty import Scaled, Streamed, oracle
@@ -138,7 +141,7 @@ def test_exact_enrolment_from_unequal_recordings_equals_the_stacked_gaussians(se
     np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-8)
 
 
-def test_rounded_enrolment_is_close_to_exact_in_few_groups(rng, monkeypatch):
+def test_rounded_enrolment_is_close_to_exact_in_few_groups(rng):
     plda, recordings, tests = random_plda(rng), uncertain(rng, 300, "scaled"), uncertain(rng, 10)
     owners, pairs = np.r_[np.arange(200), np.arange(100)], Pairs.every(200, 10)
     exact, rounded = (
@@ -147,11 +150,21 @@ def test_rounded_enrolment_is_close_to_exact_in_few_groups(rng, monkeypatch):
     )
     assert rounded.groups.max() < 30
     assert np.std(decode(plda, rounded, tests, pairs) - exact) < 0.05 * exact.std()
-    monkeypatch.setattr("earwitness.backend.enrolment.STEPS_AN_OCTAVE", 1e10)
     single = pairs.models >= 100
     np.testing.assert_allclose(
-        decode(plda, enrol_rounded(plda, recordings, owners), tests, pairs)[single], exact[single], atol=1e-8
+        decode(plda, enrol_rounded(plda, recordings, owners, 1e10), tests, pairs)[single], exact[single], atol=1e-8
     )
+
+
+@pytest.mark.parametrize(("most_doubles", "tolerance"), [(1000, 1e-8), (0, 1e-3)])
+def test_prepared_models_score_as_the_general_decoder_does(rng, monkeypatch, most_doubles, tolerance):
+    monkeypatch.setattr("earwitness.backend.scaled._MOST_DOUBLE_MODELS", most_doubles)
+    plda, recordings = random_plda(rng), uncertain(rng, 60, "scaled")
+    tests = replace(uncertain(rng, 10, "scaled"), shape=recordings.shape)
+    owners, pairs = np.r_[np.arange(40), np.arange(20)], Pairs(rng.integers(40, size=150), rng.integers(10, size=150))
+    expected = decode(plda, enrol_rounded(plda, recordings, owners), Streamed(tests.means, tests.covariances), pairs)
+    models = ScaledModels.enrol(ScaledDecoder(plda, recordings.shape), recordings, owners)
+    np.testing.assert_allclose(models.scores(tests, pairs), expected, atol=tolerance)
 
 
 def test_a_sparse_list_makes_only_the_covariances_that_it_needs_a_few_at_a_time(rng):

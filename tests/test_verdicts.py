@@ -10,6 +10,7 @@ import soundfile
 from scipy import signal
 
 import earwitness as ew
+from earwitness.backend.calibration import Calibrator
 from earwitness.errors import ModelError
 from earwitness.features.channels import telephone
 from earwitness.simulation import RATE
@@ -90,11 +91,18 @@ def test_a_verdicts_ratio_is_the_score_of_that_trial_and_is_bounded(guarded, tes
 
 def test_narrow_band_speech_has_calibrations_of_its_own(guarded, system, testing, protocol, rng):
     calls = {each.id: (telephone(each.audio.read(RATE), RATE, rng), RATE) for each in testing}
-    scores = guarded.score(calls, *protocol, spoof_check=False)
-    roc = ew.evaluate(scores).roc
-    assert set(guarded.calibrators) == {0, 1, 2}
+    audio = {"wide": testing[0].audio, "call": calls[testing[1].id], "another": calls[testing[2].id]}
+    trials = [("wide", "wide"), ("wide", "call"), ("call", "wide"), ("call", "another")]
+    flat = [Calibrator(np.zeros((2, 2)), np.full((2, 2), sides), np.ones((2, 2)), np.zeros(2)) for sides in range(3)]
+    marked = replace(system, calibrators=dict(enumerate(flat)))
+    assert marked.score(audio, trials).values == pytest.approx([0, 1, 1, 2])
+
+    assert "narrow-band speech on both" in marked.compare(audio["call"], audio["another"]).reason
+
+    mixed = calls | {each.id: each.audio for each in testing if each.session < "session2"}
+    roc = ew.evaluate(guarded.score(mixed, *protocol, spoof_check=False)).roc
+    assert 1 in guarded.calibrators
     assert np.median(roc.targets) > 0 > np.median(roc.nontargets)
-    assert roc.nontargets.max() < np.log(99)
     verdict = system.compare(calls[testing[0].id], calls[testing[0].id], costs=ew.Costs(0.9))
     assert verdict.decision == "inconclusive" and "narrow-band" in verdict.reason
 

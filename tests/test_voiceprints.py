@@ -47,7 +47,7 @@ def test_what_enrolment_refuses_leaves_the_store_as_it_was(store, testing, testi
     before = store.speakers()
     for name, audio, cause in [
         ("new", [testing[8].audio, (np.zeros(RATE), RATE)], "no speech"),
-        ("new", [(speech[: RATE // 2 + 4000], RATE)], "enrolment needs 2 s"),
+        ("new", [(speech[: RATE // 2 + 4000], RATE)], "enrolment needs 1 s"),
         ("new", [testing_spoofs[0].audio], "likely synthetic"),
         ("new", [testing[at].audio for at in (0, 1, 4, 5)], "different people"),
         ("Zoë", [testing[4].audio], "different people"),
@@ -61,7 +61,7 @@ def test_what_enrolment_refuses_leaves_the_store_as_it_was(store, testing, testi
     embeddings = store.system.embed(testing[8:10])
     for change, cause in (
         ({"attacks": ["", "A1"]}, "marked as spoofs"),
-        ({"seconds": np.array([0.5, 1])}, "needs 2 s"),
+        ({"seconds": np.array([0.5, 0.25])}, "needs 1 s"),
     ):
         with pytest.raises(DataError, match=cause):
             store.enroll_embeddings(replace(embeddings, **change))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from earwitness.arrays import Floats
 from earwitness.errors import EarwitnessError
 from earwitness.evaluation.report import write_report
 from earwitness.evaluation.summary import Evaluation, evaluate
@@ -84,7 +85,7 @@ def run_demo(folder: PathLike = "earwitness-demo") -> Demo:
 
 
 def _attack(system: System, folder: Path, testing: list[Recording]) -> tuple[Evaluation, dict[str, Verdict]]:
-    """Aim a vocoded copy of one test recording at each voice."""
+    """Aim a vocoded copy of one test recording at each voice. Then give three verdicts on longer speech."""
     rng, originals = np.random.default_rng(3), [each for each in testing if each.id.endswith("session1/0.wav")]
     spoofs = [
         replace(each, id=f"{each.speaker}.wav", audio=Audio((vocoded(each.audio.read(RATE), RATE, rng), RATE)))
@@ -97,12 +98,13 @@ def _attack(system: System, folder: Path, testing: list[Recording]) -> tuple[Eva
     lines = [f"{line} bonafide" for line in (folder / "trials.txt").read_text().splitlines()]
     lines += [f"{each.speaker} spoof-{each.speaker} spoof vocoder" for each in spoofs]
     scores = system.score(manifest, _write_lines(folder / "spoof-trials.txt", lines), folder / "enroll.txt")
-    questioned = {
-        "The same voice": originals[0],
-        "Another voice": originals[2],
-        "A vocoded copy of the same": spoofs[0],
-    }
-    return evaluate(scores), {name: system.compare(testing[0].audio, each.audio) for name, each in questioned.items()}
+
+    def joined(recordings: Sequence[Recording]) -> Floats:
+        return np.concatenate([each.audio.read(RATE) for each in recordings])
+
+    known, same, other = joined(testing[:4]), joined(testing[4:8]), joined(testing[16:20])
+    questioned = {"The same voice": same, "Another voice": other, "A vocoded copy": vocoded(same, RATE, rng)}
+    return evaluate(scores), {name: system.compare((known, RATE), (each, RATE)) for name, each in questioned.items()}
 
 
 def write_audio(root: Path, recordings: Sequence[Recording]) -> None:

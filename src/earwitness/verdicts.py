@@ -119,7 +119,8 @@ def decide(
     voice, genuine = float(own.speaker), None if own.genuine is None else float(own.genuine)
 
     shorter = audio[-1] if test_seconds <= enrolled else audio[0] if len(audio) > 1 else "the voiceprint"
-    detail = f"{shorter}: has {seconds:.2f} s of speech; an accept needs {LEAST_TO_ACCEPT:g} s at the least"
+    remedy = f"an accept needs {LEAST_TO_ACCEPT:g} s at the least" if seconds < LEAST_TO_ACCEPT else "more would help"
+    detail = f"{shorter}: has {seconds:.2f} s of speech; {remedy}"
 
     decision: Decision
     if not seconds:
@@ -132,6 +133,8 @@ def decide(
         decision, reason = "accept", "the same speaker"
     elif genuine is not None and genuine < 0 and (genuine < CLEARLY_AGAINST or voice > 0):
         decision, reason = "reject", "likely synthetic"
+    elif own.both_narrow and llr > 0:
+        decision, reason = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
     elif seconds < AMPLE_SECONDS and llr > min(CLEARLY_AGAINST, threshold):
         decision, reason = "inconclusive", "too little speech"
     elif among > 1 and own.joint(share) >= costs.threshold:

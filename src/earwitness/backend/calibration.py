@@ -27,6 +27,7 @@ LEAST_TRIALS = 10  # of each kind
 _MOST_TRIALS = 200_000  # of each kind; more would only slow the fit of ten numbers
 _LEAST_SLOPE = 0.1  # in nats for one standard deviation of the scores
 _MOST_OUTLIERS = 0.2
+_BINS = 5  # of length, on each side
 _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell them apart
 
 
@@ -93,7 +94,7 @@ class Calibrator(Fitted):
 
 
 def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
-    """Logistic regression, weighted so that targets have the given prior.
+    """Logistic regression, weighted so that targets have the given prior at every length.
 
     Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios.
     For the same reason, outliers are taken to be no rarer than one among the trials. Trials of one pair of
@@ -108,11 +109,11 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     kinds = [np.random.default_rng(0).permutation(rows)[:_MOST_TRIALS] for rows in kinds]
     scores, is_target, enrolled, tested, couples, _ = trials.take(np.concatenate(kinds))
     counts = np.where(is_target, *map(len, kinds))
-    weights = np.where(is_target, prior, 1 - prior) / counts
     labels = (counts * is_target + 1) / (counts + 2)
 
     spans = np.array([np.quantile(side, [0.01, 0.99]) for side in (enrolled, tested)])
     corners = (_blend(enrolled, spans[0])[:, :, None] * _blend(tested, spans[1])[:, None]).reshape(-1, 4)
+    weights = np.where(is_target, prior, 1 - prior) * _evened(_cells(enrolled, tested, spans), is_target)
     centre, scale = scores.mean(), scores.std() or 1
     design = np.hstack([corners * ((scores - centre) / scale)[:, None], corners])
 
@@ -136,6 +137,27 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     if (corners @ slopes.ravel()).mean() < _LEAST_SLOPE:
         raise DataError("the targets score no higher than the non-targets, so there is nothing to calibrate")
     return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans, np.exp(fit.x[8:]))
+
+
+def _cells(enrolled: Floats, tested: Floats, spans: Floats) -> Integers:
+    """Which of a grid of lengths each trial is in."""
+    rows, columns = (
+        (_blend(side, span)[:, 1] * (_BINS - 1)).round() for side, span in zip((enrolled, tested), spans, strict=True)
+    )
+    return (rows * _BINS + columns).astype(np.intp)
+
+
+def _evened(cells: Integers, is_target: Flags) -> Floats:
+    """Weights that add up to 1 in each kind of trial, and spread both kinds over the cells alike.
+
+    Otherwise the fit would learn that trials of some lengths tend to be targets, which is no evidence about a voice.
+    A cell weighs as the root of its share, so that the rare long trials are not left to extrapolation.
+    """
+    counts = np.stack([np.bincount(cells[is_target == kind], minlength=_BINS**2) for kind in (False, True)])
+    shares = np.sqrt((counts / counts.sum(axis=1, keepdims=True)).min(axis=0))
+    if not shares.any():
+        raise DataError("no targets and non-targets have similar lengths of speech")
+    return (shares / shares.sum())[cells] / counts[is_target.astype(np.intp), cells]
 
 
 def _likelihoods(logs: Floats, outliers: Floats) -> tuple[Floats, Floats, Floats]:

@@ -22,8 +22,9 @@ Names: TypeAlias = NDArray[np.str_]
 _LEAST_SPEAKERS_A_FOLD, _MOST_SPEAKERS_A_FOLD = 10, 150
 _CLUSTERS = 3
 
-# The most rows of a fold that are unaltered, altered, and altered to a narrow band. A crowd of strangers has fewer.
-_MOST_ROWS, _MOST_STRANGERS_ROWS = (1000, 200, 200), (350, 40, 100)
+# The most rows of a crowd that are takes and copies, altered, altered to a narrow band, and recordings as they came.
+# Strangers' own short recordings often share their words, which makes them the hardest impostors.
+_MOST_ROWS, _MOST_STRANGERS_ROWS = (1000, 200, 200, 0), (220, 40, 100, 350)
 
 
 def deal_speakers(examples: Examples, folds: int, seed: int = 0) -> list[Names]:
@@ -78,9 +79,9 @@ def held_out_trials(
     """Trials within each crowd of held-out people, under a back end trained on the rest. The first is the fold."""
     backend = train_backend(examples[~np.isin(examples.people, np.concatenate(crowds))], settings)
     rng, heard = np.random.default_rng(seed), Heard(examples.vectors, examples.seconds, posteriors)
-    kinds, parts = examples.is_altered * (1 + examples.narrow), []
+    kinds, parts = examples.is_altered * (1 + examples.narrow) + 3 * (examples.is_recording & ~examples.is_take), []
     for at, crowd in enumerate(crowds):
-        inside = np.isin(examples.people, crowd) & _are_real(examples) & (examples.is_take | examples.is_copy)
+        inside = np.isin(examples.people, crowd) & _are_real(examples)
         limits = enumerate(_MOST_STRANGERS_ROWS if at else _MOST_ROWS)
         rows = [rng.permutation(np.flatnonzero(inside & (kinds == kind)))[:most] for kind, most in limits]
         parts.append(_trials(examples, heard, np.sort(np.concatenate(rows)), backend, scoring))
@@ -88,7 +89,7 @@ def held_out_trials(
 
 
 def _trials(examples: Examples, heard: Heard, tests: Integers, backend: Backend, scoring: ScoringSettings) -> Labelled:
-    """These takes and copies against one another.
+    """These rows against one another.
 
     Targets cross sessions if any speaker has two, and always cross takes, so nothing meets a copy of itself.
     Non-targets share a gender, where that leaves any.
@@ -99,8 +100,9 @@ def _trials(examples: Examples, heard: Heard, tests: Integers, backend: Backend,
     firsts = np.array([rows[0] for rows in members], int)[:, None]
     is_target = speakers[firsts] == speakers[tests]
     impostors = ~is_target & (genders[firsts] == genders[tests])
-    # An altered recording is a take of its own, so only its session shows that it is other speech.
-    comparable = _has_sessions(examples) | ~(examples.is_altered[firsts] | examples.is_altered[tests])
+    # Only its session shows that an altered recording, or one that is part of a take, is other speech.
+    loose = examples.is_altered | (examples.is_recording & ~examples.is_take)
+    comparable = _has_sessions(examples) | ~(loose[firsts] | loose[tests])
     targets = is_target & (occasions[firsts] != occasions[tests]) & comparable
     wanted = targets | (impostors if impostors.any() else ~is_target)
     if not wanted.any():

@@ -84,45 +84,51 @@ class Scores:
             raise ListError(f"{key.origin}: has no column that says which trials are targets")
         if not (ids := self.ids):
             raise ListError(f"{self.origin}: has no model and test ids to join with {key.origin}")
-        scored, labels = self.table.select(*ids, "score"), key.table
+        labels = key.table
         if ids != _PAIR:
             real = pl.when(pl.col("key") == "spoof").then("key").otherwise(pl.lit("bonafide", KEY))
             labels = labels.drop("model", strict=False).with_columns(key=real)
-        if scored.select(ids).equals(labels.select(ids)):
-            return Scores(scored.hstack(labels.drop(ids)), self.origin)
+        # Selecting from a long table would copy its columns into one piece each, so they are taken one by one.
+        scored, listed = ([table[name] for name in ids] for table in (self.table, labels))
+        kept, marks = [*scored, self.table["score"]], pl.DataFrame([each for each in labels if each.name not in ids])
+        if all(own.equals(theirs) for own, theirs in zip(scored, listed, strict=True)):
+            return Scores(pl.DataFrame([*kept, *marks]), self.origin)
 
         # Joining on integers takes a fraction of the memory that joining on millions of names does.
-        (own, rising), (theirs, order) = _numbered(scored.select(ids), labels.select(ids))
-        theirs, marks = theirs[order], labels.drop(ids)
+        (own, rising), (theirs, order) = _numbered(scored, listed)
         first, second = _repeats(theirs, order)
         differs = (marks[first].hash_rows() != marks[second].hash_rows()).to_numpy()
-        refuse_rows(labels.select(ids)[first[differs]], f"{key.origin}: has two different keys for")
-        first, second = _repeats(own[rising], rising)
+        refuse_rows(_rows(listed, first[differs]), f"{key.origin}: has two different keys for")
+        first, second = _repeats(own, rising)
         differs = ~np.isclose(self.values[first], self.values[second], atol=1e-3)
-        refuse_rows(scored.select(ids)[first[differs]], f"{self.origin}: has two different scores for")
-        places = np.empty(len(own), np.intp)
-        places[rising] = theirs.searchsorted(own[rising]).clip(max=len(theirs) - 1)
-        refuse_rows(
-            scored.select(ids).filter(theirs[places] != own), f"{key.origin}: lacks trials scored in {self.origin}:"
-        )
+        refuse_rows(_rows(scored, first[differs]), f"{self.origin}: has two different scores for")
+        places = theirs.searchsorted(own).clip(max=len(theirs) - 1).astype(np.uint32)
+        unlisted = np.sort(rising[theirs[places] != own])
+        refuse_rows(_rows(scored, unlisted), f"{key.origin}: lacks trials scored in {self.origin}:")
         unscored = np.r_[True, theirs[1:] != theirs[:-1]]
         unscored[places] = False
-        refuse_rows(
-            labels.select(ids)[np.sort(order[unscored])], f"{self.origin}: lacks trials listed in {key.origin}:"
-        )
-        return Scores(scored.hstack(marks[order[places]]), self.origin)
+        refuse_rows(_rows(listed, np.sort(order[unscored])), f"{self.origin}: lacks trials listed in {key.origin}:")
+        rows = np.empty_like(rising)
+        rows[rising] = order[places]
+        return Scores(pl.DataFrame([*kept, *marks[rows]]), self.origin)
 
 
-def _numbered(*tables: pl.DataFrame) -> list[tuple[Integers, Integers]]:
-    """For each table, a number for each row that is the same where the rows are, and the order that sorts those."""
-    kinds = {name: pl.Categorical(pl.Categories.random()) for name in tables[0].columns}
+def _rows(columns: list[pl.Series], rows: Integers) -> pl.DataFrame:
+    return pl.DataFrame([column.gather(rows) if len(rows) else column.clear() for column in columns])
+
+
+def _numbered(*tables: list[pl.Series]) -> list[tuple[Integers, Integers]]:
+    """For each table, rising numbers that are the same where rows are, and the row of each."""
+    kinds = {column.name: pl.Categorical(pl.Categories.random()) for column in tables[0]}
 
     def number(coded: list[pl.Series]) -> tuple[Integers, Integers]:
         numbers = np.zeros(len(coded[0]), np.int64)
         for column in coded:
             numbers <<= 32
             numbers += column.to_physical().to_numpy()
-        return numbers, np.argsort(numbers)
+        order = np.argsort(numbers).astype(np.uint32)
+        numbers.sort()
+        return numbers, order
 
     # Every table is coded before any is let go, since Polars forgets categories that no column uses.
     return list(
@@ -131,7 +137,7 @@ def _numbered(*tables: pl.DataFrame) -> list[tuple[Integers, Integers]]:
 
 
 def _repeats(ordered: Integers, order: Integers) -> tuple[Integers, Integers]:
-    """The pairs of rows that have the same number, given the numbers as sorted by ``order``."""
+    """The pairs of rows that have the same number, from ``_numbered``."""
     places = np.flatnonzero(ordered[1:] == ordered[:-1])
     return order[places], order[places + 1]
 

@@ -112,8 +112,8 @@ def split_labels(table: Table) -> tuple[dict[str, pl.Series], list[pl.Series]]:
         column = _guess_key(table)
     if column is None:
         return {}, table.columns
-    meanings = {word: _KEY_WORDS.get(word.lower()) for word in table.filled(column, "key").unique()}
-    key = column.replace_strict(meanings, return_dtype=KEY)
+    meanings = {word: _KEY_WORDS.get(word.lower()) for word in _words(table.filled(column, "key"))}
+    key = pl.concat([part.replace_strict(meanings, return_dtype=KEY) for part in column.get_chunks()])
     table.refuse(key.is_null(), column, "the key {} is not target, nontarget or spoof")
     others = [other for other in table.columns if other.name != column.name]
     if not (spoofed := key == "spoof").any():
@@ -122,6 +122,11 @@ def split_labels(table: Table) -> tuple[dict[str, pl.Series], list[pl.Series]]:
     if attack is None:
         return {"key": key}, others
     return {"key": key, "attack": attack.set(~spoofed, None)}, [each for each in others if each.name != attack.name]
+
+
+def _words(column: pl.Series) -> set[str]:
+    """A piece at a time, since ``unique`` would first copy a long column whole."""
+    return {word for part in column.get_chunks() for word in part.unique()}
 
 
 def _guess_attack(columns: list[pl.Series], spoofed: pl.Series) -> pl.Series | None:
@@ -142,7 +147,7 @@ def _guess_key(table: Table) -> pl.Series | None:
     """Words outrank digits, which may be ids. A digit key comes first (VoxCeleb) or last."""
     columns = table.columns
     words = {
-        at: {str(word).lower() for word in column.unique()}
+        at: {str(word).lower() for word in _words(column)}
         for at, column in enumerate(columns)
         if any(str(word).lower() in _KEY_WORDS for word in column.gather([0, -1]))
     }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -101,21 +102,22 @@ def embed_clips(
             del clip, blocks  # or a long recording would stay while the next is read
             advance(1)
 
-    def extract(batch: slice, part: slice) -> None:
-        for at, embedder in enumerate(embedders):
-            columns, own = slice(edges[at], edges[at + 1]), statistics[at][part]
-            vectors[batch][part, columns], spread = embedder.extractor.extract(own, covariances)
-            counts[at][batch][part] = own.counts
-            fit[batch][part, at] = own.log_likelihoods / np.maximum(own.counts.sum(axis=1), 1)
-            if spreads is not None:
-                spreads[batch][part, columns, columns] = spread
+    def extract(batch: slice, task: tuple[slice, int]) -> None:
+        part, at = task
+        columns, own = slice(edges[at], edges[at + 1]), statistics[at][part]
+        vectors[batch][part, columns], spread = embedders[at].extractor.extract(own, covariances)
+        counts[at][batch][part] = own.counts
+        fit[batch][part, at] = own.log_likelihoods / np.maximum(own.counts.sum(axis=1), 1)
+        if spreads is not None:
+            spreads[batch][part, columns, columns] = spread
 
     for embedder in embedders:
         embedder.extractor.subspace.prepared()
     for batch in batches:
         rows = batch.stop - batch.start
         for_each(partial(gather, batch), even_slices(rows, rows, multiple=32 * threads))
-        for_each(partial(extract, batch), even_slices(rows, rows, multiple=threads))
+        parts = even_slices(rows, rows, multiple=-(-threads // len(embedders)))
+        for_each(partial(extract, batch), list(product(parts, range(len(embedders)))))
     if detector and isinstance(detector.experts, EmbeddingSvm):
         judged = detector.experts(vectors)
     return Embeddings(

@@ -18,6 +18,7 @@ class Evidence(NamedTuple):
     speaker: Floats
     genuine: Floats | None
     held_down: Flags
+    both_narrow: Flags
 
     def joint(self, spoof_share: float) -> Floats:
         return self.speaker if self.genuine is None else against_mixture(self.speaker, self.genuine, spoof_share)
@@ -49,8 +50,7 @@ def weigh(
     speaker[held_down] = log_probabilities(speaker[held_down] / 2)
 
     if not (spoof_check and system.checks_spoofs):
-        return Evidence(speaker, None, held_down)
+        return Evidence(speaker, None, held_down, sides == 2)
     assert gallery.genuine is not None and embeddings.genuine is not None
-    return Evidence(
-        speaker, both_genuine(gallery.genuine[pairs.models], embeddings.genuine[tests][pairs.tests]), held_down
-    )
+    genuine = both_genuine(gallery.genuine[pairs.models], embeddings.genuine[tests][pairs.tests])
+    return Evidence(speaker, genuine, held_down, sides == 2)

@@ -15,8 +15,8 @@ from earwitness.system.cache import FeatureShard
 
 _SOUNDS_A_TASK = 8
 _RATE = 16_000
-_MARGIN = 0.5  # above the SVM's boundary, since real music is more like speech than the simulated is
-_MOST_TURNED_AWAY = 0.02  # of held-out stretches, the shortest and noisiest among them; it lowers the margin
+_MARGIN = 1.0  # above the SVM's boundary, since real music is more like speech than the simulated is
+_MOST_TURNED_AWAY = 0.05  # of held-out stretches, the shortest and noisiest among them; it lowers the margin
 
 
 def train_gate(shards: Sequence[FeatureShard], most_sounds: int, seed: int) -> Svm | None:

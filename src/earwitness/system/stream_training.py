@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -91,7 +92,8 @@ def _embed(
     count = int(sum(map(np.count_nonzero, used)))
     with stage("Statistics", sum(map(len, used))) as advance:
         statistics = list(map_shards(lambda shard: shard.statistics(ubm, recipe.ubm.pruning, advance), shards))
-    settings = _bearable(settings, min(count - 1, ubm.means.size))
+    heard = [each for shard, own in zip(shards, used, strict=True) for each in compress(shard.usable, own)]
+    settings = _bearable(settings, _groups(heard, settings), min(count - 1, ubm.means.size))
 
     def used_part(at: int, own: Statistics) -> Statistics:
         own = replace(own, groups=_groups(shards[at].usable, settings))
@@ -124,13 +126,16 @@ def _embed(
     return Embedded(Examples.joined(parts), lambda rows: subspace.covariances(every[rows]), extractor)
 
 
-def _bearable(settings: ExtractorSettings, most: int) -> ExtractorSettings:
-    """Ranks that together are no more than ``most``, as far as each can be 1 or more."""
-    if (total := sum(settings.ranks)) <= most:
-        return settings
-    ranks = {name: getattr(settings, name) for name in ("rank", "spoof_rank", "session_rank")}
-    smaller = settings.model_copy(update={name: max(1, rank * most // total) for name, rank in ranks.items() if rank})
-    log.warning(f"the extractor has {sum(smaller.ranks)} dimensions, not {total}: the data bear no more")
+def _bearable(settings: ExtractorSettings, groups: Integers | None, most: int) -> ExtractorSettings:
+    """Ranks that together are no more than ``most``. In JFA each is also below the number of its factor's draws."""
+    ranks = {name: rank for name in ("rank", "spoof_rank", "session_rank") if (rank := getattr(settings, name))}
+    for name, draws in zip(ranks, [] if groups is None else groups.max(axis=0).tolist(), strict=False):
+        ranks[name] = min(ranks[name], draws)
+    total = max(sum(ranks.values()), most)
+    smaller = settings.model_copy(update={name: max(1, rank * most // total) for name, rank in ranks.items()})
+    if smaller.ranks != settings.ranks:
+        has, asked = (" + ".join(map(str, each.ranks)) for each in (smaller, settings))
+        log.warning(f"the extractor has {has} dimensions, not {asked}: the data bear no more")
     return smaller
 
 

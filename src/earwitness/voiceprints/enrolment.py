@@ -14,7 +14,7 @@ from earwitness.system.embedding import no_speech_in
 from earwitness.system.evidence import weigh
 from earwitness.system.model import System
 from earwitness.system.routing import Gallery
-from earwitness.verdicts import CLEARLY_AGAINST, LEAST_TO_ACCEPT
+from earwitness.verdicts import CLEARLY_AGAINST, LEAST_SECONDS, LEAST_TO_ACCEPT
 
 MOST_NAME_LENGTH = 256
 MOST_RECORDINGS = 1000  # of one speaker
@@ -37,9 +37,10 @@ def check_speech(embeddings: Embeddings, labels: Sequence[str], force: bool) -> 
 
 
 def check_enough(label: str, seconds: float) -> None:
-    """With less, no recording could ever be accepted."""
+    if seconds < LEAST_SECONDS:
+        raise DataError(f"{label}: has {seconds:.2f} s of speech, and enrolment needs {LEAST_SECONDS:g} s")
     if seconds < LEAST_TO_ACCEPT:
-        raise DataError(f"{label}: has {seconds:.2f} s of speech, and enrolment needs {LEAST_TO_ACCEPT:g} s")
+        log.warning(f"{label}: has {seconds:.2f} s of speech, and can accept nobody until it has {LEAST_TO_ACCEPT:g} s")
 
 
 def check_one_person(system: System, name: str, embeddings: Embeddings, labels: Sequence[str], force: bool) -> None:
