@@ -111,13 +111,13 @@ def distinct(recordings: Sequence[Recording]) -> list[Recording]:
 
 
 def without_excerpts(recordings: Sequence[Recording]) -> list[Recording]:
-    """Leave out the spans of files that are also listed whole, which would only repeat their speech."""
-    whole = {identity(each.audio) for each in recordings}
+    """Leave out the spans of files that are also listed whole for that speaker, which would only repeat their speech."""
+    whole = {(each.speaker, identity(each.audio)) for each in recordings}
     return [
         each
         for each in recordings
         if (each.audio.start, each.audio.end) == (None, None)
-        or identity(replace(each.audio, start=None, end=None)) not in whole
+        or (each.speaker, identity(replace(each.audio, start=None, end=None))) not in whole
     ]
 
 
