@@ -111,7 +111,7 @@ def distinct(recordings: Sequence[Recording]) -> list[Recording]:
 
 
 def without_excerpts(recordings: Sequence[Recording]) -> list[Recording]:
-    """Leave out the spans of files that are also listed whole for that speaker, which would only repeat their speech."""
+    """Leave out the spans of files that are also listed whole for that speaker, as they only repeat its speech."""
     whole = {(each.speaker, identity(each.audio)) for each in recordings}
     return [
         each
