@@ -152,3 +152,10 @@ def test_mu_law_shorten_names_the_tool(tmp_path):
 def test_bad_requests_name_their_cause(arguments, cause):
     with pytest.raises(AudioError, match=cause):
         Audio.of(*arguments).read(RATE)
+
+
+def test_tags_that_are_not_utf_8_do_not_matter(tmp_path, speech):
+    clean = encode(tmp_path / "a.m4a", speech, "aac").read_bytes()
+    assert b"Lavf" in clean and b"SoundHandler" in clean
+    tagged = clean.replace(b"Lavf", b"\xe9\xffvf").replace(b"SoundHandler", b"S\xf6undH\xe4ndler")
+    np.testing.assert_array_equal(Audio(tagged).read(RATE), Audio(clean).read(RATE))

@@ -125,7 +125,7 @@ def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
     try:
         head = file.read(1024)
         file.seek(0)
-        container = av.open(file, "r", options={"format_whitelist": FFMPEG_FORMATS}, metadata_errors="ignore")
+        container = av.open(file, "r", options={"format_whitelist": FFMPEG_FORMATS})
     except (av.FFmpegError, OSError) as error:
         raise AudioError("is not audio in a known format, or its header is damaged") from error
 
