@@ -10,7 +10,7 @@ from earwitness.backend.calibration import KNEE_SECONDS, Labelled, train_calibra
 from earwitness.backend.chain import Backend, Heard, ScoringSettings
 from earwitness.backend.scoring import Pairs
 from earwitness.simulation import simulate
-from earwitness.system import stream_training
+from earwitness.system import extractor_training
 
 
 def apply(calibrator, scores, enrolled, tested):
@@ -113,7 +113,7 @@ def test_calibration_trials_hold_speakers_out_and_never_meet_a_copy(monkeypatch,
 
 
 def test_each_folds_extractor_never_hears_its_speakers(monkeypatch, training):
-    frames, recordings, train_gmm, last_step = [], [], stream_training.train_gmm, stream_training.last_step
+    frames, recordings, train_gmm, last_step = [], [], extractor_training.train_gmm, extractor_training.last_step
 
     def watch_ubm(sample, *rest):
         frames.append({frame.tobytes() for frame in sample})
@@ -123,8 +123,8 @@ def test_each_folds_extractor_never_hears_its_speakers(monkeypatch, training):
         recordings.append(sum(len(load()) for load in shards))
         return last_step(shards, *rest)
 
-    monkeypatch.setattr(stream_training, "train_gmm", watch_ubm)
-    monkeypatch.setattr(stream_training, "last_step", watch_subspace)
+    monkeypatch.setattr(extractor_training, "train_gmm", watch_ubm)
+    monkeypatch.setattr(extractor_training, "last_step", watch_subspace)
     versions = {"augmentation.speeds": [1.1], "augmentation.recordings": 1, "calibration.retrain": True}
     ew.train(training, recipe="baseline", settings=SMALL | versions | {"extractor.iterations": 1})
     everyone, first, second = frames

@@ -19,7 +19,7 @@ from earwitness.features.forgery import replayed
 from earwitness.simulation import RATE
 from earwitness.spoofing.detector import log_probabilities
 from earwitness.spoofing.joint import against_mixture
-from earwitness.system import stream_training
+from earwitness.system import extractor_training, stream_training
 from earwitness.system.detector_training import Rows
 
 PAPER = {"ubm.components": 16, "extractor.rank": 20, "extractor.iterations": 3, "backend.lda": 15}
@@ -202,8 +202,8 @@ def test_the_study(run, tmp_path, monkeypatch, training, training_spoofs, testin
     trials = attacked[0] + [(each.speaker, each.id, "spoof", each.attack) for each in unknown]
     (tmp_path / "trials").write_text("".join(" ".join(trial) + "\n" for trial in trials))
     (tmp_path / "enroll").write_text("".join(" ".join([name, *ids]) + "\n" for name, ids in attacked[1].items()))
-    trained, last_step = [], stream_training.last_step
-    monkeypatch.setattr(stream_training, "last_step", lambda *given: trained.append(given) or last_step(*given))
+    trained, last_step = [], extractor_training.last_step
+    monkeypatch.setattr(extractor_training, "last_step", lambda *given: trained.append(given) or last_step(*given))
     monkeypatch.chdir(tmp_path)
 
     settings = PAPER | {"extractor.session_rank": 5, "extractor.spoof_rank": 10}
@@ -212,8 +212,8 @@ def test_the_study(run, tmp_path, monkeypatch, training, training_spoofs, testin
         *"study spoofing --train train.csv --test test.csv --trials trials --enroll enroll --out o".split(), *options
     )
     assert status == 0, err
-    assert [sizes.ranks for _, _, sizes, _ in trained] == [[20], [20, 5], [20, 10, 5]]
-    assert len({id(ubm) for _, ubm, _, _ in trained}) == 1
+    assert [sizes.ranks for _, _, sizes, *_ in trained] == [[20], [20, 5], [20, 10, 5]]
+    assert len({id(ubm) for _, ubm, *_ in trained}) == 1
     table = pl.read_csv("o/results.csv")
     assert table.group_by("task").agg(pl.n_unique("system")).sort("task")["system"].to_list() == [6, 5]
     own = dict(table.filter(task="verification", system="dhanush-jfa").select("attack", "eer").rows())

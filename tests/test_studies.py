@@ -68,7 +68,8 @@ def test_tests_shorter_than_the_longest_truncation_are_left_out(system, testing,
 
 def test_truncation_comes_before_warping(paper, speech, rng):
     front_end, extractor = paper.recipe.features, paper.embedders[0].extractor
-    short, full = truncations([1]).frames(ew.Audio((speech, RATE)), front_end, rng)
+    clips = truncations([1]).clips(ew.Audio((speech, RATE)), [front_end], rng)
+    short, full = (clip.frames[front_end] for clip in clips)
     vector = embed_clips(paper.embedders[:1], ["short"], lambda _: Clip({paper.recipe.features: short})).vectors
     before, after = front_end.normalise(full[:100]), front_end.normalise(full)[:100]
     np.testing.assert_allclose(vector, extractor.extract(extractor.statistics([before]))[0], atol=1e-4)
@@ -78,9 +79,9 @@ def test_truncation_comes_before_warping(paper, speech, rng):
 @pytest.mark.parametrize("recorded", [False, True])
 def test_noise_is_added_at_the_ratio_asked_for(rng, monkeypatch, recorded):
     clean = np.r_[np.zeros(RATE), 0.2 * np.sin(np.arange(4 * RATE)), np.zeros(RATE)] + rng.normal(0, 1e-4, 6 * RATE)
-    monkeypatch.setattr(ew.FrontEnd, "speech_frames", lambda _, audio: audio[0])
+    monkeypatch.setattr(Clip, "of", lambda audio, _: audio.read(RATE))
     conditions = noise_levels([10, 0], (rng.normal(0, 0.3, 999), RATE) if recorded else None, RATE)
-    *noisy, same = conditions.frames(ew.Audio((clean, RATE)), ew.FrontEnd(), rng)
+    *noisy, same = conditions.clips(ew.Audio((clean, RATE)), [ew.FrontEnd()], rng)
     assert conditions.labels == ["0 dB", "10 dB", "clean"]
     np.testing.assert_allclose([10 * np.log10(0.02 / np.var(each - clean)) for each in noisy], [0, 10], atol=0.1)
     np.testing.assert_allclose(same, clean, atol=1e-7)

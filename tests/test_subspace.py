@@ -8,7 +8,7 @@ from earwitness import packed
 from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import ExtractorSettings, em_step, train_subspace
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.subspace import Subspace, maximise, standard_basis
+from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
 
 COMPONENTS, FEATURES = 6, 5
 WEIGHTS = np.full(COMPONENTS, 1 / COMPONENTS)
@@ -86,13 +86,15 @@ def test_the_update_equals_a_naive_one(rng):
             weighted += counts[:, None, None] * (covariance + np.outer(mean, mean))
             cross += first[..., None] * mean
     sums = Subspace(loadings).sums(shards[0]) + Subspace(loadings).sums(shards[1])
-    np.testing.assert_allclose(maximise(sums, 3), cross @ np.linalg.inv(weighted + 3 * np.eye(4)), atol=1e-5)
+    np.testing.assert_allclose(
+        maximise(sums.weighted, sums.cross, 3), cross @ np.linalg.inv(weighted + 3 * np.eye(4)), atol=1e-5
+    )
 
 
 def test_standardising_absorbs_the_moment_and_orthogonalises(rng):
     loadings, root = rng.standard_normal((COMPONENTS, FEATURES, 4)), rng.standard_normal((4, 9))
     weights = rng.dirichlet(np.ones(COMPONENTS))
-    result = Subspace(loadings).rebased(loadings, standard_basis(loadings, root @ root.T, weights)).loadings
+    result = rebased(loadings, standard_basis(loadings, root @ root.T, weights))
     before, after = loadings.reshape(-1, 4), result.reshape(-1, 4)
     np.testing.assert_allclose(after @ after.T, before @ root @ root.T @ before.T, atol=1e-9)
     inner = np.einsum("c,cdr,cds->rs", weights, result, result)
@@ -112,7 +114,8 @@ def test_leaving_a_shard_out_of_a_step_equals_an_update_on_the_others(rng):
     loadings = rng.normal(0, 0.5, (COMPONENTS, FEATURES, 4))
     subspace, shards = Subspace(loadings), [draw(loadings, 30, rng), draw(loadings, 10, rng)]
     step = em_step(subspace, shards, WEIGHTS, ridge=2)
-    expected = maximise(subspace.sums(shards[0]), 2) @ step.basis
+    rest = subspace.sums(shards[0])
+    expected = maximise(rest.weighted, rest.cross, 2) @ step.basis
     np.testing.assert_allclose(step.without(shards[1]).loadings, expected, atol=1e-4)
     assert np.abs(step.after.loadings - expected).max() > 0.01
 

@@ -40,10 +40,10 @@ if TYPE_CHECKING:
     from earwitness.recipe import load_recipe as load_recipe
     from earwitness.spoofing.fusion import Fusion as Fusion
     from earwitness.spoofing.fusion import train_fusion as train_fusion
+    from earwitness.studies.protocol import Protocol as Protocol
     from earwitness.studies.results import Study as Study
     from earwitness.studies.spoofing import study_spoofing as study_spoofing
     from earwitness.studies.spoofing_results import SpoofingStudy as SpoofingStudy
-    from earwitness.studies.uncertainty import Protocol as Protocol
     from earwitness.studies.uncertainty import study_duration as study_duration
     from earwitness.studies.uncertainty import study_noise as study_noise
     from earwitness.survey import Survey as Survey
@@ -66,7 +66,7 @@ _HOMES = {
     "FrontEnd": "features.front_end",
     "Fusion": "spoofing.fusion",
     "Identification": "voiceprints.registry",
-    "Protocol": "studies.uncertainty",
+    "Protocol": "studies.protocol",
     "Recipe": "recipe",
     "Recording": "io.recording",
     "Roc": "evaluation.metrics",

@@ -6,6 +6,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from earwitness.devices import is_tensor
+
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Integers: TypeAlias = NDArray[np.integer[Any]]
 Flags: TypeAlias = NDArray[np.bool_]
@@ -30,9 +32,14 @@ class Fitted:
 
     def __post_init__(self) -> None:
         for name, array in self.arrays().items():
-            view = np.ascontiguousarray(array).view()
-            view.flags.writeable = False
-            object.__setattr__(self, name, view)
+            if not is_tensor(array):
+                view = np.ascontiguousarray(array).view()
+                view.flags.writeable = False
+                object.__setattr__(self, name, view)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """What it has worked out and cached may be many times its size, and is not sent to a worker."""
+        return type(self), tuple(self.arrays().values())
 
     def arrays(self) -> dict[str, Floats]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

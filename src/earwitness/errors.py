@@ -1,6 +1,7 @@
 """Errors that a user can mend. Each message is one line that names the file and the cause."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class EarwitnessError(ValueError):
@@ -33,6 +34,24 @@ class StoreError(EarwitnessError):
 
 class DataError(EarwitnessError):
     """The data are readable, but cannot support what was asked."""
+
+
+class WriteError(EarwitnessError):
+    """A file cannot be written, as on a full disk. Any earlier file of its name is whole."""
+
+
+class ClusterError(EarwitnessError):
+    """A cluster cannot be reached, or cannot finish the work."""
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """For the imports that the base install lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f'install earwitness with its {extra} extra, as `pip install ".[{extra}]"` does in a clone'
+        raise EarwitnessError(f"{purpose} needs {error.name}; {remedy}") from error
 
 
 def first_few(names: Sequence[object], shown: int = 5) -> str:

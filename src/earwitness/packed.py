@@ -13,6 +13,7 @@ from math import isqrt
 import numpy as np
 
 from earwitness.arrays import Floats, Integers
+from earwitness.devices import columns, namespace, per_device
 
 _LAYOUT = (b"T", b"L")  # LAPACK's TRANSR and UPLO
 
@@ -32,13 +33,13 @@ def positions(size: int) -> Integers:
 
 def unpack(packed: Floats, leading: int | None = None) -> Floats:
     """(..., P) to (..., n, n), or to the ``leading`` rows and columns of that."""
-    return packed.take(positions(_size(packed))[:leading, :leading], axis=-1)
+    return columns(packed, positions(_size(packed))[:leading, :leading])
 
 
 def pack(matrices: Floats) -> Floats:
-    """(..., n, n) to (..., P)."""
+    """(..., n, n) to (..., P), from the upper triangles."""
     size = matrices.shape[-1]
-    return matrices.reshape(*matrices.shape[:-2], size * size).take(_sources(size), axis=-1)
+    return columns(matrices.reshape(*matrices.shape[:-2], size * size), _sources(size))
 
 
 @cache
@@ -47,14 +48,22 @@ def _sources(size: int) -> Integers:
 
 
 def traces(packed: Floats, leading: int | None = None) -> Floats:
-    return packed[..., diagonal(packed)[:leading]].sum(axis=-1, dtype=np.float64)
+    xp = namespace(packed)
+    return xp.sum(packed[..., diagonal(packed)[:leading]], axis=-1, dtype=xp.float64)
+
+
+def log_roots(factors: Floats) -> Floats:
+    """½ log|A| (B,) in float64, given the Cholesky factor of each A."""
+    xp = namespace(factors)
+    return xp.sum(xp.log(factors[:, diagonal(factors)]), axis=1, dtype=xp.float64)
 
 
 def diagonal(packed: Floats) -> Integers:
     """The columns of ``packed`` that hold the diagonals."""
-    return positions(_size(packed)).diagonal()
+    return positions(_size(packed)).diagonal().copy()
 
 
+@per_device
 def add_products(packed: Floats, factors: Floats) -> None:
     """packed[b] += factors[b]ᵀ factors[b], for ``factors`` (B, K, n)."""
     call, size, depth = _routine("sfrk", packed), _integer(_size(packed)), _integer(factors.shape[1])
@@ -63,6 +72,7 @@ def add_products(packed: Floats, factors: Floats) -> None:
         call(*_LAYOUT, b"N", size, depth, one, factor, size, one, matrix)
 
 
+@per_device
 def factorise(packed: Floats) -> None:
     """Replace each matrix by its Cholesky factor."""
     call, size, status = _routine("pftrf", packed), _integer(_size(packed)), ctypes.c_int()
@@ -72,6 +82,7 @@ def factorise(packed: Floats) -> None:
             raise np.linalg.LinAlgError("a matrix that should be positive definite is not")
 
 
+@per_device
 def solve(factors: Floats, rows: Floats) -> None:
     """Replace each of the ``rows`` (B, K, n) by A⁻¹ row, given the Cholesky factor of each A."""
     call, size, count = _routine("pftrs", factors), _integer(_size(factors)), _integer(rows.shape[1])
@@ -80,6 +91,7 @@ def solve(factors: Floats, rows: Floats) -> None:
         call(*_LAYOUT, size, count, factor, right, size, status)
 
 
+@per_device
 def whiten(factors: Floats, rows: Floats) -> None:
     """Replace each of the ``rows`` (B, K, n) by L⁻¹ row, where A = L Lᵀ."""
     call, size, count = _routine("tfsm", factors), _integer(_size(factors)), _integer(rows.shape[1])
@@ -88,6 +100,7 @@ def whiten(factors: Floats, rows: Floats) -> None:
         call(_LAYOUT[0], b"L", _LAYOUT[1], b"N", b"N", size, count, one, factor, right, size)
 
 
+@per_device
 def invert(factors: Floats) -> None:
     """Replace each Cholesky factor by the inverse of its matrix."""
     call, size, status = _routine("pftri", factors), _integer(_size(factors)), _integer(0)

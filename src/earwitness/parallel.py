@@ -1,4 +1,4 @@
-"""Running a function over shards. All parallel work in the package goes through ``map_shards``.
+"""Running a function over shards on this process's threads. ``workers`` does the same on a cluster.
 
 Each thread takes whole shards with BLAS held to one thread, which beats threaded BLAS on matrices this
 small. Results come in the shards' order, so sums do not depend on the number of threads.
@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from itertools import pairwise
 from operator import iadd
@@ -20,11 +21,14 @@ from earwitness.errors import EarwitnessError
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
 
-_worker = threading.local()
+_threads = ContextVar("threads", default=0)
+_stops: ContextVar[tuple[Callable[[], bool], ...]] = ContextVar("stops", default=())
 
 
 def thread_count() -> int:
-    """``EARWITNESS_THREADS`` if it is set, else the cores that this process may use."""
+    """``EARWITNESS_THREADS`` if it is set, else the cores that this process may use. Inside a shard it is 1."""
+    if confined := _threads.get():
+        return confined
     if chosen := os.environ.get("EARWITNESS_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise EarwitnessError(f"EARWITNESS_THREADS is {chosen!r}, not a whole number above 0")
@@ -40,21 +44,15 @@ def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
 
 def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2) -> Iterator[Result]:
     """Yield ``function(shard)`` in order, with at most ``ahead`` results a thread waiting."""
-    if hasattr(_worker, "stop"):
-        yield from map(function, shards)
-        return
-    if isinstance(shards, Sized) and len(shards) == 1:  # starting a thread would take as long as a short recording
-        with _one_blas_thread.hold():
-            results = list(map(function, shards))
-        yield from results
-        return
-    threads, stop = thread_count(), threading.Event()
-    pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_worker, "stop", stop))
+    threads = thread_count()
     with _one_blas_thread.hold():
+        if threads == 1 or (isinstance(shards, Sized) and len(shards) == 1):  # a thread costs as much as a short clip
+            yield from map(function, shards)
+            return
+        pool, stop, pending = ThreadPoolExecutor(threads), threading.Event(), deque[Future[Result]]()
         try:
             for shard in shards:
-                pending.append(pool.submit(function, shard))
+                pending.append(pool.submit(copy_context().run, confined, 1, stop.is_set, function, shard))
                 if len(pending) >= ahead * threads:
                     yield pending.popleft().result()
             while pending:
@@ -62,6 +60,17 @@ def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahe
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
+
+
+def confined(threads: int, stop: Callable[[], bool], function: Callable[..., Result], *arguments: object) -> Result:
+    """Call it with this many threads at its disposal, until ``stop()``."""
+    tokens = _threads.set(threads), _stops.set((*_stops.get(), stop))
+    try:
+        with _one_blas_thread.hold():
+            return function(*arguments)
+    finally:
+        _threads.reset(tokens[0])
+        _stops.reset(tokens[1])
 
 
 def sum_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> Result:
@@ -76,7 +85,7 @@ def for_each(function: Callable[[Shard], object], shards: Iterable[Shard]) -> No
 
 def check_not_abandoned() -> None:
     """Let a long shard stop early, once another has failed or the user has interrupted."""
-    if hasattr(_worker, "stop") and _worker.stop.is_set():
+    if any(stop() for stop in _stops.get()):
         raise InterruptedError
 
 

@@ -21,18 +21,20 @@ def unwatched(steps: int) -> None:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Drop this thread's notes, for work that would only repeat ones already given."""
-    thread = threading.get_ident()
+def withheld() -> Iterator[list[str]]:
+    """Keep this thread's notes in a list, for work that would repeat ones already given or that runs elsewhere."""
+    thread, notes = threading.get_ident(), list[str]()
 
-    def from_elsewhere(record: logging.LogRecord) -> bool:
-        return record.thread != thread or record.levelno < logging.WARNING
+    def passes(record: logging.LogRecord) -> bool:
+        if is_own := record.thread == thread and record.levelno >= logging.WARNING:
+            notes.append(record.getMessage())
+        return not is_own
 
-    log.addFilter(from_elsewhere)
+    log.addFilter(passes)
     try:
-        yield
+        yield notes
     finally:
-        log.removeFilter(from_elsewhere)
+        log.removeFilter(passes)
 
 
 @contextmanager

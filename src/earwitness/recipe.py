@@ -15,6 +15,7 @@ from earwitness.backend.chain import ScoringSettings
 from earwitness.backend.examples import CopySettings
 from earwitness.backend.training import BackendSettings
 from earwitness.errors import RecipeError
+from earwitness.extractors.encoder import EncoderSettings
 from earwitness.extractors.ivector import ExtractorSettings
 from earwitness.extractors.ubm import UbmSettings
 from earwitness.features.augmentation import AugmentationSettings
@@ -25,7 +26,7 @@ from earwitness.spoofing.detector import SpoofingSettings
 
 MOST_TRIANGLE_BYTES = 4 << 30
 _NAMED = Path(__file__).with_name("recipes")
-_STREAM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor)\.\w+)"
+_STREAM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encoder|backend)\.\w+)"
 
 # Streams share these, so that they find the same speech and their examples match row for row.
 _SHARED = {"ubm.per_gender"} | {
@@ -35,13 +36,14 @@ _SHARED = {"ubm.per_gender"} | {
 
 
 class Recipe(Settings):
-    """``streams`` names further streams, each by what it changes in the features, the UBM and the extractor."""
+    """``streams`` names further streams, each by what it changes from the features to the back end."""
 
     seed: int = Field(default=0, ge=0)
     features: FrontEnd = Field(default_factory=FrontEnd)
     augmentation: AugmentationSettings = Field(default_factory=AugmentationSettings)
     ubm: UbmSettings = Field(default_factory=UbmSettings)
     extractor: ExtractorSettings = Field(default_factory=ExtractorSettings)
+    encoder: EncoderSettings = Field(default_factory=EncoderSettings)
     copies: CopySettings = Field(default_factory=CopySettings)
     backend: BackendSettings = Field(default_factory=BackendSettings)
     scoring: ScoringSettings = Field(default_factory=ScoringSettings)
@@ -64,12 +66,17 @@ class Recipe(Settings):
             raise ValueError(f"ubm.components × extractor.rank² must be at most {limit:,}")
         if self.spoofing.detector == "svm" and self.ubm.per_gender:
             raise ValueError("the svm detector needs one extractor for everyone, so ubm.per_gender must be false")
+        if self.ubm.per_gender and all(each.encoder.source for each in self.by_stream().values()):
+            raise ValueError("a gender is picked by its UBM, which an encoder lacks, so ubm.per_gender must be false")
+        if self.encoder.source and self.features.columns:
+            raise ValueError("an encoder takes audio, and not stored features")
         self.by_stream()
         return self
 
     def by_stream(self) -> dict[str, "Recipe"]:
-        """Each stream's own recipe, with this one as ``main``."""
+        """Each stream's own recipe, with this one as ``main``. An encoder is not handed down."""
         recipes, shared = {"main": self}, self.model_dump(exclude={"streams"}) if self.streams else {}
+        shared["encoder"] = {}
         for name, changes in self.streams.items():
             own = shared | {group: shared[group] | values for group, values in changes.items()}
             recipes[name] = validate_recipe(own, f"stream {name}")

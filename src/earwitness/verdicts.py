@@ -8,16 +8,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from earwitness.backend.scoring import Pairs
-from earwitness.errors import ModelError
 from earwitness.evaluation.metrics import Costs
-from earwitness.io.audio import Audio, AudioLike
 from earwitness.io.embeddings import Embeddings
-from earwitness.io.recording import Recording
-from earwitness.progress import unwatched
-from earwitness.system.embedding import embed_recordings
 from earwitness.system.evidence import Evidence, weigh
 from earwitness.system.model import System
 from earwitness.system.routing import Gallery
+from earwitness.system.sources import Source, SpeechLike, hear, one_source
 
 Decision: TypeAlias = Literal["accept", "reject", "inconclusive"]
 
@@ -68,21 +64,12 @@ class Verdict:
         )
 
 
-def compare(system: System, first: AudioLike, second: AudioLike, costs: Costs, spoof_check: bool) -> Verdict:
-    audio = [Audio.of(first), Audio.of(second)]
+def compare(system: System, first: SpeechLike, second: SpeechLike, costs: Costs, spoof_check: bool) -> Verdict:
+    audio = [one_source(first), one_source(second)]
     embeddings, zero = hear(system, audio, spoof_check), np.zeros(1, np.intp)
     gallery = Gallery.of(system, embeddings, zero, zero, system.recipe.scoring)
     evidence = against_all(gallery, embeddings, 1, spoof_check)
     return decide(gallery, evidence, 0, seconds_of(embeddings, 1), audio, costs)
-
-
-def hear(system: System, audio: Sequence[Audio], spoof_check: bool) -> Embeddings:
-    """The embeddings on which a verdict can rest."""
-    system.check_verifies()
-    if not system.calibrators:
-        raise ModelError(f"{system.origin}: has no calibration, so it cannot give a verdict; run calibrate")
-    recordings = [Recording(str(number), each) for number, each in enumerate(audio)]
-    return embed_recordings(system, recordings, spoof_check, advance=unwatched)
 
 
 def against_all(gallery: Gallery, embeddings: Embeddings, row: int, spoof_check: bool) -> Evidence:
@@ -102,7 +89,7 @@ def decide(
     evidence: Evidence,
     speaker: int,
     test_seconds: float,
-    audio: Sequence[Audio],
+    audio: Sequence[Source],
     costs: Costs,
     among: int = 1,
 ) -> Verdict:
@@ -158,5 +145,5 @@ def decide(
         test_seconds=round(test_seconds, 3),
         model_sha256=system.sha256,
         model_fingerprint=system.fingerprint,
-        audio_sha256=tuple(map(Audio.sha256, audio)),
+        audio_sha256=tuple(each.sha256() for each in audio),
     )

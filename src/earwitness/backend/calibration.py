@@ -29,6 +29,7 @@ _LEAST_SLOPE = 0.1  # in nats for one standard deviation of the scores
 _MOST_OUTLIERS = 0.2
 _BINS = 5  # of length, on each side
 _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell them apart
+_SHARE_PULL = 0.01  # does the same for the streams' weights
 
 
 class CalibrationSettings(Settings):
@@ -36,6 +37,7 @@ class CalibrationSettings(Settings):
     retrain: bool = False
     iterations: int = Field(default=0, ge=0, le=1000)
     strangers: bool = False
+    weigh_streams: bool = False
     prior: float = Field(default=0.5, gt=0, lt=1)
 
     @field_validator("folds")
@@ -137,6 +139,31 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
     if (corners @ slopes.ravel()).mean() < _LEAST_SLOPE:
         raise DataError("the targets score no higher than the non-targets, so there is nothing to calibrate")
     return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans, np.exp(fit.x[8:]))
+
+
+def stream_shares(trials: Labelled) -> Floats:
+    """The weights (S,), adding up to 1, under which streams' ``scores`` (N, S) best tell the two kinds of trial apart.
+
+    It is logistic regression on scores in units of their spread among non-targets, with no weight below zero.
+    """
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    count, is_target = trials.scores.shape[1], trials.is_target
+    if min(targets := is_target.sum(), len(is_target) - targets) < LEAST_TRIALS:
+        return np.full(count, 1 / count)
+    scales = np.maximum(trials.scores[~is_target].std(axis=0), 1e-12)
+    design = np.column_stack([(trials.scores - trials.scores.mean(axis=0)) / scales, np.ones(len(is_target))])
+    weights = 0.5 / np.where(is_target, targets, len(is_target) - targets)
+
+    def objective(parameters: Floats) -> tuple[float, Floats]:
+        odds, apart = design @ parameters, np.r_[parameters[:-1] - parameters[:-1].mean(), 0]
+        loss = weights @ (np.logaddexp(0, odds) - is_target * odds) + _SHARE_PULL * apart @ apart / 2
+        return loss, (weights * (expit(odds) - is_target)) @ design + _SHARE_PULL * apart
+
+    bounds = [(1e-6, None)] * count + [(None, None)]
+    shares = minimize(objective, np.ones(count + 1), jac=True, method="L-BFGS-B", bounds=bounds).x[:-1] / scales
+    return shares / shares.sum()
 
 
 def _cells(enrolled: Floats, tested: Floats, spans: Floats) -> Integers:

@@ -4,7 +4,7 @@ A test t has its own covariance S, so its Gaussians must be factorised anew. But
 share that factorisation, and then cost one triangular solve together. Only the listed trials are computed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -17,10 +17,11 @@ from earwitness.backend.scaled import Diagonalised
 from earwitness.backend.scatter import diagonalise
 from earwitness.backend.scoring import Pairs, Sides
 from earwitness.backend.uncertainty import Scaled, Uncertain
+from earwitness.devices import CPU, current_device, like, namespace, to_device, to_host
 from earwitness.parallel import even_slices, for_each
 from earwitness.progress import Advance, unwatched
 
-_TESTS_A_TASK = 24
+_TESTS_A_TASK, _GAPS_AT_A_TIME = (24, 256), (1 << 17, 1 << 25)  # on the processor, and on a GPU
 _GROUPS_AT_A_TIME = 256
 
 Group: TypeAlias = tuple[Integers, Floats, Floats]  # some models' indices, their means, and their covariance
@@ -57,28 +58,30 @@ def impute(
         w − t̂ = Vᵀ (S + W)⁻¹ (w − t)        R = I − Vᵀ (S + W)⁻¹ V
     """
     spread, basis = diagonalise(plda.between, plda.within)
-    within, identity, total = map(packed.pack, (plda.within, np.eye(len(spread)), np.diag(1 + spread)))
-    arrays = _in_both_types(models, (models - plda.mean) @ basis, plda.within @ basis, 1 / (1 + spread))
+    triangles = map(packed.pack, (plda.within, np.eye(len(spread)), np.diag(1 + spread)))
+    copies = _Copies(models, (models - plda.mean) @ basis, plda.within @ basis, 1 / (1 + spread), *triangles)
+    constant = float(np.log1p(spread).sum())
 
-    def score(test: Floats, covariance: Floats, chosen: Integers) -> Floats:
-        given, enrolled, into_basis, weights = arrays[test.dtype]
-        factor, gaps = (covariance + within).astype(test.dtype)[None], given[chosen]
-        gaps -= test
-        packed.factorise(factor)
-        if significance or len(gaps) > len(test):  # with many models, an inverse beats two triangular solves
-            packed.invert(factor)
-            gaps = gaps @ (gain := packed.unpack(factor[0]) @ into_basis)
+    def score(tested: Floats, covariances: Floats, chosen: Integers) -> Floats:
+        xp, (given, enrolled, into_basis, weights, within, identity, total) = namespace(tested), copies.like(tested)
+        factors, gaps = covariances + within, given[chosen]
+        gaps -= tested[:, None]
+        packed.factorise(factors)
+        if significance or chosen.shape[1] > len(spread):  # with many models, an inverse beats two triangular solves
+            packed.invert(factors)
+            gaps = gaps @ (gains := packed.unpack(factors) @ into_basis)
         else:
-            packed.solve(factor, gaps[None])
+            packed.solve(factors, gaps)
             gaps = gaps @ into_basis
         imputed = enrolled[chosen]
         imputed -= gaps
         if significance:
-            remaining = identity - packed.pack(into_basis.T @ gain)
+            remaining = identity - packed.pack(into_basis.T @ gains)
             return _log_densities(gaps, identity + remaining) - _log_densities(imputed, total + remaining)
-        return (np.square(imputed, out=imputed) @ weights - np.vecdot(gaps, gaps) + np.log1p(spread).sum()) / 2
+        imputed *= imputed
+        return to_host(imputed @ weights - xp.vecdot(gaps, gaps) + constant) / 2
 
-    return _test_by_test(tests, pairs, score, advance)
+    return _in_batches(tests, pairs, np.zeros(len(models), np.int16), score, None, advance)
 
 
 def _ratios(
@@ -100,21 +103,19 @@ def _ratios(
             advance(len(trials))
         return scores - anyone[pairs.tests]
 
-    shared, anyones, centres = (
-        [packed.pack(covariance) for *_, covariance in groups],
-        packed.pack(total),
-        _in_both_types(means),
-    )
+    copies = _Copies(means, plda.mean, packed.pack(total), np.stack([packed.pack(own) for *_, own in groups]))
 
-    def score(test: Floats, covariance: Floats, chosen: Integers) -> Floats:
-        scores = np.empty(len(chosen))
-        for part in runs(owners[chosen]):
-            gaps = centres[test.dtype][0][chosen[part]]
-            gaps -= test
-            scores[part] = _log_densities(gaps, shared[owners[chosen[part[0]]]] + covariance)
-        return scores - _log_densities((test - plda.mean).astype(test.dtype)[None], anyones + covariance)
+    def same(tested: Floats, covariances: Floats, chosen: Integers) -> Floats:
+        centres, _, _, shared = copies.like(tested)
+        gaps = centres[chosen]
+        gaps -= tested[:, None]
+        return _log_densities(gaps, covariances + shared[int(owners[chosen[0, 0]])])
 
-    return _test_by_test(tests, pairs, score, advance)
+    def other(tested: Floats, covariances: Floats) -> Floats:
+        _, centre, anyones, _ = copies.like(tested)
+        return _log_densities((tested - centre)[:, None], covariances + anyones)[:, 0]
+
+    return _in_batches(tests, pairs, owners, same, other, advance)
 
 
 def _diagonal_sides(means: Floats, covariance: Floats, tests: Scaled, rows: Integers) -> Sides:
@@ -122,29 +123,60 @@ def _diagonal_sides(means: Floats, covariance: Floats, tests: Scaled, rows: Inte
     return Sides(own.models(means), own.tests(tests, rows))
 
 
-def _log_densities(gaps: Floats, covariance: Floats) -> Floats:
-    """log N(gap; 0, C), less its 2π, for ``gaps`` (K, D), which are overwritten, and a packed C."""
-    factor = covariance.astype(gaps.dtype)[None]
-    packed.factorise(factor)
-    packed.whiten(factor, gaps[None])
-    return -np.vecdot(gaps, gaps) / 2 - np.log(factor[0, packed.diagonal(factor)]).sum(dtype=np.float64)
+def _log_densities(gaps: Floats, covariances: Floats) -> Floats:
+    """log N(gap; 0, C) (B, K), less its 2π, for ``gaps`` (B, K, D) and packed C (B, P). Both are overwritten."""
+    packed.factorise(covariances)
+    packed.whiten(covariances, gaps)
+    return to_host(-namespace(gaps).vecdot(gaps, gaps) / 2 - packed.log_roots(covariances)[:, None])
 
 
-def _test_by_test(
-    tests: Uncertain, pairs: Pairs, score: Callable[[Floats, Floats, Integers], Floats], advance: Advance
+def _in_batches(
+    tests: Uncertain,
+    pairs: Pairs,
+    groups: Integers,
+    score: Callable[[Floats, Floats, Integers], Floats],
+    less: Callable[[Floats, Floats], Floats] | None,
+    advance: Advance,
 ) -> Floats:
-    """Call ``score(test, its packed covariance, its models)``, making a few covariances at a time."""
-    scores, by_test = np.empty(len(pairs.models)), runs(pairs.tests)
+    """Each trial's ``score(tests (B, D), their packed covariances, their models (B, K))``, ``less`` a term of its test.
+
+    Covariances are made a few at a time. The models of one call are all of one of the ``groups``.
+    """
+    scores, by_test, on_gpu = np.empty(len(pairs.models)), runs(pairs.tests), current_device() != CPU
 
     def task(part: slice) -> None:
-        rows = pairs.tests[[trials[0] for trials in by_test[part]]]
-        for row, covariance, trials in zip(rows, packed.pack(tests.covariances(rows)), by_test[part], strict=True):
-            scores[trials] = score(tests.means[row].astype(covariance.dtype), covariance, pairs.models[trials])
-            advance(len(trials))
+        trials = np.concatenate(by_test[part])
+        rows, places = np.unique(pairs.tests[trials], return_inverse=True)
+        covariances = packed.pack(to_device(tests.covariances(rows)))
+        means = like(tests.means[rows], covariances)
+        for members in runs(groups[pairs.models[trials]]):
+            for own, grid in _grids(places[members], _GAPS_AT_A_TIME[on_gpu] // means.shape[1]):
+                chosen = trials[members[grid]]
+                scores[chosen] = score(means[own], covariances[own], pairs.models[chosen].astype(np.intp))
+        if less:
+            scores[trials] -= less(means, covariances)[places]
+        advance(len(trials))
 
-    for_each(task, even_slices(len(by_test), _TESTS_A_TASK))
+    for_each(task, even_slices(len(by_test), _TESTS_A_TASK[on_gpu]))
     return scores
 
 
-def _in_both_types(*arrays: Floats) -> dict[np.dtype, list[Floats]]:
-    return {np.dtype(kind): [array.astype(kind) for array in arrays] for kind in (np.float32, np.float64)}
+def _grids(places: Integers, most: int) -> Iterator[tuple[Integers, Integers]]:
+    """Some of the distinct ``places``, which rise, and where each stands (B, K). A short row repeats its last."""
+    distinct, starts, counts = np.unique(places, return_index=True, return_counts=True)
+    order = np.argsort(counts, kind="stable")
+    for part in even_slices(len(order), max(1, most // int(counts.max()))):
+        own = order[part]
+        yield distinct[own], starts[own, None] + np.minimum(np.arange(counts[own].max()), counts[own, None] - 1)
+
+
+class _Copies:
+    """Some arrays, kept in the type and on the device of the tests."""
+
+    def __init__(self, *arrays: Floats) -> None:
+        self._arrays, self._made = arrays, dict[object, list[Floats]]()
+
+    def like(self, other: Floats) -> list[Floats]:
+        if other.dtype not in self._made:
+            self._made[other.dtype] = [like(array, other) for array in self._arrays]
+        return self._made[other.dtype]

@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from earwitness.arrays import Fitted, Floats
-from earwitness.backend.scatter import shrunk
+from earwitness.backend.scatter import group_means, shrunk
 from earwitness.backend.uncertainty import Scaled
+
+_PLAIN_KNEE = 1.0  # seconds; speakers' own recordings are too noisy a guide to fit it by
+_LEAST_SURE = 2  # standard errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,3 +55,27 @@ def train_duration_model(
     shape = shrunk(standard.T @ standard / len(errors), errors.shape[1] / sum(errors.shape))
     scale = 1 if posterior_gaps is None or posterior_gaps.sum() <= 0 else squares.sum() / posterior_gaps.sum()
     return DurationModel(shape, knees[best], np.full(1, scale, float))
+
+
+def infer_duration_model(vectors: Floats, speakers: ArrayLike, seconds: Floats, traces: Floats) -> DurationModel:
+    """With no copies, from how much further a speaker's shorter recordings stray than their longer ones.
+
+    The shape is that of the scatter within speakers. ``traces`` (N,) of the extractor's own covariances are scaled
+    by the same reasoning, and are left as they are if it shows nothing.
+    """
+    _, owners, counts = np.unique(speakers, return_inverse=True, return_counts=True)
+    deviations, count = vectors - group_means(vectors, owners, counts)[owners], counts[owners]
+    squares = np.vecdot(deviations, deviations)
+
+    def slope(sizes: Floats) -> float:
+        """E|xᵢ − x̄|² = (1 − 2 / n) vᵢ + v̄ / n, where vᵢ = tr W + slope · sizeᵢ, fitted about each speaker's mean."""
+        own = (sizes - (np.bincount(owners, sizes) / counts)[owners]) * (1 - 2 / count)
+        if (spread := own @ own) <= 1e-12 * (sizes @ sizes):
+            return 0
+        about = squares - (np.bincount(owners, squares) / counts)[owners]
+        found = own @ about / spread
+        return float(found) if found * spread > _LEAST_SURE * np.linalg.norm(own * (about - found * own)) else 0
+
+    scatter = shrunk(deviations.T @ deviations, vectors.shape[1] / sum(vectors.shape))
+    shape = scatter * (slope(1 / (seconds + _PLAIN_KNEE)) / (np.trace(scatter) or 1))
+    return DurationModel(shape, np.full(1, _PLAIN_KNEE), np.full(1, slope(traces) or 1.0))

@@ -18,6 +18,7 @@ from earwitness.arrays import Floats, Integers, runs
 from earwitness.backend.plda import Plda
 from earwitness.backend.scatter import diagonalise, group_means
 from earwitness.backend.uncertainty import Scaled, Uncertain
+from earwitness.devices import to_host
 
 STEPS_AN_OCTAVE = 4
 
@@ -57,7 +58,7 @@ def enrol_exactly(plda: Plda, recordings: Uncertain, owners: Integers) -> Enroll
     def pooled(rows: Integers) -> tuple[Floats, Floats]:
         precision, weighted = np.zeros_like(plda.within), np.zeros_like(plda.mean)
         for row in members[rows[0]]:
-            own = np.linalg.inv(plda.within + recordings.covariances(np.array([row]))[0])
+            own = np.linalg.inv(plda.within + to_host(recordings.covariances(np.array([row])))[0])
             precision, weighted = precision + own, weighted + own @ recordings.means[row]
         noise = np.linalg.inv(precision)
         return (noise @ weighted)[None], noise

@@ -14,6 +14,8 @@ from pydantic import Field
 from earwitness.arrays import Flags, Floats, Integers
 from earwitness.settings import LISTED, Settings
 
+SHORTEST_WHOLE = 1.5  # times a copy's length; a copy that is nearly its whole shows little
+
 
 class CopySettings(Settings):
     seconds: Annotated[tuple[Annotated[float, Field(ge=0.1, le=3600)], ...], LISTED] = (1, 2, 5, 10)
@@ -95,7 +97,7 @@ class Examples:
 
     def wholes(self, rows: Flags) -> Self:
         """The take of each of these rows."""
-        takes = np.flatnonzero(self.is_take)
+        takes = np.flatnonzero(self.is_take & ~self.is_altered)
         takes = takes[np.argsort(self.takes[takes])]
         return self[takes[np.searchsorted(self.takes[takes], self.takes[rows])]]
 

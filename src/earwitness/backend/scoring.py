@@ -8,6 +8,7 @@ import numpy as np
 from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import length_normalise
+from earwitness.devices import columns, like, to_device, to_host
 
 _DENSE_GAIN = 60  # how many entries of a matrix product cost as much as one gathered dot product
 _BLOCK = 1 << 23  # entries of the score matrix held at a time
@@ -60,11 +61,16 @@ class Sides:
                 part = slice(at, at + 256)
                 scores[part] = np.vecdot(self.models[models[part]], self.tests[tests[part]])
             return scores
-        height = max(1, _BLOCK // len(self.tests))
+        height, every = (
+            max(1, _BLOCK // len(self.tests)),
+            to_device(self.tests.astype(np.result_type(self.models, self.tests), copy=False)),
+        )
         for top in range(0, len(self.models), height):
             inside = (models >= top) & (models < top + height) if height < len(self.models) else slice(None)
             places = (models[inside] - top).astype(np.intp, copy=False) * len(self.tests) + tests[inside]
-            scores[inside] = (self.models[top : top + height] @ self.tests.T).take(places)
+            scores[inside] = to_host(
+                columns((like(self.models[top : top + height], every) @ every.T).reshape(-1), places)
+            )
         return scores
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from earwitness.arrays import Floats
 from earwitness.backend.chain import Backend, Cohort, Heard, ScoringSettings
-from earwitness.backend.duration import DurationModel, train_duration_model
+from earwitness.backend.duration import DurationModel, infer_duration_model, train_duration_model
 from earwitness.backend.examples import Examples
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
 from earwitness.backend.projection import Projection, against_channels, length_normalise, train_projection
@@ -77,7 +77,8 @@ def _duration_model(examples: Examples, centre: Floats) -> DurationModel:
     """A copy also shrinks toward the centre. That keeps its direction, so it is no part of the error."""
     copies, wholes = examples[examples.is_copy], examples.wholes(examples.is_copy)
     if len(copies) < _LEAST_COPIES:
-        return DurationModel.none(examples.vectors.shape[1])
+        plain = examples[examples.is_recording & ~examples.is_altered]
+        return infer_duration_model(plain.vectors, plain.speakers, plain.seconds, plain.traces)
     errors, gaps = copies.vectors - wholes.vectors, copies.traces - wholes.traces
     directions = length_normalise(wholes.vectors - centre)
     errors = errors - np.vecdot(errors, directions)[:, None] * directions

@@ -14,6 +14,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 
 from earwitness.arrays import Floats, Integers
+from earwitness.devices import like, namespace, to_device
 
 Propagation: TypeAlias = Literal["ln", "pln"]
 Covariances: TypeAlias = Callable[[Integers], Floats]
@@ -23,7 +24,7 @@ Covariances: TypeAlias = Callable[[Integers], Floats]
 class Streamed:
     """``means`` (N, D), and a function that makes the covariances (B, D, D) of any B rows when needed.
 
-    Scoring works in the covariances' floating-point type.
+    Scoring works in the covariances' floating-point type. They may be on the current device.
     """
 
     means: Floats
@@ -31,8 +32,8 @@ class Streamed:
 
     def through(self, matrix: Floats, centre: Floats) -> Self:
         def covariances(rows: Integers) -> Floats:
-            before = self.covariances(rows)
-            cast = matrix.astype(before.dtype)
+            before = to_device(self.covariances(rows))
+            cast = like(matrix, before)
             return cast.T @ (before.reshape(-1, len(cast)) @ cast).reshape(len(before), *cast.shape)
 
         return type(self)((self.means - centre) @ matrix, covariances)
@@ -42,14 +43,14 @@ class Streamed:
         units = self.means / lengths[:, None]
 
         def covariances(rows: Integers) -> Floats:
-            before = self.covariances(rows)
-            scaled = before * (lengths[rows, None, None] ** -2).astype(before.dtype)
+            xp = namespace(before := to_device(self.covariances(rows)))
+            scaled = before * like(lengths[rows, None, None] ** -2, before)
             if propagation == "pln":
                 # (I − u uᵀ) S (I − u uᵀ) = S − u vᵀ − v uᵀ,  with v = S u − ½ (uᵀ S u) u
-                u = units[rows, :, None].astype(before.dtype)
+                u = like(units[rows, :, None], before)
                 v = scaled @ u
                 v -= u * (u.mT @ v) / 2
-                scaled -= np.concatenate([u, v], axis=2) @ np.concatenate([v, u], axis=2).mT
+                scaled -= xp.concat([u, v], axis=2) @ xp.concat([v, u], axis=2).mT
             return scaled
 
         return type(self)(units, covariances)
@@ -88,8 +89,11 @@ Uncertain: TypeAlias = Streamed | Scaled
 
 def oracle(vectors: Floats, ideal: Floats) -> Streamed:
     """S = diag((w − w*)²), where w* is from the whole or the clean recording. It is for studies only."""
-    squares = (vectors - ideal) ** 2
-    return Streamed(vectors, lambda rows: squares[rows, None] * np.eye(squares.shape[1], dtype=squares.dtype))
+    return Streamed(vectors, diagonal_covariances((vectors - ideal) ** 2))
+
+
+def diagonal_covariances(variances: Floats) -> Covariances:
+    return lambda rows: variances[rows, None] * np.eye(variances.shape[1], dtype=variances.dtype)
 
 
 def _lengths(vectors: Floats) -> Floats:

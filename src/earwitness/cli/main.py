@@ -11,14 +11,15 @@ import typer
 from typer import Option
 
 import earwitness as ew
-from earwitness.cli import commands, exchange, spoofing, studies, verdicts
+from earwitness.cli import exchange, scoring, spoofing, studies, training, verdicts
 from earwitness.cli.options import command_group
 from earwitness.errors import EarwitnessError
 from earwitness.progress import log
 
 app = command_group()
 app.add_typer(verdicts.app)
-app.add_typer(commands.app)
+app.add_typer(training.app)
+app.add_typer(scoring.app)
 app.add_typer(spoofing.app)
 app.add_typer(exchange.app)
 app.add_typer(studies.app, name="study")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 import earwitness as ew
 from earwitness.errors import EarwitnessError, RecipeError
@@ -17,9 +17,11 @@ MissCost = Annotated[float, Option(help="The cost of a miss.")]
 FalseAlarmCost = Annotated[float, Option(help="The cost of a false alarm.")]
 Enroll = Annotated[Path | None, Option(metavar="LIST", help="Lines of `model id id ...`.")]
 Key = Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test target|nontarget`.")]
-Recipe = Annotated[str, Option(metavar="NAME|FILE.toml", help="default, baseline, a paper's system or your file.")]
+Recipe = Annotated[
+    str, Option(metavar="NAME|FILE.toml", help="default, baseline, neural, a paper's system or your file.")
+]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")]
-Cache = Annotated[Path | None, Option(metavar="FOLDER", help="Keep features and statistics here for later runs.")]
+Cache = Annotated[Path | None, Option(metavar="FOLDER", help="Keep features and checkpoints here for later runs.")]
 Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")]
 Prior = Annotated[float, Option(help="The prior of a target, which with the costs sets the threshold.")]
 Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")]
@@ -28,6 +30,19 @@ AllowCommands = Annotated[bool, Option("--allow-commands", help="Let a wav.scp t
 SkipUnreadable = Annotated[
     bool,
     Option("--skip-unreadable", help="Name unreadable files and take them as having no speech, instead of stopping."),
+]
+Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")]
+Method = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The recipe's, or one of cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, ud-average, "
+        "rs-ud, rs-mi, rs-sd and gmm-ubm.",
+    ),
+]
+Cluster = Annotated[str | None, Option(metavar="ADDRESS|local", help="Work on this Dask scheduler's workers.")]
+Device = Annotated[
+    str | None, Option(metavar="cpu|cuda", help="Where the arithmetic runs; on a cluster, each worker's.")
 ]
 
 

@@ -6,7 +6,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 import earwitness as ew
-from earwitness.cli.options import AUDIO, AllowCommands, Channel, Layout, Model, SkipUnreadable, command_group, corpus
+from earwitness.cli.options import (
+    AllowCommands,
+    Channel,
+    Cluster,
+    Device,
+    Layout,
+    Model,
+    Scored,
+    SkipUnreadable,
+    command_group,
+    corpus,
+)
 from earwitness.errors import EarwitnessError
 from earwitness.evaluation.text import text_table
 from earwitness.io.atomic import check_destination
@@ -16,18 +27,23 @@ app = command_group()
 
 @app.command()
 def detect(
-    data: Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")],
+    data: Scored,
     out: Annotated[Path | None, Option(metavar="SCORES", help="Write lines of `id score`, instead of a table.")] = None,
     model: Model = None,
     channel: Channel = None,
     layout: Layout = "plain",
     skip_unreadable: SkipUnreadable = False,
+    cluster: Cluster = None,
+    device: Device = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Score recordings as bona fide or spoofed, in natural-log likelihood ratios. Higher means bona fide."""
     if out:
         check_destination(out, [data, model])
-    scores = ew.load(model).detect(corpus(data, allow_commands), channel=channel, skip_unreadable=skip_unreadable)
+    source = corpus(data, allow_commands)
+    scores = ew.load(model).detect(
+        source, channel=channel, skip_unreadable=skip_unreadable, cluster=cluster, device=device
+    )
     if out:
         scores.save(out, layout)
     else:

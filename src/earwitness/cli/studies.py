@@ -11,6 +11,8 @@ from earwitness.cli.options import (
     AllowCommands,
     Cache,
     Changes,
+    Cluster,
+    Device,
     Enroll,
     Key,
     Prior,
@@ -31,7 +33,7 @@ app = command_group(help="Run an experiment from the papers on your own corpus."
 
 _PAPER = "saeidi-alku"
 
-Test = Annotated[str, Option(metavar="DATA", help=f"{AUDIO}, with the enrolments and the tests.")]
+Test = Annotated[str, Option(metavar="DATA", help=f"{AUDIO}, or embeddings, with the enrolments and the tests.")]
 Out = Annotated[Path, Option(metavar="FOLDER", help="Where to write the tables, the CSV, the report and the model.")]
 Train = Annotated[list[str] | None, Option(metavar="DATA", help="A corpus to train on. May be given several times.")]
 Trained = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model to use in place of --train.")]
@@ -51,13 +53,26 @@ def duration(
     cache: Cache = None,
     prior: Prior = 0.001,
     resamples: Resamples = 500,
+    cluster: Cluster = None,
+    device: Device = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Saeidi and Alku's Tables 2 and 3: every scorer on truncated tests."""
     from earwitness.studies.conditions import truncations
 
     source = _Source(train or [], model, recipe, settings(changes), cache, allow_commands)
-    _run(source, truncations(numbers(durations, "--durations")), test, trials, enroll, out, prior, resamples)
+    _run(
+        source,
+        truncations(numbers(durations, "--durations")),
+        test,
+        trials,
+        enroll,
+        out,
+        prior,
+        resamples,
+        cluster,
+        device,
+    )
 
 
 @app.command()
@@ -75,6 +90,8 @@ def noise(
     cache: Cache = None,
     prior: Prior = 0.001,
     resamples: Resamples = 500,
+    cluster: Cluster = None,
+    device: Device = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """The same scorers on noisy tests, with the clean recording as the oracle."""
@@ -82,7 +99,7 @@ def noise(
 
     source = _Source(train or [], model, recipe, settings(changes), cache, allow_commands)
     conditions = noise_levels(numbers(snrs, "--snrs"), noise, source.recipe.features.sample_rate)
-    _run(source, conditions, test, trials, enroll, out, prior, resamples)
+    _run(source, conditions, test, trials, enroll, out, prior, resamples, cluster, device)
 
 
 @app.command()
@@ -94,6 +111,8 @@ def spoofing(
     enroll: Enroll = None,
     changes: Changes = None,
     cache: Cache = None,
+    cluster: Cluster = None,
+    device: Device = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Dhanush and others' Tables 2 and 3 and Figure 2: detectors and verifiers under attack."""
@@ -104,7 +123,14 @@ def spoofing(
         check_destination(out / name, [test, trials, enroll, *train])
     tests, *sources = (corpus(each, allow_commands) for each in (test, *train))
     study = ew.study_spoofing(
-        *sources, test=tests, trials=trials, enroll=enroll, settings=settings(changes), cache=cache
+        *sources,
+        test=tests,
+        trials=trials,
+        enroll=enroll,
+        settings=settings(changes),
+        cache=cache,
+        cluster=cluster,
+        device=device,
     )
     study.save(out)
     print(study)
@@ -148,13 +174,17 @@ def _run(
     out: Path,
     prior: float,
     resamples: int,
+    cluster: str | None,
+    device: str | None,
 ) -> None:
     from earwitness.studies.uncertainty import run_study
+    from earwitness.workers import running_on
 
     costs, protocol = ew.Costs(prior), ew.Protocol.read(corpus(test, source.allow_commands), trials, enroll)
     out.mkdir(parents=True, exist_ok=True)
     for name in ("tables.txt", "results.csv", "report.html"):
         check_destination(out / name, [test, trials, enroll, *source.data])
-    study = run_study(source.system(out), protocol, conditions, costs, resamples)
+    with running_on(cluster, device):
+        study = run_study(source.system(out), protocol, conditions, costs, resamples)
     study.save(out)
     print(study)

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 app = command_group()
 
-_AUDIO = "An audio file, or - for standard input. FILE@2.5-8 takes those seconds, and FILE:2 that channel."
+_AUDIO = (
+    "An audio file, or - for standard input. FILE@2.5-8 takes those seconds, and FILE:2 that channel. "
+    "Stored embeddings serve too, and FILE#ID is one of them."
+)
 _PART = r"(?s)(.+?)(?:@(\d*\.?\d*)-(\d*\.?\d*))?(?::(\d+))?"
 _STATUS = {"accept": 0, "reject": 1, "inconclusive": 3}
 
@@ -62,6 +65,16 @@ def enroll(
     recordings = f"{speaker.recordings:,} recording{'s' * (speaker.recordings > 1)}"
     summary = f"enrolled {speaker.name}: {recordings}, {speaker.speech_seconds:.1f} s of speech"
     print(json.dumps(speaker._asdict()) if as_json else summary)
+
+
+@app.command("enroll-all")
+def enroll_all(
+    embeddings: Annotated[Path, Argument(metavar="EMBEDDINGS", help="An .npz, .parquet, .ark or .scp file.")],
+    store: Store = None,
+    model: Model = None,
+) -> None:
+    """Make a voiceprint for every speaker in a file of embeddings, in place of any of the same name."""
+    ew.Voiceprints(store, ew.load(model)).enroll_embeddings(embeddings)
 
 
 @app.command()
@@ -124,8 +137,12 @@ def list_speakers(store: Store = None, as_json: Json = False) -> None:
         print(text_table([["Name", "Recordings", "Speech", "Changed"], *rows]) if rows else "nobody is enrolled")
 
 
-def _audio(text: str, channel: int | None) -> "Audio":
+def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":
     """A file whose own name looks like a span or a channel is taken as that file. --channel passes a mono one by."""
+    from earwitness.system.sources import stored_in
+
+    if stored := stored_in(text):
+        return stored
     name, start, end, own = text, None, None, None
     if (match := re.fullmatch(_PART, text)) and not Path(text).exists():
         name, start, end, own = match.groups()

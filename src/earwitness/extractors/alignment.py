@@ -7,6 +7,7 @@ import numpy as np
 
 from earwitness.arrays import Floats, Integers
 from earwitness.compiled import compiled
+from earwitness.devices import per_device
 
 
 class Alignment(NamedTuple):
@@ -33,6 +34,14 @@ def prune(joint: Floats, pruning: float) -> Alignment:
     components, posteriors = np.empty(joint.size + 8, np.uint32), np.empty(joint.size, joint.dtype)
     _prune(joint, -math.log(pruning) if pruning else math.inf, offsets, components, posteriors, log_likelihoods)
     return Alignment(offsets, components[: offsets[-1]], posteriors[: offsets[-1]], log_likelihoods)
+
+
+@per_device
+def add_posteriors(joint: Floats, pruning: float, values: Floats, sums: Floats) -> Floats:
+    """sums[c] += Σₜ γₜ꜀ values[t], over as many leading columns as ``sums`` has. Returns each frame's log p(x)."""
+    offsets, components, posteriors, log_likelihoods = prune(joint, pruning)
+    _accumulate(offsets, components, posteriors, values, sums)
+    return log_likelihoods
 
 
 @compiled
@@ -74,8 +83,7 @@ def _prune(
 
 
 @compiled
-def accumulate(offsets: Integers, components: Integers, posteriors: Floats, values: Floats, sums: Floats) -> None:
-    """sums[c] += Σₜ γₜ꜀ values[t], over as many leading columns of ``values`` as ``sums`` has."""
+def _accumulate(offsets: Integers, components: Integers, posteriors: Floats, values: Floats, sums: Floats) -> None:
     for t in range(len(offsets) - 1):
         row = values[t]
         for entry in range(offsets[t], offsets[t + 1]):

@@ -16,10 +16,12 @@ import numpy as np
 
 from earwitness.arrays import Fitted, Floats, Sums
 from earwitness.compiled import compiled
+from earwitness.devices import current_device, is_tensor, like, namespace, per_device, to_device, to_host, total, zeros
 from earwitness.errors import DataError
-from earwitness.extractors.alignment import Alignment, accumulate, prune
+from earwitness.extractors.alignment import Alignment, add_posteriors, prune
 
 _BLOCK = 512  # frames whose likelihoods stay in the processor's cache
+_GPU_BLOCK = 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,18 +56,8 @@ class Gmm(Fitted, ABC):
         return self.means - self.centre
 
     def align(self, frames: Floats, pruning: float = 0) -> Iterator[tuple[Floats, Alignment]]:
-        """For each block of the frames (T, D), its monomials and its pruned posteriors.
-
-        The arithmetic is float64 for float64 frames, and float32 otherwise.
-        """
-        if frames.ndim != 2 or frames.shape[1] != len(self.centre):
-            raise DataError(f"the frames have shape {frames.shape}, but the GMM takes (T, {len(self.centre)})")
-        coefficients = self._coefficients if frames.dtype == np.float64 else self._coefficients32
-        for at in range(0, len(frames), _BLOCK):
-            block = np.ascontiguousarray(frames[at : at + _BLOCK], coefficients.dtype)
-            monomials = np.empty((len(block), len(coefficients)), coefficients.dtype)
-            _expand(block, self.centre, self.full, monomials)
-            yield monomials, prune(monomials @ coefficients, pruning)
+        """For each block of the frames (T, D), its monomials and its pruned posteriors."""
+        return ((terms, prune(joint, pruning)) for terms, joint in self._joints(frames))
 
     def log_likelihoods(self, frames: Floats) -> Floats:
         """log p(xₜ) for each frame: (T,). Components below the rounding error are pruned."""
@@ -75,11 +67,10 @@ class Gmm(Fitted, ABC):
     def sums(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmSums:
         """The E-step, summed in float64."""
         width = len(self._coefficients) if second_order else 1 + len(self.centre)
-        totals, log_likelihood = np.zeros((len(self.weights), width)), 0.0
-        for monomials, (offsets, components, posteriors, log_likelihoods) in self.align(frames, pruning):
-            accumulate(offsets, components, posteriors, monomials, totals)
-            log_likelihood += float(log_likelihoods.sum(dtype=np.float64))
-        return GmmSums(totals, log_likelihood)
+        frames = to_device(frames)
+        sums = zeros((len(self.weights), width), frames, namespace(frames).float64)
+        log_likelihoods = [total(add_posteriors(joint, pruning, terms, sums)) for terms, joint in self._joints(frames)]
+        return GmmSums(to_host(sums), sum(log_likelihoods))
 
     def updated(self, sums: GmmSums, variance_floor: Floats, least_count: float = 0) -> Self:
         """The M-step, with no variance below ``variance_floor`` (D,). Components with too few frames go."""
@@ -101,9 +92,23 @@ class Gmm(Fitted, ABC):
         normaliser = len(self.centre) * np.log(2 * np.pi) + log_determinants + np.vecdot(linear, self.offsets)
         return np.vstack([np.log(self.weights) - normaliser / 2, linear.T, quadratic.T]).copy()
 
+    def _joints(self, frames: Floats) -> Iterator[tuple[Floats, Floats]]:
+        """Each block's monomials and log p(x, c) (T, C), in float64 for float64 frames and in float32 otherwise."""
+        if frames.ndim != 2 or frames.shape[1] != len(self.centre):
+            raise DataError(f"the frames have shape {tuple(frames.shape)}, but the GMM takes (T, {len(self.centre)})")
+        xp, block = namespace(frames), _GPU_BLOCK if is_tensor(frames) else _BLOCK
+        frames = frames if frames.dtype == xp.float64 else xp.astype(frames, xp.float32, copy=False)
+        if (kind := (current_device(), frames.dtype)) not in self._copies:
+            self._copies[kind] = like(self.centre, frames), like(self._coefficients, frames)
+        centre, coefficients = self._copies[kind]
+        for at in range(0, len(frames), block):
+            terms = monomials(frames[at : at + block], centre, self.full)
+            yield terms, terms @ coefficients
+
     @cached_property
-    def _coefficients32(self) -> Floats:
-        return self._coefficients.astype(np.float32)
+    def _copies(self) -> dict[object, tuple[Floats, Floats]]:
+        """Of the centre and the coefficients, for each device and type."""
+        return {}
 
     @abstractmethod
     def roots(self) -> Floats:
@@ -181,6 +186,15 @@ class FullGmm(Gmm):
         units = np.sqrt(np.outer(floor, floor))
         values, vectors = np.linalg.eigh((moments - offsets[:, None] * offsets[..., None]) / units)
         return (vectors * np.maximum(values, 1)[:, None]) @ vectors.mT * units
+
+
+@per_device
+def monomials(frames: Floats, centre: Floats, full: bool) -> Floats:
+    """[1, xᵢ, xᵢ xⱼ] of each frame, about the centre: (T, 1 + D + products)."""
+    size = len(centre)
+    out = np.empty((len(frames), 1 + size + (size * (size + 1) // 2 if full else size)), frames.dtype)
+    _expand(np.ascontiguousarray(frames), centre, full, out)
+    return out
 
 
 @compiled

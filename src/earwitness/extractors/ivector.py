@@ -1,7 +1,8 @@
 """The extractor of i-vectors or of JFA's factors, and training its subspace."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -9,16 +10,20 @@ from pydantic import Field, model_validator
 
 from earwitness import packed
 from earwitness.arrays import Floats
+from earwitness.devices import like, to_device, to_host
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.subspace import Subspace, SubspaceSums, maximise
-from earwitness.parallel import sum_shards
-from earwitness.progress import Advance, stage, unwatched
+from earwitness.extractors.subspace import Subspace, maximise, rebased
+from earwitness.extractors.sums import SubspaceSums, Terms
+from earwitness.io.checkpoint import NO_CHECKPOINT, Checkpoint
+from earwitness.parallel import even_slices, map_shards
+from earwitness.progress import Advance, log, stage, unwatched
 from earwitness.settings import Settings
+from earwitness.workers import workers
 
 _STARTING_SCALE = 0.03  # about the size of a trained loading
-
+_COMPONENTS_AT_A_TIME = 256
 _LEFT_OUT = 0.9999  # not quite all, so that rounding cannot make a sum of squares negative
 
 Shard: TypeAlias = Statistics | Callable[[], Statistics]
@@ -44,6 +49,9 @@ class ExtractorSettings(Settings):
         """One subspace for i-vectors, and two or three for JFA."""
         return [rank for rank in (self.rank, self.spoof_rank, self.session_rank) if rank]
 
+    def subspace(self, loadings: Floats) -> Subspace:
+        return JointSubspace(loadings, np.array(self.ranks)) if self.session_rank else Subspace(loadings)
+
 
 @dataclass(frozen=True, eq=False)
 class IvectorExtractor:
@@ -63,9 +71,9 @@ class IvectorExtractor:
 
     def extract(self, statistics: Statistics, covariances: bool = False) -> tuple[Floats, Floats | None]:
         """The embeddings (N, size) and, if asked for, their posterior covariances (N, size, size)."""
-        posterior = self.subspace.posterior(statistics, covariances)
+        posterior = self.subspace.prepared().posterior(statistics, covariances)
         spreads = None if posterior.covariances is None else packed.unpack(posterior.covariances, self.size)
-        return posterior.means[:, : self.size], spreads
+        return to_host(posterior.means[:, : self.size]), to_host(spreads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,11 +92,17 @@ class Step:
         A subspace learns its training recordings by heart, so their i-vectors are unlike those of new speech
         and would mislead the back end and the calibration. Under this one they are new speech.
         """
-        rest = self.before.sums(statistics)
-        for own, total in ((rest.weighted, self.sums.weighted), (rest.cross, self.sums.cross)):
-            own *= -_LEFT_OUT
-            own += total
-        return self.before.rebased(maximise(rest, self.ridge), self.basis)
+        before = self.before.prepared(to_train=True)
+        own, loadings = before.terms(statistics), np.empty_like(self.after.loadings)
+        for part in even_slices(len(loadings), _COMPONENTS_AT_A_TIME):
+            weighted, cross = (
+                like(each[part] / -_LEFT_OUT, own.means) for each in (self.sums.weighted, self.sums.cross)
+            )
+            own.add_to(weighted, cross, part)
+            weighted *= -_LEFT_OUT
+            cross *= -_LEFT_OUT
+            loadings[part] = to_host(rebased(maximise(weighted, cross, self.ridge), self.basis))
+        return replace(self.after, loadings=loadings)
 
 
 def train_subspace(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSettings, seed: int = 0) -> Subspace:
@@ -99,28 +113,52 @@ def train_subspace(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSetting
     return last_step(shards, ubm, settings, seed).after
 
 
-def last_step(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSettings, seed: int = 0) -> Step:
-    shape = (*ubm.means.shape, sum(settings.ranks))
-    loadings = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(_STARTING_SCALE)
-    subspace = JointSubspace(loadings, np.array(settings.ranks)) if settings.session_rank else Subspace(loadings)
-    with stage("Subspace", settings.iterations * len(shards)) as advance:
-        for _ in range(settings.iterations - 1):
+def last_step(
+    shards: Sequence[Shard],
+    ubm: Gmm,
+    settings: ExtractorSettings,
+    seed: int = 0,
+    checkpoint: Checkpoint = NO_CHECKPOINT,
+) -> Step:
+    """The checkpoint holds the subspace after each iteration. Of the last, it holds the start and the sums."""
+    saved = checkpoint.load()
+    if done := int(saved.pop("iterations", 0)):
+        log.info(f"Resuming the subspace after iteration {done} of {settings.iterations}")
+        loadings = saved.pop("loadings")
+    else:
+        shape = (*ubm.means.shape, sum(settings.ranks))
+        loadings = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(_STARTING_SCALE)
+    subspace = settings.subspace(loadings)
+    with stage("Subspace", (settings.iterations - done) * len(shards)) as advance:
+        for iteration in range(done + 1, settings.iterations):
             subspace = em_step(subspace, shards, ubm.weights, settings.ridge, advance).after
-        return em_step(subspace, shards, ubm.weights, settings.ridge, advance)
+            checkpoint.save(iterations=iteration, loadings=subspace.loadings)
+        if saved:
+            return _update(subspace, SubspaceSums(**saved), ubm.weights, settings.ridge)
+        step = em_step(subspace, shards, ubm.weights, settings.ridge, advance)
+        checkpoint.save(iterations=settings.iterations, loadings=subspace.loadings, **vars(step.sums))
+        return step
 
 
 def em_step(
     subspace: Subspace, shards: Sequence[Shard], weights: Floats, ridge: float = 0, advance: Advance = unwatched
 ) -> Step:
     """One pass over the shards, and an update. ``weights`` are the UBM's."""
+    return _update(subspace, workers().sum(partial(_expect, subspace), shards, advance), weights, ridge)
 
-    def expect(shard: Shard) -> SubspaceSums:
-        sums = subspace.sums(shard() if callable(shard) else shard)
+
+def _expect(subspace: Subspace, shards: Sequence[Shard], advance: Advance) -> SubspaceSums:
+    subspace = subspace.prepared(to_train=True)
+
+    def terms(shard: Shard) -> Terms:
+        own = subspace.terms(shard() if callable(shard) else shard)
         advance(1)
-        return sums
+        return own
 
-    subspace.prepared(to_train=True)
-    sums = sum_shards(expect, shards)
-    loadings = maximise(sums, ridge)
+    return SubspaceSums.of(map_shards(terms, shards, ahead=1)).on_host()
+
+
+def _update(subspace: Subspace, sums: SubspaceSums, weights: Floats, ridge: float) -> Step:
+    loadings = maximise(to_device(sums.weighted), to_device(sums.cross), ridge)
     basis = subspace.basis(loadings, sums, weights)
-    return Step(subspace, sums, ridge, basis, subspace.rebased(loadings, basis))
+    return Step(subspace, sums, ridge, basis, replace(subspace, loadings=to_host(rebased(loadings, basis))))

@@ -15,15 +15,17 @@ leaves up, and then recovered from the root down, at a cost linear in the record
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from earwitness import packed
 from earwitness.arrays import Floats, Integers, runs
+from earwitness.devices import columns, like, namespace, to_host, total, zeros
 from earwitness.errors import DataError
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.subspace import Subspace, SubspaceSums
+from earwitness.extractors.subspace import Subspace
+from earwitness.extractors.sums import Product, Terms
 
 
 class JointPosterior(NamedTuple):
@@ -72,10 +74,6 @@ class JointSubspace(Subspace):
     def size(self) -> int:
         return self.blocks[-1].start
 
-    def prepared(self, to_train: bool = False) -> Self:
-        _ = self._grams if to_train else self.gram
-        return self
-
     def joint_posterior(self, statistics: Statistics) -> JointPosterior:
         """``statistics.groups`` (N, levels) label the recordings that share each factor but the last."""
         groups, levels = statistics.groups, len(self.ranks)
@@ -86,35 +84,29 @@ class JointSubspace(Subspace):
         conditionals, gain = self._eliminate(statistics, nodes)
         return JointPosterior(nodes, *self._recover(conditionals), gain)
 
-    def sums(self, statistics: Statistics) -> SubspaceSums:
+    def terms(self, statistics: Statistics) -> Terms:
         """The E-step. Recordings that share a factor add their counts first, so its moment is weighted once."""
-        posterior, counts = self.joint_posterior(statistics), statistics.counts.astype(self.loadings.dtype)
+        statistics = statistics.like(self.loadings)
+        posterior = self.joint_posterior(statistics)
         levels = list(zip(self.blocks, self._rows, posterior.nodes, posterior.moments, strict=True))
         weighted, moment = [], np.zeros((len(levels), self.rank, self.rank))
         for level, (block, rows, nodes, moments) in enumerate(levels):
             flat = moments.reshape(len(moments), -1)
-            weighted.append(_pooled(counts, nodes).T @ flat.take(rows.gather, axis=1))
+            weighted.append(Product(_pooled(statistics.counts, nodes), columns(flat, rows.gather), rows.columns))
             for lower, descendants in enumerate(posterior.nodes[level:], level):
-                repeats = np.bincount(nodes[np.unique(descendants, return_index=True)[1]]).astype(flat.dtype)
-                moment[lower, block, : block.stop] = (repeats @ flat).reshape(moments.shape[1:])
-        order = np.argsort(np.concatenate([rows.columns for rows in self._rows]))
-        return SubspaceSums(
-            weighted=np.hstack(weighted).take(order, axis=1),
-            cross=self.cross(statistics, posterior.means),
-            moment=packed.pack(np.tril(moment) + np.tril(moment, -1).mT),
-            draws=np.array([len(moments) for moments in posterior.moments]),
-            gain=posterior.gain,
-        )
+                repeats = np.bincount(nodes[np.unique(descendants, return_index=True)[1]])
+                moment[lower, block, : block.stop] = to_host(like(repeats, flat) @ flat).reshape(moments.shape[1:])
+        draws = np.array([len(moments) for moments in posterior.moments])
+        return Terms(weighted, statistics.first, posterior.means, packed.pack(moment.mT), draws, posterior.gain)
 
     def _eliminate(self, statistics: Statistics, nodes: list[Integers]) -> tuple[list[_Conditional], float]:
         """From the leaves up. ``lost`` and ``pulled`` are what the descendants take from each node's L and b."""
-        dtype, linear = self.loadings.dtype, self.linear(statistics)
-        conditionals, gain = [], 0.0
-        lost = pulled = np.empty(0, dtype)
+        xp, linear = namespace(self.loadings), self.linear(statistics.first)
+        counts, conditionals, gain = like(statistics.counts, linear), [], 0.0
+        lost = pulled = zeros((0,), linear)
         for level, block in reversed(list(enumerate(self.blocks))):
             above, is_leaf = block.start, level == len(nodes) - 1
-            precisions = _pooled(statistics.counts.astype(dtype), nodes[level]) @ self._grams[level]
-            precisions = precisions.take(self._rows[level].spread, axis=1)
+            precisions = columns(_pooled(counts, nodes[level]) @ self._grams[level], self._rows[level].spread)
             terms = _pooled(linear[:, block], nodes[level])
             if not is_leaf:
                 precisions -= lost[:, block]
@@ -123,18 +115,18 @@ class JointSubspace(Subspace):
             own = packed.pack(precisions[:, :, block])
             own[:, packed.diagonal(own)] += 1
             packed.factorise(own)
-            gain -= float(np.log(own[:, packed.diagonal(own)]).sum(dtype=np.float64))
+            gain -= total(packed.log_roots(own))
             packed.invert(own)
             covariances, couplings = packed.unpack(own), precisions[:, :, :above]
             means, slopes = (covariances @ terms[..., None])[..., 0], covariances @ couplings
-            gain += float(np.vecdot(means, terms).sum(dtype=np.float64)) / 2
+            gain += total(xp.vecdot(means, terms)) / 2
 
             parents = np.zeros(len(means), np.intp)
             parents[nodes[level]] = nodes[level - 1] if level else 0
             conditionals.append(_Conditional(means, slopes, covariances, families := runs(parents)))
             if level:
                 earlier = 0 if is_leaf else _pooled(lost[:, :above, :above], parents)
-                lost = np.stack([couplings[f].reshape(-1, above).T @ slopes[f].reshape(-1, above) for f in families])
+                lost = xp.stack([couplings[f].reshape(-1, above).T @ slopes[f].reshape(-1, above) for f in families])
                 lost += earlier
                 pulled = _pooled((terms[:, None] @ slopes)[:, 0] + (0 if is_leaf else pulled[:, :above]), parents)
         return conditionals[::-1], gain
@@ -144,12 +136,11 @@ class JointSubspace(Subspace):
 
         E[w] = mean − slope E[a]      cov(w, a) = −slope cov(a)      cov(w) = Q − cov(w, a) slopeᵀ
         """
-        dtype, moments = self.loadings.dtype, []
-        ancestors, spreads = np.empty((1, 0), dtype), np.empty((1, 0, 0), dtype)
+        moments, ancestors, spreads = [], zeros((1, 0), self.loadings), zeros((1, 0, 0), self.loadings)
         for block, (means, slopes, covariances, families) in zip(self.blocks, conditionals, strict=True):
-            above, rank = block.start, means.shape[1]
-            paths, rows = np.empty((len(means), block.stop), dtype), np.empty((len(means), rank, block.stop), dtype)
-            below = np.empty((len(means) * (block.stop < self.rank), block.stop, block.stop), dtype)
+            above, (count, rank) = block.start, means.shape
+            paths, rows = zeros((count, block.stop), means), zeros((count, rank, block.stop), means)
+            below = zeros((count * (block.stop < self.rank), block.stop, block.stop), means)
             for family, ancestor, spread in zip(families, ancestors, spreads, strict=True):
                 own = slopes[family]
                 paths[family, :above], paths[family, block] = ancestor, means[family] - own @ ancestor
@@ -163,22 +154,26 @@ class JointSubspace(Subspace):
             ancestors, spreads = paths, below
         return moments, ancestors
 
+    def _prepare(self, to_train: bool) -> None:
+        _ = self._grams if to_train else self.gram
+
     @cached_property
     def _rows(self) -> list[_Rows]:
         rows = []
         for block in self.blocks:
             places = packed.positions(self.rank)[block, : block.stop]
-            columns, gather, spread = np.unique(places, return_index=True, return_inverse=True)
-            rows.append(_Rows(columns, spread.reshape(places.shape), gather))
+            distinct, gather, spread = np.unique(places, return_index=True, return_inverse=True)
+            rows.append(_Rows(distinct, spread.reshape(places.shape), gather))
         return rows
 
     @cached_property
     def _grams(self) -> list[Floats]:
         """Each level's rows of T꜀ᵀ T꜀."""
         gram = Subspace(self.loadings).gram
-        return [gram.take(rows.columns, axis=1) for rows in self._rows]
+        return [columns(gram, rows.columns) for rows in self._rows]
 
 
 def _pooled(rows: Floats, nodes: Integers) -> Floats:
     """The sum of the rows under each of the nodes 0, 1, ..."""
-    return np.stack([rows[members].sum(axis=0) for members in runs(nodes)])
+    xp = namespace(rows)
+    return xp.stack([xp.sum(rows[members], axis=0) for members in runs(nodes)])

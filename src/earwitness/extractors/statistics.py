@@ -1,7 +1,7 @@
 """Baum-Welch statistics, centred and whitened once so that no later step needs the UBM."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import iadd
 from typing import Self
@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from earwitness.arrays import Flags, Floats, Integers
+from earwitness.devices import like
 from earwitness.extractors.gmm import Gmm
 
 
@@ -33,6 +34,10 @@ class Statistics:
     def __getitem__(self, rows: slice | Flags) -> Self:
         groups = None if self.groups is None else self.groups[rows]
         return type(self)(self.counts[rows], self.first[rows], self.log_likelihoods[rows], groups)
+
+    def like(self, other: Floats) -> Self:
+        """In the type and on the device of that array."""
+        return replace(self, counts=like(self.counts, other), first=like(self.first, other))
 
     @classmethod
     def zeros(cls, recordings: int, ubm: Gmm, dtype: type = np.float32) -> Self:

@@ -4,7 +4,8 @@ A recording's component means are μ꜀ + Σ꜀^½ T꜀ w, with w ~ N(0, I). Giv
 
     L = I + Σ꜀ n꜀ T꜀ᵀ T꜀        b = Σ꜀ T꜀ᵀ f꜀        w | recording ~ N(L⁻¹ b, L⁻¹)
 
-Every sum over components or recordings is one matrix product for a whole batch.
+Every sum over components or recordings is one matrix product for a whole batch. The arithmetic, and what it gives,
+are in the type and on the device of the loadings.
 """
 
 from dataclasses import dataclass, replace
@@ -14,11 +15,11 @@ from typing import Self
 import numpy as np
 
 from earwitness import packed
-from earwitness.arrays import Fitted, Floats, Integers, Sums
+from earwitness.arrays import Fitted, Floats
+from earwitness.devices import CPU, current_device, like, namespace, to_device, to_host, total, zeros
 from earwitness.extractors.statistics import Statistics
-from earwitness.parallel import even_slices, for_each, sum_shards
-
-_COMPONENTS_A_TASK = 32
+from earwitness.extractors.sums import Product, SubspaceSums, Terms, component_tasks
+from earwitness.parallel import for_each, sum_shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,25 +35,8 @@ class Posterior:
 
 
 @dataclass(frozen=True, eq=False)
-class SubspaceSums(Sums):
-    """Sums over recordings i, with Mᵢ = E[w wᵀ] packed.
-
-    weighted   (C, P)      Σᵢ nᵢ꜀ Mᵢ
-    cross      (C, D, R)   Σᵢ fᵢ꜀ E[w]ᵀ
-    moment     (blocks, P) Σ M over the draws of each block's factor, as far as that block
-    draws      (blocks,)   how many there are: recordings, or in JFA the groups that share a factor
-    """
-
-    weighted: Floats
-    cross: Floats
-    moment: Floats
-    draws: Integers
-    gain: float
-
-
-@dataclass(frozen=True, eq=False)
 class Subspace(Fitted):
-    """``loadings`` is T (C, D, R), in the UBM's whitened space. The arithmetic follows its type."""
+    """``loadings`` is T (C, D, R), in the UBM's whitened space."""
 
     loadings: Floats
 
@@ -73,15 +57,18 @@ class Subspace(Fitted):
     @cached_property
     def gram(self) -> Floats:
         """T꜀ᵀ T꜀, packed: (C, P)."""
-        gram = np.zeros((len(self.loadings), packed.packed_size(self.rank)), self.loadings.dtype)
-        parts = even_slices(len(gram), _COMPONENTS_A_TASK)
-        for_each(lambda part: packed.add_products(gram[part], self.loadings[part]), parts)
+        gram = zeros((len(self.loadings), packed.packed_size(self.rank)), self.loadings)
+        for_each(lambda part: packed.add_products(gram[part], self.loadings[part]), component_tasks(gram))
         return gram
 
     def prepared(self, to_train: bool = False) -> Self:
-        """Make ``gram`` now, on all cores, rather than in whichever threads first need it."""
-        _ = self.gram
-        return self
+        """On the current device, with ``gram`` made now on all cores and not in whichever threads first need it."""
+        own = self
+        if (device := current_device()) != CPU:
+            own = self._copies.get(device) or replace(self, loadings=to_device(self.loadings))
+            self._copies[device] = own
+        own._prepare(to_train)
+        return own
 
     def in_half_precision(self) -> Self:
         """Rounded so that a model file can hold it in half the room, with no loss."""
@@ -89,47 +76,46 @@ class Subspace(Fitted):
 
     def factors(self, counts: Floats) -> Floats:
         """The packed Cholesky factors of L (N, P), which depend on the counts (N, C) alone."""
-        matrices = counts.astype(self.loadings.dtype, copy=False) @ self.gram
+        matrices = like(counts, self.loadings) @ self.gram
         matrices[:, packed.diagonal(matrices)] += 1
         packed.factorise(matrices)
         return matrices
 
     def covariances(self, counts: Floats) -> Floats:
-        """The embedding's part of L⁻¹ (N, size, size). Embeddings keep counts, which take far less room."""
-        packed.invert(matrices := self.factors(counts))
+        """The embedding's part of L⁻¹ (N, size, size), on the current device. Counts take far less room to keep."""
+        packed.invert(matrices := self.prepared().factors(counts))
         return packed.unpack(matrices, self.size)
 
-    def linear(self, statistics: Statistics) -> Floats:
-        """b (N, R)."""
-        return _flat(statistics.first, self.loadings.dtype) @ self.loadings.reshape(-1, self.rank)
-
-    def cross(self, statistics: Statistics, means: Floats) -> Floats:
-        """Σᵢ fᵢ꜀ E[w]ᵀ (C, D, R)."""
-        return (_flat(statistics.first, self.loadings.dtype).T @ means).reshape(self.loadings.shape)
+    def linear(self, first: Floats) -> Floats:
+        """b (N, R), from the statistics f (N, C, D)."""
+        return like(first, self.loadings).reshape(len(first), -1) @ self.loadings.reshape(-1, self.rank)
 
     def posterior(self, statistics: Statistics, covariances: bool = False) -> Posterior:
         """Costs C R² + 2 C D R + R³ / 3 operations a recording, and 2 R³ / 3 more for the covariance."""
-        matrices, linear = self.factors(statistics.counts), self.linear(statistics)
-        means = linear.copy()
+        xp, matrices, linear = namespace(self.loadings), self.factors(statistics.counts), self.linear(statistics.first)
+        means = xp.asarray(linear, copy=True, device=linear.device)
         packed.solve(matrices, means[:, None])
-        gains = np.vecdot(means, linear) / 2 - np.log(matrices[:, packed.diagonal(matrices)]).sum(axis=1)
+        gains = xp.vecdot(means, linear) / 2 - packed.log_roots(matrices)
         if covariances:
             packed.invert(matrices)
         return Posterior(means, matrices if covariances else None, gains)
 
-    def sums(self, statistics: Statistics) -> SubspaceSums:
-        """The E-step."""
-        posterior, dtype = self.posterior(statistics, covariances=True), self.loadings.dtype
+    def terms(self, statistics: Statistics) -> Terms:
+        """The E-step, short of its largest products."""
+        statistics = statistics.like(self.loadings)
+        posterior = self.posterior(statistics, covariances=True)
         moments = posterior.covariances
         assert moments is not None
         packed.add_products(moments, posterior.means[:, None])
-        return SubspaceSums(
-            weighted=statistics.counts.astype(dtype, copy=False).T @ moments,
-            cross=self.cross(statistics, posterior.means),
-            moment=(np.ones((1, len(moments)), dtype) @ moments).astype(np.float64),
-            draws=np.array([len(statistics)]),
-            gain=float(posterior.gains.sum(dtype=np.float64)),
+        moment = to_host(like(np.ones((1, len(moments))), moments) @ moments).astype(np.float64)
+        weighted = [Product(statistics.counts, moments)]
+        return Terms(
+            weighted, statistics.first, posterior.means, moment, np.array([len(moments)]), total(posterior.gains)
         )
+
+    def sums(self, statistics: Statistics) -> SubspaceSums:
+        """The E-step."""
+        return SubspaceSums.of([self.terms(statistics)])
 
     def basis(self, loadings: Floats, sums: SubspaceSums, weights: Floats) -> Floats:
         """The ``standard_basis`` of every block, for the loadings that these sums gave: (R, R).
@@ -137,7 +123,7 @@ class Subspace(Fitted):
         Where a block's factor w follows the earlier ones a, as w ≈ G a, that part of it is handed to them.
         Without this, EM takes hundreds of steps to clear JFA's V of what belongs in U.
         """
-        basis = np.zeros((self.rank, self.rank), loadings.dtype)
+        basis = np.zeros((self.rank, self.rank))
         for block, moment in zip(self.blocks, packed.unpack(sums.moment / sums.draws[:, None]), strict=True):
             earlier = slice(0, block.start)
             slope = np.linalg.solve(moment[earlier, earlier], moment[earlier, block]).T
@@ -146,33 +132,42 @@ class Subspace(Fitted):
             basis[block, block] = standard_basis(loadings[..., block], residual, weights)
         return basis
 
-    def rebased(self, loadings: Floats, basis: Floats) -> Self:
-        """A subspace of this kind, with loadings꜀ · basis."""
-        out = np.empty_like(loadings)
-        for_each(
-            lambda part: np.matmul(loadings[part].reshape(-1, self.rank), basis, out=out[part].reshape(-1, self.rank)),
-            even_slices(len(loadings), _COMPONENTS_A_TASK),
-        )
-        return replace(self, loadings=out)
+    def _prepare(self, to_train: bool) -> None:
+        _ = self.gram
+
+    @cached_property
+    def _copies(self) -> dict[str, Self]:
+        return {}
 
 
-def maximise(sums: SubspaceSums, ridge: float = 0) -> Floats:
-    """T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹: (C, D, R).
+def maximise(weighted: Floats, cross: Floats, ridge: float = 0) -> Floats:
+    """T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹ (C, D, R), for any of the components of ``SubspaceSums``.
 
     The ridge is the precision of a Gaussian prior on each loading, and is worth that many frames. It holds
     back the components that few frames visit.
     """
-    loadings = sums.cross.copy()
+    xp, diagonal = namespace(cross), packed.diagonal(weighted)
+    loadings = xp.asarray(cross, copy=True, device=cross.device)
 
     def solve(part: slice) -> None:
-        matrices = sums.weighted[part].copy()
-        diagonal = packed.diagonal(matrices)
-        matrices[:, diagonal] += ridge + 1e-6 * matrices[:, diagonal].mean(axis=1, keepdims=True) + 1e-12
+        matrices = xp.asarray(weighted[part], copy=True, device=cross.device)
+        matrices[:, diagonal] += ridge + 1e-6 * xp.mean(matrices[:, diagonal], axis=1, keepdims=True) + 1e-12
         packed.factorise(matrices)
         packed.solve(matrices, loadings[part])
 
-    for_each(solve, even_slices(len(loadings), _COMPONENTS_A_TASK))
+    for_each(solve, component_tasks(loadings))
     return loadings
+
+
+def rebased(loadings: Floats, basis: Floats) -> Floats:
+    """Each T꜀ · basis: (C, D, R)."""
+    out, basis = namespace(loadings).empty_like(loadings), like(basis, loadings)
+
+    def turn(part: slice) -> None:
+        out[part] = (loadings[part].reshape(-1, len(basis)) @ basis).reshape(loadings[part].shape)
+
+    for_each(turn, component_tasks(loadings))
+    return out
 
 
 def standard_basis(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
@@ -181,17 +176,11 @@ def standard_basis(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
     With the average posterior moment K Kᵀ (R, R), T ← T K makes the prior N(0, I) fit the data. A rotation,
     which leaves T Tᵀ as it is, then makes Σ꜀ weights꜀ T꜀ᵀ T꜀ diagonal, with its entries falling.
     """
-    parts, rank = even_slices(len(loadings), _COMPONENTS_A_TASK), loadings.shape[2]
-    scales = np.sqrt(weights).astype(loadings.dtype)[:, None, None]
+    scales = like(np.sqrt(weights), loadings)[:, None, None]
 
     def inner_products(part: slice) -> Floats:
-        scaled = (loadings[part] * scales[part]).reshape(-1, rank)
-        return (scaled.T @ scaled).astype(np.float64)
+        scaled = (loadings[part] * scales[part]).reshape(-1, loadings.shape[2])
+        return to_host(scaled.T @ scaled).astype(np.float64)
 
     root = np.linalg.cholesky(moment)
-    rotation = np.linalg.eigh(root.T @ sum_shards(inner_products, parts) @ root)[1][:, ::-1]
-    return (root @ rotation).astype(loadings.dtype)
-
-
-def _flat(first: Floats, dtype: np.dtype) -> Floats:
-    return first.reshape(len(first), -1).astype(dtype, copy=False)
+    return root @ np.linalg.eigh(root.T @ sum_shards(inner_products, component_tasks(loadings)) @ root)[1][:, ::-1]

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from earwitness.arrays import Floats, Integers
 from earwitness.errors import DataError
-from earwitness.extractors.gmm import DiagonalGmm, Gmm
+from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
+from earwitness.io.checkpoint import NO_CHECKPOINT, Checkpoint
 from earwitness.parallel import even_slices, sum_shards
 from earwitness.progress import log, stage
 from earwitness.settings import Settings
@@ -31,7 +32,7 @@ class UbmSettings(Settings):
     relevance: float = Field(default=16, gt=0)
 
 
-def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0) -> Gmm:
+def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: Checkpoint = NO_CHECKPOINT) -> Gmm:
     """Grow a mixture from one Gaussian by splitting, then refine it, on frames (T, D).
 
     Each step takes a fresh random share of the frames. The share grows with the mixture, and then over the
@@ -54,12 +55,16 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0) -> Gmm:
     first = frames[:: max(1, len(frames) // 50_000)].astype(np.float64)
     variances = np.maximum(first.var(axis=0), 1e-8)
     gmm: Gmm = DiagonalGmm(np.ones(1), first.mean(axis=0)[None], variances[None])
+    if done := int((saved := checkpoint.load()).pop("steps", 0)):
+        gmm = (FullGmm if saved["covariances"].ndim == 3 else DiagonalGmm)(**saved)
+        log.info(f"Resuming the UBM after step {done} of {len(plan) + len(refinement)}")
     with stage("UBM", sum(size * count for size, count in plan) + components * refinement.sum()) as advance:
         for step, (size, count) in enumerate([*plan, *((components, count) for count in refinement)]):
-            if full and step == len(plan) and isinstance(gmm, DiagonalGmm):
-                gmm = gmm.as_full()
             chosen = np.sort(rng.choice(len(frames), count, replace=False, shuffle=False))
-            gmm = em_step(split(gmm, size), frames, chosen, _VARIANCE_FLOOR * variances, settings.pruning)
+            if step >= done:
+                gmm = gmm.as_full() if full and step == len(plan) and isinstance(gmm, DiagonalGmm) else gmm
+                gmm = em_step(split(gmm, size), frames, chosen, _VARIANCE_FLOOR * variances, settings.pruning)
+                checkpoint.save(steps=step + 1, **gmm.arrays())
             advance(size * count)
     return split(gmm, components)
 

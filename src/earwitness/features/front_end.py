@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from earwitness.arrays import Floats
+from earwitness.arrays import Flags, Floats
 from earwitness.errors import AudioError
 from earwitness.features.analysis import Analysis
 from earwitness.features.deltas import kept_with_deltas
@@ -100,10 +100,16 @@ class FrontEnd(Settings):
         """
         return self._stored_speech(Audio.of(audio)) if self.columns else self.speech_in(self.statics(audio))
 
+    def speech_flags(self, audio: AudioLike) -> Flags:
+        """Which frames are loud enough to be speech, whether or not they then move like a voice."""
+        return self._detected(self.statics(audio))[0]
+
+    def _detected(self, statics: Floats) -> tuple[Flags, float]:
+        return detect_speech(statics[:, 0], self.speech_range_db, round(self.speech_margin_ms / self.hop_ms))
+
     def speech_in(self, statics: Floats) -> Floats:
         """As ``speech_frames``, from ``statics``, which are changed."""
-        margin = round(self.speech_margin_ms / self.hop_ms)
-        speech, level = detect_speech(statics[:, 0], self.speech_range_db, margin)
+        speech, level = self._detected(statics)
         seconds, lag = np.count_nonzero(speech) * self.frame_seconds, math.ceil(max(self.window_ms, 25) / self.hop_ms)
         if seconds < LEAST_SPEECH_SECONDS or articulation(statics, speech, lag) < _LEAST_ARTICULATION:
             return np.empty((0, self.size), np.float32)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from earwitness.errors import EarwitnessError
+from earwitness.errors import EarwitnessError, WriteError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -70,8 +70,10 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
                 temporary.chmod(target.stat().st_mode)
             yield file
         temporary.replace(target)
+    except InterruptedError:
+        raise
     except OSError as error:
-        raise EarwitnessError(f"{path}: cannot be written ({error.strerror or error})") from error
+        raise WriteError(f"{path}: cannot be written ({error.strerror or error})") from error
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -144,7 +144,7 @@ def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
             if (landing := next(frames, None)) is None:
                 return
             frames, position = chain([landing], frames), round(((landing.pts or 0) - origin) * tick * rate)
-        planar = av.AudioResampler(format="fltp", rate=rate, layout=stream.layout, frame_size=1 << 16)
+        planar = av.AudioResampler(format="fltp", rate=rate, layout=codec.layout, frame_size=1 << 16)
         for decoded in chain(frames, [None]):
             for frame in planar.resample(decoded):
                 if position >= stop:
@@ -158,9 +158,9 @@ def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise AudioError("has no audio track that can be decoded")
         stream = container.streams.audio[0]
-        rate = stream.rate
+        rate = (codec := stream.codec_context).sample_rate
         try:
-            yield Decoder(rate, stream.channels, read, (container.duration or 0) / av.time_base)
+            yield Decoder(rate, codec.channels, read, (container.duration or 0) / av.time_base)
         except (av.FFmpegError, OSError, ValueError) as error:
             if isinstance(error, AudioError):
                 raise

@@ -1,5 +1,6 @@
 """The containers of embeddings: .npz, Parquet and Kaldi's archives. Each gives and takes named arrays."""
 
+import io
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping
@@ -18,9 +19,8 @@ if TYPE_CHECKING:
 MOST_BYTES = 64 << 30
 MOST_ROWS = 100_000_000
 _SCALARS = ("extractor", "format_version")
-_COLUMNS = {
-    name: name.removesuffix("s") for name in ("ids", "embeddings", "speakers", "sessions", "genders", "attacks")
-}
+TEXT = ("ids", "speakers", "sessions", "genders", "attacks", "originals", "conditions")
+_COLUMNS = {name: name.removesuffix("s") for name in (*TEXT, "embeddings", "durations", "variances")}
 
 
 def read_npz(path: PathLike, known: Collection[str]) -> dict[str, Any]:
@@ -70,8 +70,7 @@ def read_parquet(path: PathLike, known: Collection[str]) -> dict[str, Any]:
                 column = column.list.to_array(column.list.len().max())  # type: ignore[arg-type]
             if name == "ids" and column.has_nulls():
                 raise ModelError(f"{path}: some rows have no id")
-            is_text = name in _COLUMNS and name != "embeddings"
-            arrays[name] = (column.cast(pl.String).fill_null("") if is_text else column).to_numpy()
+            arrays[name] = (column.cast(pl.String).fill_null("") if name in TEXT else column).to_numpy()
         return arrays
     except OSError as error:
         raise ModelError(f"{path}: {str(error.strerror or error).lower()}") from error
@@ -86,8 +85,10 @@ def write_parquet(path: PathLike, arrays: Mapping[str, Any]) -> None:
     table = pl.DataFrame(
         [pl.Series(_COLUMNS.get(name, name), array) for name, array in arrays.items() if name not in _SCALARS]
     )
+    whole = io.BytesIO()  # writing to a full disk, Polars would blame the format
+    table.write_parquet(whole, metadata={name: str(arrays[name]) for name in _SCALARS if name in arrays})
     with atomic_write(path) as file:
-        table.write_parquet(file, metadata={name: str(arrays[name]) for name in _SCALARS if name in arrays})
+        file.write(whole.getbuffer())
 
 
 def read_kaldi(path: PathLike) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -32,6 +33,9 @@ class Embeddings:
     genuine      (N,)        the detector's log-likelihood ratio, of bona fide against spoof
     narrow       (N,)        whether the speech lacks the model's band above the telephone's
     covariances  (N, D, D)   each vector's posterior covariance, if it was asked for
+    variances    (N, D)      the diagonal of one, from an extractor that gives its own; (N,) serves every dimension
+    originals    (N,)        for a truncated or noisy version of another row, that row's id; otherwise empty
+    conditions   (N,)        for such a version, a name for what was done to it
     counts       (N, C)      frames in each UBM component, from which the model makes the covariances again
     fit          (N, S)      mean log-likelihood of a frame under each stream's UBM
     extractor                fingerprint of the front ends and extractors that made the vectors
@@ -49,23 +53,28 @@ class Embeddings:
     narrow: NDArray[np.bool_] | None = None
     attacks: NDArray[np.str_] | None = None
     genuine: Floats | None = None
+    variances: Floats | None = None
+    originals: NDArray[np.str_] | None = None
+    conditions: NDArray[np.str_] | None = None
     extractor: str | None = None
     origin: str = "the embeddings"
 
     def __post_init__(self) -> None:
         for name, array in self._rows().items():
             array = np.asarray(array)
-            if name in ("ids", "speakers", "sessions", "genders", "attacks"):
+            if name in embedding_files.TEXT:
                 array = array.astype(str, copy=False)
             elif array.dtype.kind not in "fiub" or not np.isfinite(array).all():
                 raise ModelError(f"{self.origin}: the {name} hold values that are not finite numbers")
-            elif name in ("seconds", "counts") and (array < 0).any():
+            elif name in ("seconds", "counts", "variances") and (array < 0).any():
                 raise ModelError(f"{self.origin}: some {name} are below zero")
             object.__setattr__(self, name, array)
         if self.vectors.ndim != 2 or not self.vectors.size:
             raise ModelError(f"{self.origin}: the vectors have shape {self.vectors.shape}, not (recordings, size)")
         count, size = self.vectors.shape
-        shapes = {"vectors": (count, size), "covariances": (count, size, size)}
+        if self.variances is not None and self.variances.shape in ((count,), (count, 1)):
+            object.__setattr__(self, "variances", np.repeat(self.variances.reshape(count, 1), size, axis=1))
+        shapes = {"vectors": (count, size), "variances": (count, size), "covariances": (count, size, size)}
         shapes |= {name: (count, *np.shape(getattr(self, name))[-1:]) for name in ("counts", "fit")}
         for name, array in self._rows().items():
             if array.shape != shapes.get(name, (count,)):
@@ -77,9 +86,29 @@ class Embeddings:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @property
+    def __getitem__(self, name: str) -> "Embeddings":
+        """The row of this id."""
+        if not len(rows := np.flatnonzero(self.ids == name)):
+            raise ModelError(f"{self.origin}: has no embedding with the id {name}")
+        return self.take(rows)
+
+    @cached_property
     def has_speech(self) -> NDArray[np.bool_]:
-        return np.ones(len(self), bool) if self.seconds is None else self.seconds > 0
+        """Zeros are what tools write for a recording that they could not embed."""
+        return np.asarray(self.vectors.any(axis=1) & (True if self.seconds is None else self.seconds > 0))
+
+    @property
+    def original_rows(self) -> Integers:
+        """The row of which each is a version, or else its own."""
+        if self.originals is None:
+            return np.arange(len(self))
+        names, order = np.where(self.originals == "", self.ids, self.originals), np.argsort(self.ids)
+        rows = order[np.minimum(self.ids.searchsorted(names, sorter=order), len(self) - 1)]
+        if len(strange := np.unique(names[(self.ids[rows] != names) | (rows[rows] != rows)])):
+            raise ModelError(
+                f"{self.origin}: these originals are missing, or versions too: {first_few(strange.tolist())}"
+            )
+        return rows
 
     def _rows(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -90,9 +119,12 @@ class Embeddings:
 
     @classmethod
     def joined(cls, parts: Sequence["Embeddings"]) -> "Embeddings":
-        """One after another. They must be from one model, with the same arrays."""
+        """One after another. They must be from one model, and keep the arrays that they all have."""
+        if len(parts) == 1:
+            return parts[0]
+        each_has = ({name: [getattr(part, name) for part in parts] for name in parts[0]._rows()}).items()
         arrays: dict[str, Any] = {
-            name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._rows()
+            name: None if any(x is None for x in own) else np.concatenate(own) for name, own in each_has
         }
         return replace(parts[0], **arrays)
 
@@ -139,6 +171,7 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
         return path
     known = [
         "embeddings",
+        "durations",
         "format_version",
         *(f.name for f in fields(Embeddings) if f.name not in ("vectors", "origin")),
     ]
@@ -151,5 +184,5 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
     if missing := [name for name in ("ids", "embeddings") if name not in arrays]:
         raise ModelError(f"{path}: has no array named {' or '.join(missing)}")
     extractor = str(arrays.pop("extractor")) if "extractor" in arrays else None
-    vectors = arrays.pop("embeddings")
+    vectors, arrays["seconds"] = arrays.pop("embeddings"), arrays.get("seconds", arrays.pop("durations", None))
     return Embeddings(vectors=vectors, **arrays, extractor=extractor, origin=str(path))

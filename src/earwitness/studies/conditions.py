@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from earwitness.arrays import Floats
 from earwitness.errors import AudioError, EarwitnessError
-from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
+from earwitness.features.front_end import LEAST_SPEECH_SECONDS, Clip, FrontEnd
 from earwitness.features.speech import detect_speech
 from earwitness.io.audio import Audio, AudioLike
 
@@ -16,16 +17,18 @@ _FLAT_BELOW_HZ = 100
 
 @dataclass(frozen=True)
 class Conditions:
-    """``frames(audio, front_end, rng)`` gives the speech frames for each label, not yet normalised.
-
-    Tests with less speech than ``least_seconds`` are left out of every condition.
-    """
+    """``clips(audio, front_ends, rng)`` gives a clip for each label. ``durations`` are those of a truncation."""
 
     title: str
     axis: str
     labels: list[str]
-    frames: Callable[[Audio, FrontEnd, np.random.Generator], list[Floats]]
-    least_seconds: float = LEAST_SPEECH_SECONDS
+    clips: Callable[[Audio, Sequence[FrontEnd], np.random.Generator], list[Clip]]
+    durations: Sequence[float] = ()
+
+    @property
+    def least_seconds(self) -> float:
+        """Tests with less speech are left out of every condition."""
+        return max(self.durations, default=LEAST_SPEECH_SECONDS)
 
 
 def truncations(durations: Sequence[float]) -> Conditions:
@@ -33,13 +36,8 @@ def truncations(durations: Sequence[float]) -> Conditions:
     seconds = sorted(set(durations))
     if not seconds or not all(LEAST_SPEECH_SECONDS <= each < np.inf for each in seconds):
         raise EarwitnessError(f"durations must be {LEAST_SPEECH_SECONDS:g} s or more")
-
-    def frames(audio: Audio, front_end: FrontEnd, _: np.random.Generator) -> list[Floats]:
-        speech = front_end.speech_frames(audio)
-        ends = [*(round(each / front_end.frame_seconds) for each in seconds), None]
-        return [speech[:end] for end in ends]
-
-    return Conditions("Duration study", "Speech", [*(f"{each:g} s" for each in seconds), "full"], frames, seconds[-1])
+    labels = [*(f"{each:g} s" for each in seconds), "full"]
+    return Conditions("Duration study", "Speech", labels, partial(_truncated, seconds), seconds)
 
 
 def noise_levels(ratios_db: Sequence[float], noise: AudioLike | None, rate: int) -> Conditions:
@@ -50,25 +48,47 @@ def noise_levels(ratios_db: Sequence[float], noise: AudioLike | None, rate: int)
     recorded = None if noise is None else (source := Audio.of(noise)).read(rate)
     if recorded is not None and not (len(recorded) and recorded.std()):
         raise AudioError(f"{source}: is silent, so it cannot serve as noise")
+    labels = [*(f"{ratio:g} dB" for ratio in ratios), "clean"]
+    return Conditions("Noise study", "SNR", labels, partial(_noisy, ratios, recorded))
 
-    def frames(audio: Audio, front_end: FrontEnd, rng: np.random.Generator) -> list[Floats]:
-        clean = audio.read(rate)
-        energies = front_end.statics((clean, rate))[:, 0]
-        speech = detect_speech(energies, front_end.speech_range_db)[0]
-        if not speech.any():
-            return [front_end.speech_frames((clean, rate))] * (len(ratios) + 1)
-        added = (
-            _pink(len(clean), rate, rng)
-            if recorded is None
-            else np.resize(np.roll(recorded, rng.integers(len(recorded))), len(clean))
-        )
-        added = added * np.sqrt(np.exp(energies[speech]).mean() / max(added.var(), 1e-20))
-        return [
-            front_end.speech_frames((clean + gain * added, rate))
-            for gain in (*(10 ** (-ratio / 20) for ratio in ratios), 0)
-        ]
 
-    return Conditions("Noise study", "SNR", [*(f"{ratio:g} dB" for ratio in ratios), "clean"], frames)
+def _truncated(
+    seconds: Sequence[float], audio: Audio, front_ends: Sequence[FrontEnd], _: np.random.Generator
+) -> list[Clip]:
+    """For an encoder, the samples stop where the last of those frames does."""
+    whole, first, clips = Clip.of(audio, front_ends), front_ends[0], []
+    heard = (
+        whole.audio
+        and not first.columns
+        and np.flatnonzero(first.speech_flags(audio) | (not first.detect_speech)).tolist()
+    )
+    for count in (round(each / first.frame_seconds) for each in seconds):
+        end = (heard[:count][-1] + 1) * first.frame_seconds if heard else None
+        shorter = Audio((audio.head(first.sample_rate, end), first.sample_rate)) if end else None
+        clips.append(Clip({each: frames[:count] for each, frames in whole.frames.items()}, shorter))
+    return [*clips, whole]
+
+
+def _noisy(
+    ratios: Sequence[float],
+    recorded: Floats | None,
+    audio: Audio,
+    front_ends: Sequence[FrontEnd],
+    rng: np.random.Generator,
+) -> list[Clip]:
+    first = front_ends[0]
+    clean = audio.read(rate := first.sample_rate)
+    energies = first.statics((clean, rate))[:, 0]
+    if not (speech := detect_speech(energies, first.speech_range_db)[0]).any():
+        return [Clip.empty(front_ends)] * (len(ratios) + 1)
+    added = (
+        _pink(len(clean), rate, rng)
+        if recorded is None
+        else np.resize(np.roll(recorded, rng.integers(len(recorded))), len(clean))
+    )
+    added = added * np.sqrt(np.exp(energies[speech]).mean() / max(added.var(), 1e-20))
+    gains = (*(10 ** (-ratio / 20) for ratio in ratios), 0)
+    return [Clip.of(Audio(((clean + gain * added).astype(np.float32), rate)), front_ends) for gain in gains]
 
 
 def _pink(length: int, rate: int, rng: np.random.Generator) -> Floats:

@@ -16,7 +16,7 @@ from earwitness.evaluation.resampling import interval
 from earwitness.evaluation.text import text_table
 from earwitness.io.atomic import PathLike, atomic_write
 from earwitness.studies.conditions import Conditions
-from earwitness.studies.systems import CONTENDERS, TABLES, Contender
+from earwitness.studies.systems import TABLES, Contender
 
 _GROUPS = {"pooled": "All speakers", "f": "Female speakers", "m": "Male speakers"}
 _AVERAGE = "average"
@@ -37,11 +37,18 @@ class Study:
     table: pl.DataFrame
 
     @classmethod
-    def of(cls, conditions: Conditions, sizes: Mapping[str, tuple[int, int]], figures: Floats, costs: Costs) -> Self:
+    def of(
+        cls,
+        conditions: Conditions,
+        systems: list[Contender],
+        sizes: Mapping[str, tuple[int, ...]],
+        figures: Floats,
+        costs: Costs,
+    ) -> Self:
         """``figures`` is (1 + draws, groups, conditions, systems, 2), with the trials as they are first."""
         figures = np.concatenate([figures, figures.mean(axis=2, keepdims=True)], axis=2)
-        changes = figures - figures[:, :, :, [CONTENDERS.index(each.reference) for each in CONTENDERS]]
-        rows = product(sizes, [*conditions.labels, _AVERAGE], CONTENDERS)
+        changes = figures - figures[:, :, :, [systems.index(each.reference) for each in systems]]
+        rows = product(sizes, [*conditions.labels, _AVERAGE], systems)
         table = pl.DataFrame(
             [(group, *sizes[group], label, _flat(each), _flat(each.reference)) for group, label, each in rows],
             ["group", "targets", "nontargets", "condition", "system", "reference"],
@@ -110,8 +117,9 @@ class Study:
 
     def _tables(self) -> Iterator[tuple[str, str, list[Contender]]]:
         metrics = {"eer": "EER (%)", "min_dcf": f"minDCF (p = {self.costs.prior:g})"}
+        present = set(self.table["system"])
         for (name, systems), (metric, label) in product(TABLES.items(), metrics.items()):
-            yield f"{label}: {name}", metric, systems
+            yield f"{label}: {name}", metric, [each for each in systems if _flat(each) in present]
 
     def _rows(self, group: str) -> dict[str, dict[str, dict[str, Any]]]:
         """By condition, then by system."""

@@ -18,6 +18,7 @@ _JOINT = {"dhanush-ivector": "Joint\ni-vector", "dhanush-jfa": "Joint\nJFA", "dh
 DETECTORS = {"dhanush-gmm": "GMM\ndiagonal", "dhanush-gmm-full": "GMM\nfull", "dhanush-svm": "I-vector\nSVM"} | _JOINT
 VERIFIERS = {"dhanush-plda": "Stand-alone\nPLDA", "dhanush-fusion": "Score\nfusion"} | _JOINT
 SCATTERS = {"dhanush-plda": VERIFIERS["dhanush-plda"]} | _JOINT
+FOR_EMBEDDINGS = ("dhanush-svm", "dhanush-ivector", "dhanush-plda", "dhanush-fusion")
 NON_TARGETS = None  # stands for them among the attacks
 FILES = ("tables.txt", "results.csv", "scatter.csv", "report.html")
 
@@ -79,7 +80,8 @@ class SpoofingStudy:
         page.write_page(report, _TITLE, self._page())
 
     def _cells(self, task: str) -> list[list[str]]:
-        systems, rows = _TABLES[task][1], self.table.filter(task=task)
+        rows = self.table.filter(task=task)
+        systems = {name: heading for name, heading in _TABLES[task][1].items() if name in rows["system"]}
         body = []
         for (_, attack), own in rows.group_by("group", "attack", maintain_order=True):
             rates = dict(own.select("system", "eer").rows())
@@ -105,5 +107,6 @@ class SpoofingStudy:
                     for attack, label in labels.items()
                 }
                 for name, heading in SCATTERS.items()
+                if name in self.points["system"]
             }
             yield page.image(plots.scatters(panels), f"Scatter plots of {', '.join(labels.values())}")

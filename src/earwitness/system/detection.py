@@ -1,5 +1,8 @@
 """Scoring recordings as bona fide or spoofed."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 import polars as pl
 
@@ -11,10 +14,12 @@ from earwitness.io.labels import labels_of
 from earwitness.io.recording import Recording
 from earwitness.io.scores import Scores
 from earwitness.parallel import map_shards
-from earwitness.progress import stage
-from earwitness.spoofing.detector import EmbeddingSvm
-from earwitness.system.embedding import embed_recordings, listen, no_speech_in, note_no_speech, read_clip
+from earwitness.progress import Advance, stage
+from earwitness.spoofing.detector import Detector, EmbeddingSvm
+from earwitness.system.acceptance import accepted
+from earwitness.system.embedding import Reader, embed_recordings, hears_samples, listen, no_speech_in, note_no_speech
 from earwitness.system.model import System
+from earwitness.workers import workers
 
 
 def detect(system: System, data: CorpusLike | Embeddings, channel: int | None, skip_unreadable: bool) -> Scores:
@@ -23,7 +28,7 @@ def detect(system: System, data: CorpusLike | Embeddings, channel: int | None, s
     names: list[Recording] | list[str]
     if isinstance(data, Embeddings) or is_embeddings_file(data):
         system.check_verifies()
-        embeddings = system.accept(read_embeddings(data), system.recipe.scoring, spoof_check=True)
+        embeddings = accepted(system, read_embeddings(data), system.recipe.scoring, spoof_check=True)
         names, seconds, llrs = embeddings.ids.tolist(), embeddings.seconds, embeddings.genuine
         table = labels_of(embeddings.ids.tolist(), [] if embeddings.attacks is None else embeddings.attacks.tolist())
     else:
@@ -33,14 +38,10 @@ def detect(system: System, data: CorpusLike | Embeddings, channel: int | None, s
             embeddings = embed_recordings(system, recordings, True, skip_unreadable=skip_unreadable)
             seconds, llrs = embeddings.seconds, embeddings.genuine
         else:
+            reader = Reader([system.recipe.features], system.gate, hears_samples(detector), skip_unreadable)
+            batches = [recordings[part] for part in workers().batches(len(recordings))]
             with stage("Detecting", len(recordings)) as advance:
-
-                def judge(recording: Recording) -> Floats:
-                    clip = read_clip(system, [system.recipe.features], recording, True, skip_unreadable)
-                    advance(1)
-                    return np.r_[clip.seconds, listen(detector, clip)]
-
-                rows = np.stack(list(map_shards(judge, recordings, 100)))
+                rows = np.concatenate(list(workers().map(partial(_judge, reader, detector), batches, advance=advance)))
             seconds, llrs = rows[:, 0], detector.llrs(rows[:, 1:], rows[:, 0])
     assert seconds is not None
     silent = [name for name, own in zip(names, seconds, strict=True) if not own]
@@ -48,3 +49,14 @@ def detect(system: System, data: CorpusLike | Embeddings, channel: int | None, s
         raise DataError(no_speech_in(silent))
     note_no_speech(silent, "scored 0")
     return Scores(table.with_columns(score=pl.Series(llrs, dtype=pl.Float64)))
+
+
+def _judge(reader: Reader, detector: Detector, recordings: Sequence[Recording], advance: Advance) -> Floats:
+    """Each recording's seconds of speech, and then its raw scores."""
+
+    def judge(recording: Recording) -> Floats:
+        clip = reader(recording)
+        advance(1)
+        return np.r_[clip.seconds, listen(detector, clip)]
+
+    return np.stack(list(map_shards(judge, recordings, 100)))

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,13 +19,14 @@ from earwitness.features import channels
 from earwitness.features.front_end import Clip
 from earwitness.io.audio import Audio
 from earwitness.io.recording import Recording
-from earwitness.parallel import check_not_abandoned, map_shards
-from earwitness.progress import quietly, stage
+from earwitness.parallel import check_not_abandoned, even_slices
+from earwitness.progress import Advance, log, stage, unwatched, withheld
 from earwitness.recipe import Recipe
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, GmmPair, log_probabilities
 from earwitness.spoofing.summaries import FRAME_SECONDS, STEADY, STRETCH_FRAMES, loud_cues, summarise
-from earwitness.system.cache import FeatureShard
 from earwitness.system.material import note_unreadable, sample_frames
+from earwitness.system.shards import FeatureShard
+from earwitness.workers import workers
 
 Fitted = TypeVar("Fitted")
 
@@ -32,6 +34,7 @@ LEAST_RECORDINGS = 20  # of each kind
 _RATE = 16_000  # at which channels are simulated
 _HEAD_SECONDS = 4.5
 _LEAST_FRAMES = 10
+_RECORDINGS_A_TASK = 32
 _DEGRADED_SPOOFS = 0.15  # of those put through a channel, the share that calibration sees; most spoofs are injected
 
 
@@ -88,14 +91,15 @@ def train_gmm_detector(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[
         )
 
     def judge(pair: GmmPair, tested: Flags) -> Floats:
-        def listen(part: tuple[FeatureShard, Flags]) -> list[Floats]:
-            return [pair.listen(Clip({front_end: each})) for each in part[0].speech_frames(np.flatnonzero(part[1]))]
-
-        parts = map_shards(listen, zip(shards, np.split(tested, edges), strict=True))
+        parts = workers().map(partial(listen_to_shard, pair), shards, np.split(tested, edges), advance=unwatched)
         return np.array([scores for part in parts for scores in part])
 
     pair, scores = _cross_validated(fit, judge, rows)
     return _calibrated(Detector(pair, (), recipe.spoofing.unseen_share), scores, rows)
+
+
+def listen_to_shard(pair: GmmPair, shard: FeatureShard, rows: Flags, _: Advance) -> list[Floats]:
+    return [pair.listen(Clip({pair.front_end: each})) for each in shard.speech_frames(np.flatnonzero(rows))]
 
 
 def train_svm_detector(examples: Examples, joint: Projection | None, recipe: Recipe) -> tuple[Detector, Floats]:
@@ -121,12 +125,8 @@ def train_excitation_detector(recordings: Sequence[Recording], recipe: Recipe) -
     every.check()
     chosen = every.chosen(recipe.spoofing.recordings, recipe.seed)
     with stage("Excitation cues", len(chosen)) as advance:
-
-        def versions(row: int) -> list[Floats] | str:
-            advance(1)
-            return _versions(recordings[row], recipe)
-
-        heard = list(map_shards(versions, chosen, 100))
+        batches = [[recordings[row] for row in chosen[part]] for part in even_slices(len(chosen), _RECORDINGS_A_TASK)]
+        heard = [each for part in workers().map(partial(_cues, recipe), batches, advance=advance) for each in part]
     note_unreadable([each for each in heard if isinstance(each, str)], len(chosen))
     cues = [
         (row, altered, frames)
@@ -162,10 +162,23 @@ def train_excitation_detector(recordings: Sequence[Recording], recipe: Recipe) -
     )
 
 
+def do_without(cause: DataError, recipe: Recipe, where: str) -> None:
+    """A verifier that never heard the spoofs is sound without one. Any other recipe has lost its point."""
+    if recipe.spoofing.verifier != "bona-fide":
+        raise DataError(f"{where}: {cause}") from None
+    log.warning(f"{where}: {cause}, so this model has no spoof check")
+
+
 def with_sum_scale(detector: Detector, held_out_llrs: Floats, trials: Labelled | None) -> Detector:
     """The factor that gives log P(bona fide) the spread of the verifier's raw scores."""
     spread = log_probabilities(held_out_llrs).std()
     return detector if trials is None else replace(detector, sum_scale=float(trials.scores.std() / spread))
+
+
+def _cues(recipe: Recipe, recordings: Sequence[Recording], advance: Advance) -> list[list[Floats] | str]:
+    heard = [_versions(each, recipe) for each in recordings]
+    advance(len(heard))
+    return heard
 
 
 def _versions(recording: Recording, recipe: Recipe) -> list[Floats] | str:
@@ -189,7 +202,7 @@ def _cross_validated(
     """What is fitted to every row, and each row's scores (N, columns) from what was fitted to the other half."""
     first = rows.halves()
     with stage("Detector", 3) as advance:
-        with quietly():
+        with withheld():
             parts = [judge(fit(~half), half) for half in (first, ~first)]
         advance(2)
         scores = np.empty((len(first), parts[0].shape[1]))

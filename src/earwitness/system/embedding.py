@@ -5,12 +5,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from earwitness.arrays import Floats
+from earwitness.backend.svm import Svm
 from earwitness.errors import AudioError, DataError, first_few
+from earwitness.extractors.encoder import Encoder
+from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.statistics import Statistics
 from earwitness.features.front_end import LEAST_SPEECH_SECONDS, Clip, FrontEnd
 from earwitness.features.speech_check import movements
@@ -20,6 +23,7 @@ from earwitness.parallel import check_not_abandoned, even_slices, for_each, thre
 from earwitness.progress import Advance, log, stage, unwatched
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts
 from earwitness.system.stream import Embedder
+from earwitness.workers import workers
 
 if TYPE_CHECKING:
     from earwitness.system.model import System
@@ -27,6 +31,32 @@ if TYPE_CHECKING:
 MOST_COVARIANCE_BYTES = 8 << 30
 _RECORDINGS_A_THREAD = 256
 _MOST_STATISTICS_BYTES = 1 << 30
+
+
+class Reader(NamedTuple):
+    """Call it on a recording for its clip. The first front end is the recipe's own.
+
+    What the ``gate`` takes for music has no speech. ``keeps_samples`` spares decoding them again.
+    """
+
+    front_ends: Sequence[FrontEnd]
+    gate: Svm | None = None
+    keeps_samples: bool = False
+    skip_unreadable: bool = False
+
+    def __call__(self, recording: Recording) -> Clip:
+        check_not_abandoned()
+        try:
+            clip = Clip.of(recording.audio, self.front_ends, self.keeps_samples)
+        except AudioError as error:
+            if not self.skip_unreadable:
+                raise
+            log.warning(f"taken as having no speech: {error}")
+            return Clip.empty(self.front_ends)
+        own = self.front_ends[0]
+        if self.gate and clip.seconds and self.gate(movements(clip.frames[own], own)).mean() < 0:
+            return Clip.empty(self.front_ends)
+        return clip
 
 
 def embed_recordings(
@@ -42,20 +72,30 @@ def embed_recordings(
     ``detects`` adds the ratios of the system's spoof detector. ``advance`` replaces the progress bar.
     """
     embedders, detector = system.embedders, system.detector if detects else None
-    front_ends, ids = front_ends_of(embedders), [recording.id for recording in recordings]
+    if covariances and len(recordings) > (most := MOST_COVARIANCE_BYTES // (4 * system.size**2)):
+        raise DataError(f"covariances of {system.size} dimensions are limited to {most:,} recordings at a time")
+    keeps_samples = hears_samples(detector) or any(isinstance(each.extractor, Encoder) for each in embedders)
+    reader = Reader(front_ends_of(embedders), system.gate, keeps_samples, skip_unreadable)
     with nullcontext(advance) if advance else stage("Embedding", len(recordings)) as shown:
-        embeddings = embed_clips(
-            embedders,
-            ids,
-            lambda row: read_clip(system, front_ends, recordings[row], detects, skip_unreadable),
-            detector,
-            covariances,
-            shown,
-        )
+        batches = [recordings[part] for part in workers().batches(len(recordings))]
+        parts = workers().map(partial(_embed_batch, embedders, reader, detector, covariances), batches, advance=shown)
+        embeddings = Embeddings.joined(list(parts))
     names = ("speaker", "session", "gender", "attack")
     labels = {f"{name}s": [getattr(each, name) or "" for each in recordings] for name in names}
     known: dict[str, Any] = {name: values for name, values in labels.items() if any(values)}
     return replace(embeddings, **known) if known else embeddings
+
+
+def _embed_batch(
+    embedders: Sequence[Embedder],
+    reader: Reader,
+    detector: Detector | None,
+    covariances: bool,
+    recordings: Sequence[Recording],
+    advance: Advance,
+) -> Embeddings:
+    ids = [recording.id for recording in recordings]
+    return embed_clips(embedders, ids, lambda row: reader(recordings[row]), detector, covariances, advance)
 
 
 def front_ends_of(embedders: Sequence[Embedder]) -> list[FrontEnd]:
@@ -70,54 +110,57 @@ def embed_clips(
     covariances: bool = False,
     advance: Advance = unwatched,
 ) -> Embeddings:
-    """Several threads call ``clip_of(row)``."""
+    """Several threads call ``clip_of(row)``. An encoder has no counts, fit or covariance."""
     edges = np.cumsum([0, *(embedder.extractor.size for embedder in embedders)])
-    count, size = len(ids), int(edges[-1])
-    if covariances and 4 * count * size**2 > MOST_COVARIANCE_BYTES:
-        most = MOST_COVARIANCE_BYTES // (4 * size**2)
-        raise DataError(f"covariances of {size} dimensions are limited to {most:,} recordings at a time")
-    vectors, seconds = np.empty((count, size), np.float32), np.zeros(count)
-    spreads = np.zeros((count, size, size), np.float32) if covariances else None
-    narrow = np.zeros(count, bool)
-    fit = np.empty((count, len(embedders)), np.float32)
-    counts = [np.empty((count, len(embedder.extractor.ubm.weights)), np.float32) for embedder in embedders]
+    count, size, columns = len(ids), int(edges[-1]), list(map(slice, edges, edges[1:]))
+    extractors = {
+        at: each.extractor for at, each in enumerate(embedders) if isinstance(each.extractor, IvectorExtractor)
+    }
+    vectors, seconds, narrow = np.zeros((count, size), np.float32), np.zeros(count), np.zeros(count, bool)
+    spreads = np.zeros((count, size, size), np.float32) if covariances and extractors else None
+    fit = np.zeros((count, len(embedders)), np.float32)
+    counts = {at: np.empty((count, len(each.ubm.weights)), np.float32) for at, each in extractors.items()}
     judged: Floats = np.zeros((count, detector.columns if detector else 0))
 
     # Statistics are gathered a few recordings at a time, which evens out their lengths among the threads.
     # Extraction then takes large batches, which read the subspace once for many recordings.
-    threads, row_bytes = thread_count(), sum(4 * embedder.extractor.ubm.means.size for embedder in embedders)
+    threads, row_bytes = thread_count(), sum(4 * each.ubm.means.size for each in extractors.values()) or 1
     batches = even_slices(count, max(1, min(_RECORDINGS_A_THREAD * threads, _MOST_STATISTICS_BYTES // row_bytes)))
-    statistics = [Statistics.zeros(-(-count // len(batches)), embedder.extractor.ubm) for embedder in embedders]
+    statistics = {at: Statistics.zeros(-(-count // len(batches)), each.ubm) for at, each in extractors.items()}
 
-    def gather(batch: slice, part: slice) -> None:
+    def gather(batch: slice, row: int) -> None:
+        clip = clip_of(place := batch.start + row)
+        seconds[place], narrow[place] = clip.seconds, clip.is_narrow
+        if detector:
+            judged[place] = listen(detector, clip)
+        for at, (front_end, extractor) in enumerate(embedders):
+            if isinstance(extractor, IvectorExtractor):
+                blocks = front_end.normalised_blocks(clip.frames[front_end])
+                statistics[at].fill(row, blocks, extractor.ubm, extractor.pruning)
+            elif clip.audio:
+                vectors[place, columns[at]] = extractor.embed(clip.audio, front_end, ids[place])
+        advance(1)
+
+    def gather_part(batch: slice, part: slice) -> None:
         for row in range(part.start, part.stop):
-            at = batch.start + row
-            clip = clip_of(at)
-            seconds[at], narrow[at] = clip.seconds, clip.is_narrow
-            if detector:
-                judged[at] = listen(detector, clip)
-            for embedder, own in zip(embedders, statistics, strict=True):
-                blocks = embedder.front_end.normalised_blocks(clip.frames[embedder.front_end])
-                own.fill(row, blocks, embedder.extractor.ubm, embedder.extractor.pruning)
-            del clip, blocks  # or a long recording would stay while the next is read
-            advance(1)
+            gather(batch, row)
 
     def extract(batch: slice, task: tuple[slice, int]) -> None:
         part, at = task
-        columns, own = slice(edges[at], edges[at + 1]), statistics[at][part]
-        vectors[batch][part, columns], spread = embedders[at].extractor.extract(own, covariances)
+        own = statistics[at][part]
+        vectors[batch][part, columns[at]], spread = extractors[at].extract(own, covariances)
         counts[at][batch][part] = own.counts
         fit[batch][part, at] = own.log_likelihoods / np.maximum(own.counts.sum(axis=1), 1)
         if spreads is not None:
-            spreads[batch][part, columns, columns] = spread
+            spreads[batch][part, columns[at], columns[at]] = spread
 
-    for embedder in embedders:
-        embedder.extractor.subspace.prepared()
+    for extractor in extractors.values():
+        extractor.subspace.prepared()
     for batch in batches:
         rows = batch.stop - batch.start
-        for_each(partial(gather, batch), even_slices(rows, rows, multiple=32 * threads))
-        parts = even_slices(rows, rows, multiple=-(-threads // len(embedders)))
-        for_each(partial(extract, batch), list(product(parts, range(len(embedders)))))
+        for_each(partial(gather_part, batch), even_slices(rows, rows, multiple=32 * threads))
+        parts = even_slices(rows, rows, multiple=-(-threads // max(len(extractors), 1)))
+        for_each(partial(extract, batch), list(product(parts, extractors)))
     if detector and isinstance(detector.experts, EmbeddingSvm):
         judged = detector.experts(vectors)
     return Embeddings(
@@ -125,11 +168,15 @@ def embed_clips(
         vectors,
         seconds,
         covariances=spreads,
-        counts=np.hstack(counts),
+        counts=np.hstack(list(counts.values())) if counts else None,
         fit=fit,
         narrow=narrow,
         genuine=detector.llrs(judged, seconds) if detector else None,
     )
+
+
+def hears_samples(detector: Detector | None) -> bool:
+    return detector is not None and isinstance(detector.experts, ExcitationExperts)
 
 
 def listen(detector: Detector, clip: Clip) -> Floats:
@@ -137,24 +184,6 @@ def listen(detector: Detector, clip: Clip) -> Floats:
     if isinstance(detector.experts, EmbeddingSvm) or not clip.seconds:
         return np.zeros(detector.columns)
     return detector.experts.listen(clip)
-
-
-def read_clip(
-    system: "System", front_ends: Sequence[FrontEnd], recording: Recording, detects: bool, skip_unreadable: bool
-) -> Clip:
-    """The first front end is the recipe's own. What the system's gate takes for music has no speech."""
-    check_not_abandoned()
-    try:
-        rereads = detects and system.detector is not None and isinstance(system.detector.experts, ExcitationExperts)
-        clip = Clip.of(recording.audio, front_ends, rereads)
-    except AudioError as error:
-        if not skip_unreadable:
-            raise
-        log.warning(f"taken as having no speech: {error}")
-        return Clip.empty(front_ends)
-    if system.gate and clip.seconds and system.gate(movements(clip.frames[front_ends[0]], front_ends[0])).mean() < 0:
-        return Clip.empty(front_ends)
-    return clip
 
 
 def no_speech_in(recordings: Sequence[Recording | str]) -> str:

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from earwitness.arrays import Floats
 from earwitness.backend.svm import Svm, train_svm
+from earwitness.features.front_end import FrontEnd
 from earwitness.features.sounds import some_sounds
 from earwitness.features.speech_check import STRETCH_SECONDS, movement
-from earwitness.parallel import map_shards
-from earwitness.progress import stage
-from earwitness.system.cache import FeatureShard
+from earwitness.progress import Advance, stage
+from earwitness.system.shards import FeatureShard
+from earwitness.workers import workers
 
 _SOUNDS_A_TASK = 8
 _RATE = 16_000
@@ -23,26 +25,14 @@ def train_gate(shards: Sequence[FeatureShard], most_sounds: int, seed: int) -> S
     """Speech scores above 0. Both kinds are cut to random lengths."""
     front_end, recordings = shards[0].front_end, sum(len(shard.usable) for shard in shards)
 
-    def cut(frames: Floats, rng: np.random.Generator) -> Floats:
-        length = min(len(frames), max(2, round(rng.uniform(0.2, 1) * STRETCH_SECONDS / front_end.frame_seconds)))
-        start = rng.integers(len(frames) - length + 1)
-        return movement(frames[start : start + length], front_end)
-
-    def speech(at: int) -> list[Floats]:
-        rng, count = np.random.default_rng([seed, 0, at]), len(shards[at].usable)
-        rows = np.sort(rng.permutation(count)[: -(-3 * most_sounds * count // recordings)])
-        return [cut(frames, rng) for frames in shards[at].speech_frames(rows)]
-
-    def sounds(task: int) -> list[Floats]:
-        rng = np.random.default_rng([seed, 1, task])
-        heard = [front_end.speech_frames((each, _RATE)) for each in some_sounds(_SOUNDS_A_TASK, _RATE, rng)]
-        advance(1)
-        return [cut(frames, rng) for frames in heard if len(frames)]
-
     tasks = range(-(-min(most_sounds, recordings) // _SOUNDS_A_TASK))
-    with stage("Speech against other sounds", len(tasks)) as advance:
-        voices = [row for part in map_shards(speech, range(len(shards))) for row in part]
-        others = [row for part in map_shards(sounds, tasks) for row in part]
+    counts = [-(-3 * most_sounds * len(shard.usable) // recordings) for shard in shards]
+    with stage("Speech against other sounds", len(shards) + len(tasks)) as advance:
+        speech = workers().map(partial(_speech, seed), shards, range(len(shards)), counts, advance=advance)
+        voices = [row for part in speech for row in part]
+        others = [
+            row for part in workers().map(partial(_sounds, front_end, seed), tasks, advance=advance) for row in part
+        ]
     if min(len(voices), len(others)) < _SOUNDS_A_TASK:
         return None
     vectors, is_speech = np.stack(voices + others), np.arange(len(voices + others)) < len(voices)
@@ -50,3 +40,23 @@ def train_gate(shards: Sequence[FeatureShard], most_sounds: int, seed: int) -> S
     held_out = [train_svm(vectors[~own], is_speech[~own])(vectors[own & is_speech]) for own in (half, ~half)]
     gate = train_svm(vectors, is_speech)
     return replace(gate, offset=gate.offset - min(_MARGIN, np.quantile(np.concatenate(held_out), _MOST_TURNED_AWAY)))
+
+
+def _speech(seed: int, shard: FeatureShard, at: int, count: int, advance: Advance) -> list[Floats]:
+    rng = np.random.default_rng([seed, 0, at])
+    rows = np.sort(rng.permutation(len(shard.usable))[:count])
+    advance(1)
+    return [_cut(frames, shard.front_end, rng) for frames in shard.speech_frames(rows)]
+
+
+def _sounds(front_end: FrontEnd, seed: int, task: int, advance: Advance) -> list[Floats]:
+    rng = np.random.default_rng([seed, 1, task])
+    heard = [front_end.speech_frames((each, _RATE)) for each in some_sounds(_SOUNDS_A_TASK, _RATE, rng)]
+    advance(1)
+    return [_cut(frames, front_end, rng) for frames in heard if len(frames)]
+
+
+def _cut(frames: Floats, front_end: FrontEnd, rng: np.random.Generator) -> Floats:
+    length = min(len(frames), max(2, round(rng.uniform(0.2, 1) * STRETCH_SECONDS / front_end.frame_seconds)))
+    start = rng.integers(len(frames) - length + 1)
+    return movement(frames[start : start + length], front_end)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from earwitness.arrays import Floats, Integers, runs
+from earwitness.errors import ModelError
 from earwitness.extractors.adaptation import adapt, frame_llrs, tilts
+from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.io.recording import Recording
 from earwitness.parallel import even_slices, for_each, map_shards
 from earwitness.progress import stage
-from earwitness.system.embedding import read_clip
+from earwitness.system.embedding import Reader
 from earwitness.system.model import System
 from earwitness.system.pairing import Pairing
 from earwitness.system.stream import recipe_name
@@ -25,12 +27,17 @@ def score_frames(
     Returns the scores, and each recording's seconds of speech. Only the first stream of a group is used.
     """
     embedders, recipe = zip(system.streams, system.embedders, strict=True), system.recipe
-    ubms = [embedder.extractor.ubm for name, embedder in embedders if recipe_name(name) == "main"]
+    ubms = [
+        own.ubm for name, (_, own) in embedders if recipe_name(name) == "main" and isinstance(own, IvectorExtractor)
+    ]
+    if not ubms:
+        raise ModelError(f"{system.origin}: has an encoder and no UBM, so it cannot score by gmm-ubm")
+    read = Reader([recipe.features], system.gate, False, skip_unreadable)
     values, seconds = np.zeros(len(pairing.pairs.models)), np.zeros(len(recordings))
     members = [pairing.enrolment[rows] for rows in runs(pairing.owners)]
 
     def frames_of(row: int) -> Floats:
-        frames = read_clip(system, [recipe.features], recordings[row], False, skip_unreadable).frames[recipe.features]
+        frames = read(recordings[row]).frames[recipe.features]
         seconds[row] = len(frames) * recipe.features.frame_seconds
         return recipe.features.normalise(frames)
 

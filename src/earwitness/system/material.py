@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats
+from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.scatter import check_speakers
 from earwitness.errors import AudioError, DataError, first_few
 from earwitness.features.augmentation import AugmentationSettings, speed_of
@@ -18,15 +18,17 @@ from earwitness.features.front_end import FrontEnd
 from earwitness.io.corpus import CorpusLike, read_corpus
 from earwitness.io.recording import Recording
 from earwitness.io.stored_features import StoredFeatures
-from earwitness.parallel import for_each, map_shards
-from earwitness.progress import log, stage
+from earwitness.progress import Advance, log, stage
 from earwitness.recipe import Recipe, load_recipe
-from earwitness.system.cache import Cache, FeatureShard, identity
+from earwitness.system.cache import Cache
 from earwitness.system.embedding import note_no_speech
+from earwitness.system.shards import FeatureShard, feature_shards, identity
+from earwitness.workers import workers
 
 _MOST_RECORDINGS_A_SHARD = 384
 _FEWEST_SHARDS = 16
 _APART = "\x1f"  # joins labels without being taken for part of one
+ATTACK_MARK = 2 * _APART
 
 
 def voice_of(recording: Recording) -> str:
@@ -37,7 +39,7 @@ def voice_of(recording: Recording) -> str:
 
 def class_of(recording: Recording) -> str:
     """Each attack on a voice is a class of its own."""
-    return voice_of(recording) + ("" if recording.attack is None else f"{_APART * 2}{recording.attack}")
+    return voice_of(recording) + ("" if recording.attack is None else f"{ATTACK_MARK}{recording.attack}")
 
 
 def session_of(recording: Recording) -> str:
@@ -64,6 +66,8 @@ def fitted_to(recipe: Recipe, recordings: Sequence[Recording], where: str) -> Re
     stored = [each.audio.source for each in recordings if isinstance(each.audio.source, StoredFeatures)]
     if not stored or (recipe.features.columns and not recipe.streams and recipe.augmentation == AugmentationSettings()):
         return recipe
+    if recipe.encoder.source:
+        raise DataError(f"{where}: holds stored features, but an encoder takes audio")
     if len(stored) < len(recordings):
         raise DataError(f"{where}: has both audio and stored features; training takes one kind")
     first, header = next((frames for frames in map(_readable, stored) if frames.size), None), stored[0].header
@@ -154,16 +158,16 @@ def features(
 ) -> list[list[FeatureShard]]:
     """For each front end, the shards that have any usable recordings. Those given that have none are named."""
     with stage("Features", len(recordings)) as advance:
-        shards = list(map_shards(lambda part: folder.features(part, front_ends, advance), _shards(recordings), 100))
+        shards = feature_shards(_shards(recordings), front_ends, folder, advance)
     outcomes = [
         row
-        for shard, *_ in shards
-        for row in zip(shard.recordings, shard.lengths, shard.errors, strict=True)
+        for shard in shards[0]
+        for row in zip(shard.batch.recordings, shard.index.lengths, shard.index.errors, strict=True)
         if row[0].audio.effect is None
     ]
     note_unreadable([error for _, _, error in outcomes if error], len(outcomes))
     note_no_speech([recording for recording, length, error in outcomes if not length and not error], "skipped")
-    return [[own[at] for own in shards if own[at].usable] for at in range(len(front_ends))]
+    return [[shard for shard in own if shard.usable] for own in shards]
 
 
 def note_unreadable(errors: Sequence[str], among: int) -> None:
@@ -193,15 +197,19 @@ def sample_frames(shards: Sequence[FeatureShard], used: Sequence[Flags], most: i
     starts = np.cumsum([0, *(shard.usable_lengths[own].sum() for shard, own in zip(shards, used, strict=True))])
     positions = np.linspace(0, starts[-1] - 1, min(most, starts[-1])).round().astype(np.int64)
     sample = np.empty((len(positions), shards[0].front_end.size), np.float32)
+    edges = positions.searchsorted(starts)
+    wanted = [own - start for own, start in zip(np.split(positions, edges[1:-1]), starts, strict=False)]
     with stage("UBM sample", len(shards)) as advance:
+        for first, frames in zip(edges, workers().map(_frames_at, shards, used, wanted, advance=advance), strict=False):
+            sample[first : first + len(frames)] = frames
+    return sample
 
-        def fill(index: int) -> None:
-            start = starts[index]
-            for frames in shards[index].frames(np.flatnonzero(used[index])):
-                rows = slice(*np.searchsorted(positions, [start, start + len(frames)]))
-                sample[rows] = frames[positions[rows] - start]
-                start += len(frames)
-            advance(1)
 
-        for_each(fill, range(len(shards)))
+def _frames_at(shard: FeatureShard, used: Flags, positions: Integers, advance: Advance) -> Floats:
+    sample, start = np.empty((len(positions), shard.front_end.size), np.float32), 0
+    for frames in shard.frames(np.flatnonzero(used)):
+        rows = slice(*np.searchsorted(positions, [start, start + len(frames)]))
+        sample[rows] = frames[positions[rows] - start]
+        start += len(frames)
+    advance(1)
     return sample

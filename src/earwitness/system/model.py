@@ -5,28 +5,27 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-import numpy as np
 from pydantic import Field
 
 from earwitness.backend.calibration import Calibrator
-from earwitness.backend.chain import Method, ScoringSettings
+from earwitness.backend.chain import Method
 from earwitness.backend.svm import Svm
 from earwitness.errors import DataError, ModelError, first_few
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs
 from earwitness.io.atomic import PathLike
-from earwitness.io.audio import AudioLike
 from earwitness.io.corpus import CorpusLike, read_corpus
 from earwitness.io.embeddings import Embeddings, is_embeddings_file
-from earwitness.progress import log
 from earwitness.recipe import Recipe
 from earwitness.settings import Settings
 from earwitness.spoofing.detector import Detector
 from earwitness.system.embedding import embed_recordings, no_speech_in, note_no_speech
-from earwitness.system.stream import Embedder, Stream, group_name
+from earwitness.system.stream import Embedder, Stream
+from earwitness.workers import ClusterLike, running_on
 
 if TYPE_CHECKING:
     from earwitness.io.scores import Scores
     from earwitness.io.trials import EnrolmentLike, TrialsLike
+    from earwitness.system.sources import SpeechLike
     from earwitness.verdicts import Verdict
 
 ScoringMethod: TypeAlias = Literal[Method, "gmm-ubm"]
@@ -48,6 +47,7 @@ class Provenance(Settings):
     calibration: str | None = None
     narrow_band: bool = False
     attacks: list[str] = Field(default_factory=list)
+    adaptations: list[str] = Field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class System:
     sha256: str | None = field(default=None, repr=False)
 
     def compare(
-        self, first: AudioLike, second: AudioLike, *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True
+        self, first: "SpeechLike", second: "SpeechLike", *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True
     ) -> "Verdict":
         """Is the second recording of the person in the first? ``costs`` set the threshold, by default ln 99."""
         from earwitness.verdicts import compare
@@ -76,7 +76,14 @@ class System:
         return compare(self, first, second, costs, spoof_check)
 
     def embed(
-        self, data: CorpusLike, *, covariances: bool = False, channel: int | None = None, skip_unreadable: bool = False
+        self,
+        data: CorpusLike,
+        *,
+        covariances: bool = False,
+        channel: int | None = None,
+        skip_unreadable: bool = False,
+        cluster: ClusterLike | None = None,
+        device: str | None = None,
     ) -> Embeddings:
         """Embed a file, a folder, a manifest, a list of files or a mapping from id to audio.
 
@@ -86,7 +93,8 @@ class System:
         if is_embeddings_file(data):
             raise DataError(f"{data}: holds embeddings already")
         recordings = read_corpus(data, channel)
-        embeddings = embed_recordings(self, recordings, True, covariances, skip_unreadable)
+        with running_on(cluster, device):
+            embeddings = embed_recordings(self, recordings, True, covariances, skip_unreadable)
         silent = [each for each, heard in zip(recordings, embeddings.has_speech, strict=True) if not heard]
         if len(silent) == len(recordings):
             raise DataError(no_speech_in(silent))
@@ -105,6 +113,8 @@ class System:
         spoof_check: bool = True,
         channel: int | None = None,
         skip_unreadable: bool = False,
+        cluster: ClusterLike | None = None,
+        device: str | None = None,
     ) -> "Scores":
         """Score trials, in their order, on audio or stored embeddings, as natural-log likelihood ratios.
 
@@ -117,15 +127,23 @@ class System:
         from earwitness.system.scoring import Request, score_trials
 
         request = Request(data, trials, enroll, method, settings, channel, skip_unreadable, spoof_check)
-        return score_trials(self, request, calibrated)
+        with running_on(cluster, device):
+            return score_trials(self, request, calibrated)
 
     def detect(
-        self, data: CorpusLike | Embeddings, *, channel: int | None = None, skip_unreadable: bool = False
+        self,
+        data: CorpusLike | Embeddings,
+        *,
+        channel: int | None = None,
+        skip_unreadable: bool = False,
+        cluster: ClusterLike | None = None,
+        device: str | None = None,
     ) -> "Scores":
         """Each recording's natural-log likelihood ratio of bona fide against spoof. With no speech it is 0."""
         from earwitness.system.detection import detect
 
-        return detect(self, data, channel, skip_unreadable)
+        with running_on(cluster, device):
+            return detect(self, data, channel, skip_unreadable)
 
     def calibrate(
         self,
@@ -146,6 +164,27 @@ class System:
 
         return calibrate(self, Request(data, trials, enroll, method, settings, channel, skip_unreadable))
 
+    def adapt(
+        self,
+        data: CorpusLike | Embeddings | None = None,
+        *,
+        labelled: CorpusLike | Embeddings | None = None,
+        weight: float | None = None,
+        channel: int | None = None,
+        skip_unreadable: bool = False,
+        cluster: ClusterLike | None = None,
+        device: str | None = None,
+    ) -> "System":
+        """A copy of this system whose back ends suit another domain, such as your microphones or your language.
+
+        ``data`` is speech of many people from it, and any labels are ignored. ``labelled`` has a few speakers' with
+        their names. ``weight``, from 0 to 1, is how far to trust those speakers, and by default goes by their number.
+        """
+        from earwitness.system.adaptation import adapt
+
+        with running_on(cluster, device):
+            return adapt(self, data, labelled, weight, channel, skip_unreadable)
+
     def save(self, path: PathLike) -> None:
         from earwitness.system.storage import save
 
@@ -157,6 +196,11 @@ class System:
         from earwitness.system.storage import system_fingerprint
 
         return system_fingerprint(self)
+
+    @property
+    def size(self) -> int:
+        """Of its embeddings, with the streams side by side."""
+        return sum(stream.size for stream in self.streams.values())
 
     @property
     def checks_spoofs(self) -> bool:
@@ -174,34 +218,6 @@ class System:
             raise ModelError(f"{self.origin}: was trained on embeddings, so it takes embeddings and not audio")
         return embedders
 
-    def accept(self, embeddings: Embeddings, scoring: ScoringSettings, spoof_check: bool = False) -> Embeddings:
-        """Check that stored embeddings fit this system, and give them seconds if they have none."""
-        size, given = sum(stream.size for stream in self.streams.values()), embeddings.vectors.shape[1]
-        if given != size:
-            raise ModelError(f"{embeddings.origin}: has {given} dimensions, but {self.origin} takes {size}")
-        own = self.provenance.extractor
-        if own and embeddings.extractor and embeddings.extractor != own:
-            raise ModelError(f"{embeddings.origin}: was not made by {self.origin}; embed the audio again with it")
-        if spoof_check and embeddings.genuine is None:
-            raise ModelError(
-                f"{embeddings.origin}: lacks the spoof detector's scores; embed the audio with {self.origin} "
-                "as .npz or .parquet, or do without the spoof check"
-            )
-        if len(set(map(group_name, self.streams))) > 1 and (embeddings.fit is None or embeddings.seconds is None):
-            raise ModelError(f"{embeddings.origin}: lacks the fit and seconds by which {self.origin} picks a gender")
-        components = sum(len(s.embedder.extractor.ubm.weights) for s in self.streams.values() if s.embedder)
-        has_counts = embeddings.counts is not None and embeddings.counts.shape[1] == components
-        if scoring.needs_posteriors and not has_counts and embeddings.covariances is None:
-            raise ModelError(
-                f"{embeddings.origin}: has neither the counts nor the covariances for posterior uncertainty"
-            )
-        if embeddings.seconds is not None:
-            return embeddings
-        typical = self.provenance.speech_seconds / max(self.provenance.recordings, 1)
-        if typical:
-            log.warning(f"{embeddings.origin}: has no seconds, so each is taken as {typical:.1f} s, as in training")
-        return replace(embeddings, seconds=np.full(len(embeddings), typical or 1.0))
-
     def describe(self) -> str:
         """The sizes, the training data and the recipe, as valid TOML that can be trained from again."""
         facts = self.provenance
@@ -216,12 +232,15 @@ class System:
             f"Spoof detector: {self.recipe.spoofing.detector}, trained on {first_few(facts.attacks, 20)!r}"
             if self.detector
             else "No spoof detector",
+            *(f"Adapted on {each}" for each in facts.adaptations),
         ]
         for name, stream in self.streams.items():
             steps = [f"embeddings of {stream.size} dimensions"]
-            if stream.embedder:
-                front_end, ubm = stream.embedder.front_end, stream.embedder.extractor.ubm
-                kind = "i-vectors" if len(stream.embedder.extractor.subspace.blocks) == 1 else "JFA factors"
+            if stream.embedder and not stream.factors:
+                steps = [f"an encoder of {stream.size} dimensions"]
+            elif stream.embedder and stream.factors:
+                front_end, ubm = stream.embedder.front_end, stream.factors.ubm
+                kind = "i-vectors" if len(stream.factors.subspace.blocks) == 1 else "JFA factors"
                 steps = [
                     f"{front_end.size} {front_end.kind} features at {front_end.sample_rate} Hz",
                     f"{len(ubm.weights)} {'full' if ubm.full else 'diagonal'} Gaussians",
@@ -229,5 +248,6 @@ class System:
                 ]
             size, rank = stream.backend.plda.loadings.shape
             lines.append(f"Stream {name}: {', '.join(steps)}, PLDA of rank {rank} in {size}")
-            lines.append(f"  with a cohort of {len(stream.backend.cohort.vectors)} speakers")
+            share = "" if stream.share is None else f", and {stream.share:.0%} of the score"
+            lines.append(f"  with a cohort of {len(stream.backend.cohort.vectors)} speakers{share}")
         return "".join(f"# {line}\n" for line in lines) + "\n" + self.recipe.toml()

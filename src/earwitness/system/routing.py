@@ -1,4 +1,4 @@
-"""Taking each trial to its streams' back ends, and averaging their scores.
+"""Taking each trial to its streams' back ends, and adding their scores in their shares.
 
 Where a model has a group of streams for each gender, a speaker is scored in the group whose UBMs fit the
 enrolment speech best, so no labels are needed.
@@ -13,7 +13,7 @@ import numpy as np
 from earwitness.arrays import Floats, Integers
 from earwitness.backend.chain import Heard, Models, ScoringSettings
 from earwitness.backend.scoring import Pairs, occurring
-from earwitness.backend.uncertainty import Covariances
+from earwitness.backend.uncertainty import Covariances, diagonal_covariances
 from earwitness.io.embeddings import Embeddings
 from earwitness.progress import Advance, unwatched
 from earwitness.system.model import System
@@ -92,7 +92,7 @@ class Gallery:
     ) -> Floats:
         """Raw scores, with 0 for trials that lack speech. ``pairs.tests`` count among the rows in ``tests``."""
         scores, spoken, system = np.zeros(len(pairs.models)), embeddings.has_speech[tests], self.system
-        share = len({group_name(name) for name in system.streams}) / len(system.streams)
+        even = len({group_name(name) for name in system.streams}) / len(system.streams)
         parts = zip(
             system.streams.values(), _by_stream(system, embeddings, ideal), self.places, self.models, strict=True
         )
@@ -108,9 +108,11 @@ class Gallery:
                 tested, among = occurring(chosen.tests)
                 inner = Pairs(chosen.models if everyone else places[chosen.models], among)
                 own_scores = stream.backend.test(
-                    models, own[tests[tested]], inner, lambda done: advance(round(done * share))
+                    models, own[tests[tested]], inner, lambda done: advance(round(done * even))
                 )
-                scores[slice(None) if chosen is pairs else trials] += share * own_scores
+                scores[slice(None) if chosen is pairs else trials] += (
+                    even if stream.share is None else stream.share
+                ) * own_scores
         return scores
 
 
@@ -128,12 +130,13 @@ def _by_stream(system: System, embeddings: Embeddings, ideal: Floats | None = No
     assert embeddings.seconds is not None
     for stream in system.streams.values():
         columns, posteriors = slice(column, column := column + stream.size), None
-        if stream.embedder and embeddings.counts is not None:
-            extractor = stream.embedder.extractor
-            counts = embeddings.counts[:, component : (component := component + len(extractor.ubm.weights))]
-            posteriors = _rows_of(counts, extractor.subspace.covariances)
-        elif embeddings.covariances is not None:
+        if stream.factors and embeddings.counts is not None:
+            counts = embeddings.counts[:, component : (component := component + stream.components)]
+            posteriors = _rows_of(counts, stream.factors.subspace.covariances)
+        elif embeddings.covariances is not None and (stream.factors or not stream.embedder):
             posteriors = _rows_of(embeddings.covariances[:, columns, columns], lambda stored: stored.astype(np.float32))
+        elif embeddings.variances is not None:
+            posteriors = diagonal_covariances(embeddings.variances[:, columns].astype(np.float32, copy=False))
         yield Heard(
             embeddings.vectors[:, columns], embeddings.seconds, posteriors, None if ideal is None else ideal[:, columns]
         )

@@ -18,6 +18,7 @@ from earwitness.io.scores import Scores
 from earwitness.io.trials import EnrolmentLike, Trials, TrialsLike, read_enrolment, read_trials
 from earwitness.progress import log, stage
 from earwitness.recipe import load_recipe
+from earwitness.system.acceptance import accepted
 from earwitness.system.embedding import embed_recordings, note_no_speech
 from earwitness.system.evidence import narrow_sides, weigh
 from earwitness.system.gmm_ubm import score_frames
@@ -133,7 +134,7 @@ def _score(system: System, request: Request, trials: Trials, scoring: ScoringSet
         embeddings = read_embeddings(data)
         if scoring is None:
             raise EarwitnessError(f"{embeddings.origin}: gmm-ubm scores audio, not embeddings")
-        embeddings = system.accept(embeddings, scoring, request.spoof_check)
+        embeddings = accepted(system, embeddings, scoring, request.spoof_check)
         names = ids = embeddings.ids.tolist()
         pairing = pair_up(ids, trials, enrolment, embeddings.origin)
     else:

@@ -1,7 +1,7 @@
 """A system as named arrays and a description. Arrays are named ``stream/part/field``."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection
 from earwitness.backend.svm import OneClass, Svm
 from earwitness.errors import ModelError
+from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.jfa import JointSubspace
@@ -23,6 +24,7 @@ from earwitness.io.atomic import PathLike, file_sha256
 from earwitness.io.model_file import read_model, write_model
 from earwitness.recipe import Recipe, validate_recipe
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, Experts, GmmPair
+from earwitness.system import encoders
 from earwitness.system.model import Provenance, System
 from earwitness.system.stream import Embedder, Stream, fingerprint, recipe_name
 
@@ -37,19 +39,27 @@ Part = TypeVar("Part", bound=Fitted)
 def save(system: System, path: PathLike) -> None:
     arrays = {f"{name}/{key}": array for name, part in _parts(system).items() for key, array in part.arrays().items()}
     for name, stream in system.streams.items():
-        if stream.embedder and system.recipe.by_stream()[recipe_name(name)].extractor.half_precision:
+        if stream.factors and system.recipe.by_stream()[recipe_name(name)].extractor.half_precision:
             arrays[f"{name}/subspace/loadings"] = arrays[f"{name}/subspace/loadings"].astype(np.float16)
     write_model(path, arrays, _description(system))
 
 
-def load(path: PathLike | None = None) -> System:
-    """Open a model file, or with no path the bundled model."""
+def load(path: PathLike | None = None, extractor: encoders.ExtractorLike | None = None) -> System:
+    """Open a model file, or with no path the bundled model.
+
+    ``extractor`` is the callable that the model was trained with, or its ONNX file in another place.
+    """
     path, origin = (BUNDLED, "the bundled model") if path is None else (path, str(path))
     arrays, description = read_model(path)
     try:
         recipe = validate_recipe(description["recipe"], "its recipe")
-        recipes = recipe.by_stream()
-        streams = {name: _stream(arrays, name, recipes[recipe_name(name)]) for name in description["streams"]}
+        recipes, given, streams = recipe.by_stream(), encoders.by_stream(extractor, recipe), {}
+        for name in description["streams"]:
+            own, signature = recipes[recipe_name(name)], arrays.get(f"{name}/encoder/vector")
+            encoder = (
+                None if signature is None else encoders.stored(own, signature, given.get(recipe_name(name)), Path(path))
+            )
+            streams[name] = _stream(arrays, name, own, encoder, description.get("shares", {}).get(name))
         calibrators = {
             sides: _part(arrays, name, Calibrator)
             for sides, name in enumerate(_CALIBRATORS)
@@ -58,30 +68,37 @@ def load(path: PathLike | None = None) -> System:
         detector = _detector(arrays, recipe, description["sum_scale"]) if "sum_scale" in description else None
         gate = _part(arrays, "gate", Svm) if "gate/supports" in arrays else None
         provenance = Provenance.model_validate(description["provenance"])
-        return System(recipe, streams, calibrators, provenance, detector, gate, origin, file_sha256(path))
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
         raise ModelError(f"{origin}: is not a model that this version can read ({cause})") from error
+    encoders.check_names(given, recipe, origin)
+    return System(recipe, streams, calibrators, provenance, detector, gate, origin, file_sha256(path))
 
 
 def extractor_fingerprint(streams: Mapping[str, Stream], detector: Detector | None) -> str:
     """Of everything that goes into stored embeddings."""
-    embedders = [stream.embedder for stream in streams.values() if stream.embedder]
-    models = [part for each in embedders for part in (each.extractor.ubm, each.extractor.subspace)]
-    return fingerprint([each.front_end for each in embedders], models=[*models, *_detector_parts(detector).values()])
+    models = [part for stream in streams.values() for part in _extractor_parts(stream).values()]
+    return fingerprint(
+        [stream.embedder.front_end for stream in streams.values() if stream.embedder],
+        models=[*models, *_detector_parts(detector).values()],
+    )
 
 
 def system_fingerprint(system: System) -> str:
     """Of everything that goes into a score. The extractor's own stands for its large arrays."""
     parts = [part for name, part in _parts(system).items() if not name.endswith("/subspace")]
-    return fingerprint(
-        system.provenance.extractor, system.recipe.scoring.model_dump(exclude_defaults=True), models=parts
-    )
+    scoring = system.recipe.scoring.model_dump(exclude_defaults=True)
+    return fingerprint(system.provenance.extractor, scoring, *_shares(system).values(), models=parts)
+
+
+def _shares(system: System) -> dict[str, float]:
+    return {name: stream.share for name, stream in system.streams.items() if stream.share is not None}
 
 
 def _description(system: System) -> dict[str, Any]:
     return {
         "streams": list(system.streams),
+        "shares": _shares(system),
         "recipe": system.recipe.model_dump(),
         "provenance": system.provenance.model_dump(),
     } | ({"sum_scale": system.detector.sum_scale} if system.detector else {})
@@ -91,9 +108,21 @@ def _parts(system: System) -> dict[str, Fitted]:
     parts: dict[str, Fitted] = {_CALIBRATORS[sides]: each for sides, each in sorted(system.calibrators.items())}
     for name, stream in system.streams.items():
         parts |= {f"{name}/{label}": getattr(stream.backend, label) for label in _BACKEND_PARTS}
-        if extractor := stream.embedder and stream.embedder.extractor:
-            parts |= {f"{name}/ubm": extractor.ubm, f"{name}/subspace": extractor.subspace}
+        parts |= {f"{name}/{label}": part for label, part in _extractor_parts(stream).items()}
     return parts | _detector_parts(system.detector) | ({"gate": system.gate} if system.gate else {})
+
+
+@dataclass(frozen=True, eq=False)
+class _Signature(Fitted):
+    vector: Floats
+
+
+def _extractor_parts(stream: Stream) -> dict[str, Fitted]:
+    if stream.embedder is None:
+        return {}
+    if isinstance(extractor := stream.embedder.extractor, Encoder):
+        return {"encoder": _Signature(extractor.signature)}
+    return {"ubm": extractor.ubm, "subspace": extractor.subspace}
 
 
 def _detector_parts(detector: Detector | None) -> dict[str, Fitted]:
@@ -113,7 +142,9 @@ def _gmm(arrays: Mapping[str, Floats], prefix: str, recipe: Recipe) -> Gmm:
     return _part(arrays, prefix, FullGmm) if recipe.ubm.covariance == "full" else _part(arrays, prefix, DiagonalGmm)
 
 
-def _stream(arrays: Mapping[str, Floats], name: str, recipe: Recipe) -> Stream:
+def _stream(
+    arrays: Mapping[str, Floats], name: str, recipe: Recipe, encoder: Encoder | None, share: float | None
+) -> Stream:
     def part(kind: type[Part], label: str) -> Part:
         return _part(arrays, f"{name}/{label}", kind)
 
@@ -126,13 +157,13 @@ def _stream(arrays: Mapping[str, Floats], name: str, recipe: Recipe) -> Stream:
         part(Cohort, "cohort"),
     )
     if f"{name}/ubm/means" not in arrays:
-        return Stream(None, backend)
+        return Stream(Embedder(recipe.features, encoder) if encoder else None, backend, share)
     ubm = _gmm(arrays, f"{name}/ubm", recipe)
     subspace = part(JointSubspace if recipe.extractor.session_rank else Subspace, "subspace")
     expected = (len(ubm.weights), recipe.features.size, subspace.blocks[-1].stop, len(backend.projection.centre))
     if (*subspace.loadings.shape, subspace.size) != expected or subspace.loadings.dtype != np.float32:
         raise ValueError(f"the parts of its stream {name} do not fit one another")
-    return Stream(Embedder(recipe.features, IvectorExtractor(ubm, subspace, recipe.ubm.pruning)), backend)
+    return Stream(Embedder(recipe.features, IvectorExtractor(ubm, subspace, recipe.ubm.pruning)), backend, share)
 
 
 def _detector(arrays: Mapping[str, Floats], recipe: Recipe, sum_scale: float) -> Detector:

@@ -3,31 +3,47 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from earwitness.arrays import Fitted
 from earwitness.backend.chain import Backend
+from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.features.front_end import FrontEnd
 
 
-@dataclass(frozen=True, eq=False)
-class Embedder:
-    """The half of a stream that hears audio."""
+class Embedder(NamedTuple):
+    """The half of a stream that hears audio. For an encoder, the front end only finds the speech."""
 
     front_end: FrontEnd
-    extractor: IvectorExtractor
+    extractor: IvectorExtractor | Encoder
 
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """``embedder`` is None in a model that was trained on stored embeddings."""
+    """``embedder`` is None in a model that was trained on stored embeddings.
+
+    ``share`` is the weight of its score among its group's, unless they all weigh the same.
+    """
 
     embedder: Embedder | None
     backend: Backend
+    share: float | None = None
 
     @property
     def size(self) -> int:
         return len(self.backend.projection.centre)
+
+    @property
+    def factors(self) -> IvectorExtractor | None:
+        """Its extractor, if that is one of i-vectors or of JFA's factors."""
+        return (
+            self.embedder.extractor if self.embedder and isinstance(self.embedder.extractor, IvectorExtractor) else None
+        )
+
+    @property
+    def components(self) -> int:
+        return len(self.factors.ubm.weights) if self.factors else 0
 
 
 def fingerprint(*settings: object, models: Iterable[Fitted] = ()) -> str:

@@ -32,6 +32,8 @@ def check_speech(embeddings: Embeddings, labels: Sequence[str], force: bool) -> 
     """Each recording must have speech, and not plainly be a spoof."""
     if silent := list(compress(labels, ~embeddings.has_speech)):
         raise DataError(f"{no_speech_in(silent)}, so nothing was enrolled")
+    if embeddings.attacks is not None and (spoofs := list(compress(labels, embeddings.attacks != ""))):
+        _object(f"{first_few(spoofs)}: are marked as spoofs", force)
     if embeddings.genuine is not None and (fakes := list(compress(labels, embeddings.genuine < CLEARLY_AGAINST))):
         _object(f"{first_few(fakes)}: is likely synthetic", force)
 

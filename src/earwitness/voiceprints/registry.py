@@ -10,15 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from earwitness.arrays import Integers
-from earwitness.errors import DataError, ModelError, StoreError, first_few
+from earwitness.errors import DataError, StoreError
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs
 from earwitness.io.atomic import PathLike
-from earwitness.io.audio import Audio, AudioLike
 from earwitness.io.embeddings import Embeddings, read_embeddings
+from earwitness.system.acceptance import accepted
 from earwitness.system.model import System
 from earwitness.system.routing import Gallery
+from earwitness.system.sources import SpeechLike, hear, one_source, sources_for, trusted
 from earwitness.system.storage import load
-from earwitness.verdicts import Verdict, against_all, decide, hear, seconds_of
+from earwitness.verdicts import Verdict, against_all, decide, seconds_of
 from earwitness.voiceprints.enrolment import MOST_RECORDINGS, check_enough, check_one_person, check_speech, plain_name
 from earwitness.voiceprints.store import Prints, Speaker, transaction
 
@@ -71,16 +72,18 @@ class Voiceprints:
         with transaction(self.path) as store:
             return store.listing()
 
-    def enroll(self, name: str, *audio: AudioLike, replace: bool = False, force: bool = False) -> Speaker:
+    def enroll(self, name: str, *audio: SpeechLike, replace: bool = False, force: bool = False) -> Speaker:
         """Add recordings to a speaker's voiceprint, or ``replace`` it. A recording that it has already counts once.
 
         Recordings that are plainly synthetic, or of different people, are refused unless ``force`` is set.
         """
-        name, sources = plain_name(name), list(map(Audio.of, audio))
+        name = plain_name(name)
+        sources = [source for each in audio for source in sources_for(name, each, MOST_RECORDINGS)]
         if not 0 < len(sources) <= MOST_RECORDINGS:
             raise DataError(f"a voiceprint takes 1 to {MOST_RECORDINGS:,} recordings, not {len(sources):,}")
-        embeddings, labels = self._kept(hear(self.system, sources, spoof_check=True)), list(map(str, sources))
-        check_speech(embeddings, labels, force)
+        heard, labels = hear(self.system, sources, spoof_check=True), list(map(str, sources))
+        check_speech(heard, labels, force)
+        embeddings = self._kept(heard)
         with transaction(self.path, writes=True) as store:
             store.check_model(self.system.fingerprint, self.system.origin)
             if not replace and (earlier := store.read(name)):
@@ -95,18 +98,11 @@ class Voiceprints:
             return store.listing(name)[0]
 
     def enroll_embeddings(self, embeddings: Embeddings | PathLike) -> None:
-        """Enrol many speakers at once from this model's embeddings, under their ``speakers`` or else their ids.
+        """Enrol many speakers at once from stored embeddings, under their ``speakers`` or else their ids.
 
         Each replaces any voiceprint of its name. That a speaker's recordings are of one person is taken on trust.
         """
-        system, given = self.system, read_embeddings(embeddings)
-        if not given.extractor or given.fit is None or given.narrow is None or given.seconds is None:
-            raise ModelError(f"{given.origin}: was not made by {system.origin}; embed the audio with it")
-        given = system.accept(given, system.recipe.scoring, system.detector is not None)
-        if given.attacks is not None and len(spoofs := given.ids[given.attacks != ""]):
-            raise DataError(
-                f"{given.origin}: {first_few(spoofs.tolist())} are marked as spoofs, so nothing was enrolled"
-            )
+        system, given = self.system, trusted(self.system, read_embeddings(embeddings), spoof_check=True)
         check_speech(given, given.ids.tolist(), force=False)
         labels = given.ids if given.speakers is None else given.speakers
         names, owners = np.unique([plain_name(label) for label in labels.tolist()], return_inverse=True)
@@ -118,9 +114,11 @@ class Voiceprints:
             store.check_model(system.fingerprint, system.origin)
             store.write(prints, system.fingerprint)
 
-    def verify(self, name: str, audio: AudioLike, *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True) -> Verdict:
+    def verify(
+        self, name: str, audio: SpeechLike, *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True
+    ) -> Verdict:
         """Is this the enrolled speaker?"""
-        name, source = plain_name(name), Audio.of(audio)
+        name, source = plain_name(name), one_source(audio)
         with transaction(self.path) as store:
             store.check_model(self.system.fingerprint, self.system.origin)
             if (prints := store.read(name)) is None:
@@ -128,9 +126,9 @@ class Voiceprints:
         gallery, heard = self._gallery(prints), hear(self.system, [source], spoof_check)
         return decide(gallery, against_all(gallery, heard, 0, spoof_check), 0, seconds_of(heard, 0), [source], costs)
 
-    def identify(self, audio: AudioLike, *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True) -> Identification:
+    def identify(self, audio: SpeechLike, *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True) -> Identification:
         """Which enrolled speaker is this, if any? The threshold rises with their number."""
-        source = Audio.of(audio)
+        source = one_source(audio)
         with self._lock, transaction(self.path) as store:
             revision = store.check_model(self.system.fingerprint, self.system.origin)
             if not self._everyone or self._everyone[0] != revision:
@@ -160,10 +158,13 @@ class Voiceprints:
 
     def _kept(self, embeddings: Embeddings) -> Embeddings:
         """Only what scoring needs."""
-        counts = embeddings.counts if self.system.recipe.scoring.needs_posteriors else None
-        return replace(
-            embeddings, counts=counts, covariances=None, speakers=None, sessions=None, genders=None, attacks=None
-        )
+        kept = ["seconds", "fit", "narrow", "genuine"]
+        if self.system.recipe.scoring.needs_posteriors:
+            kept += ["counts"] if any(stream.components for stream in self.system.streams.values()) else []
+            if embeddings.variances is None and embeddings.covariances is not None:
+                embeddings = replace(embeddings, variances=embeddings.covariances.diagonal(axis1=1, axis2=2))
+            kept += ["variances"] if "counts" not in kept else []
+        return Embeddings(embeddings.ids, embeddings.vectors, **{name: getattr(embeddings, name) for name in kept})
 
     def _prints(self, names: list[str], embeddings: Embeddings, owners: Integers) -> Prints:
         gallery = Gallery.of(self.system, embeddings, np.arange(len(owners)), owners, self.system.recipe.scoring)
@@ -171,7 +172,7 @@ class Voiceprints:
 
     def _gallery(self, prints: Prints) -> Gallery:
         system, rows = self.system, np.arange(len(prints.owners))
-        embeddings = system.accept(prints.embeddings, system.recipe.scoring, system.detector is not None)
+        embeddings = accepted(system, prints.embeddings, system.recipe.scoring)
         return Gallery.of(system, embeddings, rows, prints.owners, system.recipe.scoring, prints.moments)
 
 

@@ -27,7 +27,7 @@ _SCHEMA = (
     "CREATE TABLE store (model TEXT NOT NULL, revision TEXT NOT NULL)",
     "CREATE TABLE speakers (name TEXT PRIMARY KEY, changed TEXT NOT NULL, moments BLOB NOT NULL)",
     "CREATE TABLE recordings (name TEXT NOT NULL REFERENCES speakers ON DELETE CASCADE, seconds REAL NOT NULL,"
-    " narrow INTEGER NOT NULL, genuine REAL, vector BLOB NOT NULL, fit BLOB NOT NULL, counts BLOB)",
+    " narrow INTEGER NOT NULL, genuine REAL, vector BLOB NOT NULL, fit BLOB NOT NULL, counts BLOB, variances BLOB)",
     "CREATE INDEX recordings_by_name ON recordings (name)",
     "INSERT INTO store VALUES ('', '')",
     f"PRAGMA application_id = {_APPLICATION}",
@@ -80,12 +80,13 @@ class Transaction:
         if not speakers:
             return None
         rows = self.connection.execute(f"SELECT * FROM recordings {where} ORDER BY rowid", values)
-        names, seconds, narrow, genuine, vectors, fit, counts = zip(*rows, strict=True)
+        names, seconds, narrow, genuine, vectors, fit, counts, variances = zip(*rows, strict=True)
         embeddings = Embeddings(
             np.arange(len(names)).astype(str),
             _stacked(vectors),
             np.array(seconds),
             counts=None if counts[0] is None else _stacked(counts),
+            variances=None if variances[0] is None else _stacked(variances),
             fit=_stacked(fit),
             narrow=np.array(narrow, bool),
             genuine=None if genuine[0] is None else np.array(genuine),
@@ -111,8 +112,11 @@ class Transaction:
             _blobs(embeddings.vectors),
             _blobs(embeddings.fit),
             nothing if embeddings.counts is None else _blobs(embeddings.counts),
+            nothing if embeddings.variances is None else _blobs(embeddings.variances),
         )
-        self.connection.executemany("INSERT INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?)", zip(*columns, strict=True))
+        self.connection.executemany(
+            "INSERT INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?, ?)", zip(*columns, strict=True)
+        )
         self.connection.execute("UPDATE store SET model = ?, revision = ?", [fingerprint, secrets.token_hex(8)])
 
     def delete(self, name: str) -> bool:

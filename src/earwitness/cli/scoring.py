@@ -1,4 +1,4 @@
-"""The commands that train, embed, score and evaluate."""
+"""The commands that embed, score and evaluate."""
 
 import json
 from pathlib import Path
@@ -10,19 +10,20 @@ import earwitness as ew
 from earwitness.cli.options import (
     AUDIO,
     AllowCommands,
-    Cache,
     Changes,
     Channel,
+    Cluster,
+    Device,
     Enroll,
     FalseAlarmCost,
     Json,
-    Key,
     Layout,
+    Method,
     MissCost,
     Model,
     Prior,
-    Recipe,
     Resamples,
+    Scored,
     SkipUnreadable,
     SpoofCheck,
     command_group,
@@ -34,46 +35,6 @@ from earwitness.io.atomic import check_destination
 
 app = command_group()
 
-Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")]
-NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
-Method = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="The recipe's, or one of cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, ud-average, "
-        "rs-ud, rs-mi, rs-sd and gmm-ubm.",
-    ),
-]
-
-
-@app.command()
-def demo(
-    out: Annotated[Path, Option(metavar="FOLDER", help="Where to put everything.")] = Path("earwitness-demo"),
-) -> None:
-    """Train and evaluate on simulated voices, with no download."""
-    print(ew.run_demo(out))
-
-
-@app.command()
-def train(
-    data: Annotated[list[str], Argument(metavar="DATA...", help="Folders, manifests or embeddings, with speakers.")],
-    out: NewModel,
-    recipe: Recipe = "default",
-    changes: Changes = None,
-    cache: Cache = None,
-    channel: Channel = None,
-    allow_commands: AllowCommands = False,
-) -> None:
-    """Train and calibrate a model on recordings with known speakers."""
-    check_destination(out, [*data, recipe])
-    ew.train(
-        *(corpus(each, allow_commands) for each in data),
-        recipe=recipe,
-        settings=settings(changes),
-        cache=cache,
-        channel=channel,
-    ).save(out)
-
 
 @app.command()
 def embed(
@@ -83,15 +44,21 @@ def embed(
     covariances: Annotated[bool, Option("--covariances", help="Also store each posterior covariance.")] = False,
     channel: Channel = None,
     skip_unreadable: SkipUnreadable = False,
+    cluster: Cluster = None,
+    device: Device = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Turn recordings into embeddings."""
     from earwitness.io.embeddings import check_embeddings_destination
 
     check_embeddings_destination(out, [data, model])
-    ew.load(model).embed(
-        corpus(data, allow_commands), covariances=covariances, channel=channel, skip_unreadable=skip_unreadable
-    ).save(out)
+    options: dict[str, Any] = {
+        "channel": channel,
+        "skip_unreadable": skip_unreadable,
+        "cluster": cluster,
+        "device": device,
+    }
+    ew.load(model).embed(corpus(data, allow_commands), covariances=covariances, **options).save(out)
 
 
 @app.command()
@@ -108,34 +75,16 @@ def score(
     layout: Layout = "plain",
     channel: Channel = None,
     skip_unreadable: SkipUnreadable = False,
+    cluster: Cluster = None,
+    device: Device = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Score trials, as natural-log likelihood ratios."""
     check_destination(out, [data, trials, model, enroll])
     options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
     options |= {"settings": settings(changes), "calibrated": not raw, "spoof_check": spoof_check}
+    options |= {"cluster": cluster, "device": device}
     ew.load(model).score(corpus(data, allow_commands), trials, enroll, **options).save(out, layout)
-
-
-@app.command()
-def calibrate(
-    data: Scored,
-    trials: Key,
-    out: NewModel,
-    model: Model = None,
-    enroll: Enroll = None,
-    method: Method = None,
-    changes: Changes = None,
-    channel: Channel = None,
-    skip_unreadable: SkipUnreadable = False,
-    allow_commands: AllowCommands = False,
-) -> None:
-    """Refit a model's calibration on your own labelled trials."""
-    check_destination(out, [data, trials, model, enroll])
-    options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
-    ew.load(model).calibrate(corpus(data, allow_commands), trials, enroll, settings=settings(changes), **options).save(
-        out
-    )
 
 
 @app.command()
@@ -183,11 +132,3 @@ def evaluate(
     if report:
         ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result)
     print(json.dumps(result.as_dict()) if as_json else result)
-
-
-@app.command()
-def info(
-    model: Annotated[Path | None, Argument(metavar="MODEL", help="A model file, if not the bundled one.")] = None,
-) -> None:
-    """Describe a model, and print its recipe."""
-    print(ew.load(model).describe(), end="")
