@@ -9,15 +9,13 @@ Audio is first copied to 16-bit WAV, outside the timings, since Kaldi reads noth
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import soundfile
 from kaldi import Kaldi
+from processes import earwitness
 
 import earwitness as ew
 from earwitness.backend.plda import Plda
@@ -41,20 +39,6 @@ def wav_copy(recordings: list[ew.Recording], manifest: Path) -> Path:
     rows = (f"{row.id}\t{folder.name}/{row.id}.wav\t{row.speaker}\t{row.session}\t{row.gender}\n" for row in recordings)
     manifest.write_text("id\tpath\tspeaker\tsession\tgender\n" + "".join(rows))
     return manifest
-
-
-def earwitness(*arguments: object) -> tuple[float, float]:
-    """The seconds and peak gigabytes of one command, from the start of its process to the end."""
-    # A small go-between measures the memory, since a child's peak starts from its parent's size.
-    measure = (
-        "import resource, subprocess, sys, time;"
-        "start = time.perf_counter(); subprocess.run(sys.argv[1:], check=True);"
-        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1.024e-6)"
-    )
-    command = [sys.executable, "-c", measure, sys.executable, "-m", "earwitness", "--quiet", *map(str, arguments)]
-    os.sync()
-    seconds, gigabytes = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
-    return float(seconds), float(gigabytes)
 
 
 def report(work: str, kaldi: dict[str, float], *arguments: object) -> None:

@@ -1,9 +1,6 @@
 """How long a verdict takes: as a whole process, and in a warm one among many voiceprints.
 
-    python benchmarks/latency.py SPEECH [--model MODEL] [--voiceprints 100000]
-
-The crowd's embeddings are drawn from a Gaussian fitted to real ones, with lengths from 3 to 60 s, since only their
-number and sizes bear on the time.
+python benchmarks/latency.py SPEECH [--model MODEL] [--voiceprints 100000]
 """
 
 import argparse
@@ -13,11 +10,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import soundfile
+from every_command import crowd
 
 import earwitness as ew
 
@@ -51,20 +48,7 @@ def main(speech: Path, model: Path | None, voiceprints: int, folder: Path) -> No
     print(f"compare: {seconds(compare, 9):.2f} s")
 
     store, rng = ew.Voiceprints(folder / "store", system := ew.load(model)), np.random.default_rng(0)
-    real = system.embed(windows)
-    crowd = replace(real.take(slice(1)), counts=None, speakers=None, sessions=None, genders=None, attacks=None)
-    rows = {name: np.repeat(getattr(crowd, name), voiceprints, axis=0) for name in ("fit", "narrow")}
-    crowd = replace(
-        crowd,
-        ids=np.arange(voiceprints),
-        vectors=rng.normal(real.vectors.mean(0), real.vectors.std(0), (voiceprints, real.vectors.shape[1])).astype(
-            "f4"
-        ),
-        seconds=3 * 20 ** rng.random(voiceprints),
-        genuine=None if real.genuine is None else np.full(voiceprints, 5.0),
-        **rows,
-    )
-    print(f"enrolling {voiceprints:,} from embeddings: {seconds(lambda _: store.enroll_embeddings(crowd)):.1f} s")
+    store.enroll_embeddings(crowd(system.embed(windows), voiceprints, rng))
     print(f"the store: {store.path.stat().st_size / 1e6:.0f} MB")
     print(
         f"enroll: {1000 * seconds(lambda at: store.enroll(f'real {at}', folder / f'{at}.wav', force=True), 30):.1f} ms"
@@ -72,9 +56,7 @@ def main(speech: Path, model: Path | None, voiceprints: int, folder: Path) -> No
     print(
         f"verify 5 s: {1000 * seconds(lambda at: store.verify(f'real {at}', folder / f'short{at + 1}.wav'), 30):.1f} ms"
     )
-    print(f"identify, first in a process: {seconds(lambda _: store.identify(folder / 'short0.wav')):.1f} s")
     print(f"identify 5 s: {1000 * seconds(lambda at: store.identify(folder / f'short{at}.wav'), 30):.1f} ms")
-    print(f"forget: {seconds(lambda _: store.forget('real 0')):.1f} s")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,9 @@ def main(manifest: Path, model: Path) -> None:
         "Subspace E-step": (count * (2 * products + rank**3), lambda: sum_shards(subspace.sums, statistics)),
         "Subspace M-step": (
             components * (rank**3 / 3 + 6 * size * rank**2),
-            lambda: rebased(new := maximise(sums), standard_basis(new, np.eye(rank), ubm.weights)).prepared(),
+            lambda: rebased(
+                new := maximise(sums.weighted, sums.cross), standard_basis(new, np.eye(rank), ubm.weights)
+            ).prepared(),
         ),
         "I-vectors": (count * (products + rank**3 / 3), lambda: list(map_shards(extractor.extract, statistics))),
         "PLDA scores (float64)": (

@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 
 import earwitness as ew
 from earwitness.backend.calibration import Labelled, stream_shares
+from earwitness.backend.duration import Drift
 from earwitness.extractors.encoder import _test_voice, pooled
 from earwitness.extractors.onnx_graph import OnnxGraph
 from earwitness.features.spoken import spoken_pieces
@@ -91,6 +92,14 @@ def test_its_uncertainty_is_learned_from_truncated_copies_and_feeds_every_scorer
             for weight in (1, 0)
         )
         assert np.abs(weighed - certain).max() > 0.1
+
+
+def test_the_drift_of_short_speech_is_found_and_undone(rng):
+    direction, seconds = rng.normal(size=6), rng.uniform(0.5, 8, 4000)
+    errors = direction * (1 / (seconds + 1) - 1 / 31)[:, None] + rng.normal(0, 0.1, (4000, 6))
+    drift = Drift.of(errors, seconds, np.full(4000, 30.0))
+    np.testing.assert_allclose(drift.direction, direction, atol=0.02)
+    np.testing.assert_allclose(drift(direction / (seconds[:, None] + 1), seconds), 0, atol=0.02)
 
 
 def test_a_saved_model_knows_its_callable_again(neural, testing, protocol, tmp_path):

@@ -102,6 +102,7 @@ def test_narrow_band_speech_has_calibrations_of_its_own(guarded, system, testing
     mixed = calls | {each.id: each.audio for each in testing if each.session < "session2"}
     roc = ew.evaluate(guarded.score(mixed, *protocol, spoof_check=False)).roc
     assert 1 in guarded.calibrators
+    assert guarded.score(calls, [(each, each) for each in calls], spoof_check=False).values.max() < 3.3
     assert np.median(roc.targets) > 0 > np.median(roc.nontargets)
     verdict = system.compare(calls[testing[0].id], calls[testing[0].id], costs=ew.Costs(0.9))
     assert verdict.decision == "inconclusive" and "narrow-band" in verdict.reason

@@ -95,12 +95,12 @@ class Calibrator(Fitted):
         return llrs
 
 
-def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
+def train_calibrator(trials: Labelled, prior: float = 0.5, least_lookalikes: float = 0) -> Calibrator:
     """Logistic regression, weighted so that targets have the given prior at every length.
 
     Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios.
     For the same reason, outliers are taken to be no rarer than one among the trials. Trials of one pair of
-    speakers all go wrong together, so for δ each pair counts once.
+    speakers all go wrong together, so for δ each pair counts once. Nor is δ below ``least_lookalikes``.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -131,7 +131,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5) -> Calibrator:
         return loss, np.concatenate([by_linear + _CORNER_PULL * apart, by_outliers])
 
     impostors = len(kinds[1]) if couples is None else len(np.unique(couples[~is_target]))
-    rarest = [np.log(min(1 / (count + 2), _MOST_OUTLIERS)) for count in (len(kinds[0]), impostors)]
+    rarest = np.log(np.clip(1 / (np.array([len(kinds[0]), impostors]) + 2), [0, least_lookalikes], _MOST_OUTLIERS))
     bounds = [(0, None)] * 4 + [(None, None)] * 4 + [(least, np.log(_MOST_OUTLIERS)) for least in rarest]
     start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01))]
     fit = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-10, "gtol": 1e-7})

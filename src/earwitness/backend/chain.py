@@ -11,7 +11,7 @@ from pydantic import Field
 from earwitness.arrays import Fitted, Floats, Integers
 from earwitness.backend.cohort import LEAST_COHORT, adaptive_s_norm, nearest_moments
 from earwitness.backend.decoding import decode, decode_relative, impute
-from earwitness.backend.duration import DurationModel
+from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.enrolment import STEPS_AN_OCTAVE, enrol_certain, enrol_exactly, enrol_rounded
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection, length_normalise
@@ -85,7 +85,8 @@ class Backend:
     """Takes embeddings as the extractor gives them; callers never transform them first.
 
     ``plda`` serves the methods with no uncertainty, so its W holds the training speech's. ``residual`` serves
-    the others, and has had that taken out so that it does not count twice.
+    the others, and has had that taken out so that it does not count twice. The cohort has had any ``drift``
+    taken out already.
     """
 
     projection: Projection
@@ -94,7 +95,11 @@ class Backend:
     residual: Plda
     duration: DurationModel
     cohort: Cohort
+    drift: Drift | None = None
     _cohort_scorers: dict[ScoringSettings, Scorer] = field(default_factory=dict, init=False, repr=False)
+
+    def steadied(self, heard: Heard) -> Heard:
+        return replace(heard, vectors=self.drift(heard.vectors, heard.seconds)) if self.drift else heard
 
     def transform(self, vectors: Floats) -> Floats:
         return self._normalised(self.projection(vectors))
@@ -137,7 +142,7 @@ class Backend:
         self, enrolment: Heard, owners: Integers, settings: ScoringSettings, moments: Floats | None = None
     ) -> Models:
         """The models' half of the work. ``moments`` from an earlier call spare scoring the cohort again."""
-        scorer, size = self._scorer(enrolment, owners, settings), len(self.cohort.vectors)
+        scorer, size = self._scorer(self.steadied(enrolment), owners, settings), len(self.cohort.vectors)
         if not settings.cohort_top or size < LEAST_COHORT:
             return Models(scorer, settings, None)
         if moments is None:
@@ -147,6 +152,7 @@ class Backend:
         return Models(scorer, settings, moments)
 
     def test(self, models: Models, tests: Heard, pairs: Pairs, advance: Advance = unwatched) -> Floats:
+        tests = self.steadied(tests)
         scores, settings, size = models.scorer(tests, advance)(pairs), models.settings, len(self.cohort.vectors)
         if models.moments is None:
             return scores

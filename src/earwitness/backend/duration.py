@@ -39,6 +39,22 @@ class DurationModel(Fitted):
         return Scaled(vectors, self.shape, 1 / (seconds + self.knee))
 
 
+@dataclass(frozen=True, eq=False)
+class Drift(Fitted):
+    """A neural encoder also moves all short speech one way, by ``direction`` (D,) / (d + 1). Call it to undo that."""
+
+    direction: Floats
+
+    @classmethod
+    def of(cls, errors: Floats, seconds: Floats, whole_seconds: Floats) -> Self:
+        """By least squares on ``errors`` (N, D), each a copy's embedding less its whole's."""
+        shares = 1 / (seconds + _PLAIN_KNEE) - 1 / (whole_seconds + _PLAIN_KNEE)
+        return cls(shares @ errors / (shares @ shares))
+
+    def __call__(self, vectors: Floats, seconds: Floats) -> Floats:
+        return vectors - (self.direction / (seconds[:, None] + _PLAIN_KNEE)).astype(vectors.dtype)
+
+
 def train_duration_model(
     errors: Floats, seconds: Floats, whole_seconds: Floats, posterior_gaps: Floats | None = None
 ) -> DurationModel:

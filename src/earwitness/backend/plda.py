@@ -53,11 +53,11 @@ def train_plda(scatter: Scatter, rank: int = 0, iterations: int = 10, prior_spea
     """
     size = scatter.means.shape[1]
     rank = min(rank or size, size)
-    plda = _of_rank(scatter.centre, scatter.between, shrunk(scatter.within, 0), rank)
+    plda = of_rank(scatter.centre, scatter.between, shrunk(scatter.within, 0), rank)
     for _ in range(iterations):
         plda = em_step(plda, scatter)
     weight = scatter.shrinkage(prior_speakers)
-    return _of_rank(plda.mean, shrunk(plda.between, weight), shrunk(plda.within, weight), rank)
+    return of_rank(plda.mean, shrunk(plda.between, weight), shrunk(plda.within, weight), rank)
 
 
 def em_step(plda: Plda, scatter: Scatter) -> Plda:
@@ -102,7 +102,7 @@ def train_residual_plda(vectors: Scaled, speakers: ArrayLike, rank: int = 0, pri
     within = _less(shrunk(scatter.within, within_weight), shrunk(in_within, within_weight))
     in_between = np.mean(1 / counts) * within + np.mean(scales / counts) * vectors.shape
     between = _less(shrunk(scatter.between, weight), shrunk(in_between, weight))
-    return _of_rank(scatter.centre, between, within, min(rank or len(within), len(within)))
+    return of_rank(scatter.centre, between, within, min(rank or len(within), len(within)))
 
 
 def _less(covariance: Floats, part: Floats) -> Floats:
@@ -112,7 +112,7 @@ def _less(covariance: Floats, part: Floats) -> Floats:
     return root * np.maximum(1 - shares, 0.1) @ root.T
 
 
-def _of_rank(mean: Floats, between: Floats, within: Floats, rank: int) -> Plda:
+def of_rank(mean: Floats, between: Floats, within: Floats, rank: int) -> Plda:
     """Keep the directions where B is largest against W: Φ = W A diag(ψ)^½."""
     spread, basis = diagonalise(between, within)
     return Plda(mean, within @ basis[:, :rank] * np.sqrt(spread[:rank]), within)

@@ -7,15 +7,16 @@ from pydantic import Field
 
 from earwitness.arrays import Floats
 from earwitness.backend.chain import Backend, Cohort, Heard, ScoringSettings
-from earwitness.backend.duration import DurationModel, infer_duration_model, train_duration_model
+from earwitness.backend.duration import Drift, DurationModel, infer_duration_model, train_duration_model
 from earwitness.backend.examples import Examples
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
 from earwitness.backend.projection import Projection, against_channels, length_normalise, train_projection
-from earwitness.backend.scatter import Scatter, group_means
+from earwitness.backend.scatter import Scatter, group_means, shrunk
 from earwitness.settings import Settings
 
 _LEAST_FREEDOM = 10  # within speakers, for W's size to be known
 _LEAST_COPIES = 10
+_SPREAD_WEIGHT = 0.3  # with no versions through channels, the speakers' widest differences stand in for those
 
 
 class BackendSettings(Settings):
@@ -32,13 +33,26 @@ class BackendSettings(Settings):
 
 
 def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
+    """An extractor that gives no posterior has no prior either. Its errors then drift, and lie where voices differ.
+
+    Their shape is shrunk as the voices' is, or else those very directions would be damped.
+    """
+    is_bare, drift = not examples.traces.any(), None
+    if is_bare and len(copies := examples[examples.is_copy]) >= _LEAST_COPIES:
+        wholes = examples.wholes(examples.is_copy)
+        drift = Drift.of(copies.vectors - wholes.vectors, copies.seconds, wholes.seconds)
+        examples = replace(examples, vectors=drift(examples.vectors, examples.seconds))
     chosen = examples if settings.multi_duration else examples[examples.is_recording]
     scatter = Scatter.of(chosen.vectors, chosen.speakers)
     projection = train_projection(scatter, settings.lda, settings.wccn, settings.prior_speakers)
     if settings.channel_weight:
-        changes = _channel_changes(projection, examples[examples.is_recording])
-        projection = against_channels(projection, changes, settings.channel_weight)
+        changes, weight = _channel_changes(projection, examples[examples.is_recording]), settings.channel_weight
+        if is_bare and not len(changes):
+            changes, weight = length_normalise(projection(scatter.means)), weight * _SPREAD_WEIGHT
+        projection = against_channels(projection, changes, weight)
     duration = _duration_model(examples, projection.centre)
+    if is_bare:
+        duration = replace(duration, shape=shrunk(duration.shape, scatter.shrinkage(settings.prior_speakers)))
     projection = _to_unit_length(projection, duration, examples[examples.is_take & ~examples.is_altered])
     projected = projection(chosen.vectors)
     projected = length_normalise(projected) if settings.length_normalise else projected
@@ -49,7 +63,7 @@ def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
     members = examples.longest_takes(examples.speakers)
     members = members[np.linspace(0, len(members) - 1, min(len(members), settings.cohort)).round().astype(int)]
     cohort = Cohort(members.vectors, members.seconds)
-    backend = Backend(projection, settings.length_normalise, plda, plda, duration, cohort)
+    backend = Backend(projection, settings.length_normalise, plda, plda, duration, cohort, drift)
     if not (settings.residual and duration.shape.any()):
         return backend
     return replace(backend, residual=_residual_plda(backend, examples, settings))

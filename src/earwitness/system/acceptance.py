@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from earwitness.arrays import Floats
 from earwitness.backend.chain import ScoringSettings
 from earwitness.errors import ModelError
 from earwitness.io.embeddings import Embeddings
@@ -29,7 +30,9 @@ def accepted(system: System, embeddings: Embeddings, scoring: ScoringSettings, s
         raise ModelError(f"{where}: has neither the counts nor the covariances or variances for posterior uncertainty")
 
     seconds = embeddings.seconds
-    if seconds is None:
+    if seconds is None and embeddings.variances is not None and system.provenance.variance:
+        seconds = seconds_by_variance(embeddings.variances, system.provenance.variance)
+    elif seconds is None:
         typical = system.provenance.speech_seconds / max(system.provenance.recordings, 1)
         if typical:
             log.warning(f"{where}: has no seconds, so each is taken as {typical:.1f} s, as in training")
@@ -45,6 +48,11 @@ def accepted(system: System, embeddings: Embeddings, scoring: ScoringSettings, s
     if genuine is embeddings.genuine and embeddings.seconds is not None and np.array_equal(seconds, embeddings.seconds):
         return embeddings
     return replace(embeddings, seconds=seconds, genuine=genuine)
+
+
+def seconds_by_variance(variances: Floats, typical: float) -> Floats:
+    """Where no durations are known, an embedding of twice the typical variance counts as half as long."""
+    return _UNKNOWN_SECONDS / np.clip(variances.sum(axis=1, dtype=np.float64) / typical, 0.01, 100)
 
 
 def has_posteriors(system: System, embeddings: Embeddings) -> bool:

@@ -35,7 +35,7 @@ class Provenance(Settings):
     """What a system was trained on. ``extractor`` is the fingerprint that its embeddings carry.
 
     ``narrow_band`` is true if it was calibrated mostly on narrow-band speech. ``attacks`` are those that its
-    detector has seen.
+    detector has seen. ``variance`` is the median total of its embeddings' own, if they had those and no durations.
     """
 
     version: str
@@ -46,6 +46,7 @@ class Provenance(Settings):
     extractor: str | None
     calibration: str | None = None
     narrow_band: bool = False
+    variance: float = 0
     attacks: list[str] = Field(default_factory=list)
     adaptations: list[str] = Field(default_factory=list)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from earwitness.arrays import Floats, Integers
 from earwitness.backend.chain import Heard, Models, ScoringSettings
@@ -53,13 +54,10 @@ class Gallery:
         count, spoken = int(owners.max()) + 1, embeddings.has_speech[rows]
         rows, owners, groups = rows[spoken], owners[spoken], [group_name(name) for name in system.streams]
         seconds = np.bincount(owners, embeddings.seconds[rows], count).astype(float)
-        chosen = np.full(count, groups[0])
-        if embeddings.fit is not None and len(names := np.unique(groups)) > 1:
-            evidence = (embeddings.fit * embeddings.seconds[:, None])[rows] @ (np.array(groups)[:, None] == names)
-            chosen = names[np.argmax([np.bincount(owners, column, count) for column in evidence.T], axis=0)]
+        chosen = best_groups(system, embeddings, rows, owners, count)
 
         places, models = np.full((len(groups), count), -1, np.int32), list[Models | None]()
-        for at, (stream, own) in enumerate(zip(system.streams.values(), _by_stream(system, embeddings), strict=True)):
+        for at, (stream, own) in enumerate(zip(system.streams.values(), by_stream(system, embeddings), strict=True)):
             inside = (chosen == groups[at]) & (seconds > 0)
             places[at, inside], members = np.arange(inside.sum()), inside[owners]
             known = None if moments is None else moments[inside, at].T
@@ -94,7 +92,7 @@ class Gallery:
         scores, spoken, system = np.zeros(len(pairs.models)), embeddings.has_speech[tests], self.system
         even = len({group_name(name) for name in system.streams}) / len(system.streams)
         parts = zip(
-            system.streams.values(), _by_stream(system, embeddings, ideal), self.places, self.models, strict=True
+            system.streams.values(), by_stream(system, embeddings, ideal), self.places, self.models, strict=True
         )
         for stream, own, places, models in parts:
             everyone = places.min() >= 0
@@ -124,7 +122,19 @@ def score_embeddings(
     return gallery.scores(embeddings, pairing.tests, pairing.pairs, ideal)
 
 
-def _by_stream(system: System, embeddings: Embeddings, ideal: Floats | None = None) -> Iterator[Heard]:
+def best_groups(
+    system: System, embeddings: Embeddings, rows: Integers, owners: Integers, count: int
+) -> NDArray[np.str_]:
+    """For each owner of these rows, the group whose UBMs fit their speech best."""
+    groups = np.array([group_name(name) for name in system.streams])
+    if len(names := np.unique(groups)) == 1:
+        return names.repeat(count)
+    assert embeddings.fit is not None and embeddings.seconds is not None
+    evidence = (embeddings.fit * embeddings.seconds[:, None])[rows] @ (groups[:, None] == names)
+    return names[np.argmax([np.bincount(owners, column, count) for column in evidence.T], axis=0)]
+
+
+def by_stream(system: System, embeddings: Embeddings, ideal: Floats | None = None) -> Iterator[Heard]:
     """Each stream's columns. Posterior covariances are made again from the counts, or else read as stored."""
     column = component = 0
     assert embeddings.seconds is not None

@@ -10,7 +10,7 @@ import numpy as np
 from earwitness.arrays import Fitted, Floats
 from earwitness.backend.calibration import Calibrator
 from earwitness.backend.chain import Backend, Cohort
-from earwitness.backend.duration import DurationModel
+from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection
 from earwitness.backend.svm import OneClass, Svm
@@ -108,6 +108,7 @@ def _parts(system: System) -> dict[str, Fitted]:
     parts: dict[str, Fitted] = {_CALIBRATORS[sides]: each for sides, each in sorted(system.calibrators.items())}
     for name, stream in system.streams.items():
         parts |= {f"{name}/{label}": getattr(stream.backend, label) for label in _BACKEND_PARTS}
+        parts |= {f"{name}/drift": stream.backend.drift} if stream.backend.drift else {}
         parts |= {f"{name}/{label}": part for label, part in _extractor_parts(stream).items()}
     return parts | _detector_parts(system.detector) | ({"gate": system.gate} if system.gate else {})
 
@@ -155,6 +156,7 @@ def _stream(
         part(Plda, "residual"),
         part(DurationModel, "duration"),
         part(Cohort, "cohort"),
+        part(Drift, "drift") if f"{name}/drift/direction" in arrays else None,
     )
     if f"{name}/ubm/means" not in arrays:
         return Stream(Embedder(recipe.features, encoder) if encoder else None, backend, share)

@@ -16,6 +16,7 @@ from earwitness.progress import log
 from earwitness.recipe import Recipe, load_recipe
 from earwitness.system import detector_training as detectors
 from earwitness.system import material
+from earwitness.system.acceptance import seconds_by_variance
 from earwitness.system.extractor_training import Embedded
 from earwitness.system.model import Provenance, System
 from earwitness.system.stream import Stream
@@ -69,9 +70,12 @@ def examples_of(embeddings: Embeddings) -> Examples:
 
 
 def train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
-    embeddings = gathered(sets)
-    examples, where = examples_of(embeddings), embeddings.origin
-    asked = recipe
+    embeddings, asked, variance = gathered(sets), recipe, 0.0
+    timed = embeddings
+    if embeddings.seconds is None and embeddings.variances is not None:
+        variance = float(np.median(embeddings.variances.sum(axis=1)))
+        timed = replace(timed, seconds=seconds_by_variance(embeddings.variances, variance) if variance else None)
+    examples, where = examples_of(timed), embeddings.origin
     recipe, variances = _fitted(recipe, embeddings, int(examples.is_spoof.sum())), embeddings.variances
     plain = examples[examples.is_recording & ~examples.is_altered & ~examples.is_spoof]
     material.check_variety(plain.speakers.tolist(), where)
@@ -95,6 +99,7 @@ def train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
         speech_seconds=0 if embeddings.seconds is None else plain.seconds.sum(),
         extractor=sets[0].extractor,
         narrow_band=narrow_band,
+        variance=variance,
         calibration=calibration,
         attacks=sorted(set(embeddings.attacks.tolist()) - {""}) if detector else [],
     )

@@ -17,6 +17,8 @@ from earwitness.recipe import Recipe
 from earwitness.system.extractor_training import Embedded
 
 _LEAST_BAND_TRIALS = 30  # of each kind, for narrow-band speech to be calibrated on its own
+# Two people on one kind of telephone line that training never heard can match as no trial here shows.
+_NARROW_LOOKALIKES = 0.04
 
 
 class Validated(NamedTuple):
@@ -67,7 +69,9 @@ def calibrators_from(
             own = trials.take(sides == count)
             if not count or min(own.is_target.sum(), (~own.is_target).sum()) >= _LEAST_BAND_TRIALS:
                 with suppress(DataError):
-                    calibrators[count] = train_calibrator(own, recipe.calibration.prior)
+                    calibrators[count] = train_calibrator(
+                        own, recipe.calibration.prior, _NARROW_LOOKALIKES * (count == 2)
+                    )
         if 0 in calibrators:
             return calibrators, trials.describe("cross-validated")
     if recipe.calibration.folds:

@@ -57,7 +57,7 @@ def train(
             raise DataError(f"{stored[0].origin}: holds embeddings already, so it takes no extractor")
         with running_on(device=None if cluster else device):
             return train_on_embeddings(stored, chosen)
-    recordings = material.for_training(data, channel)
+    recordings = material.for_training([each for each in data if not isinstance(each, Embeddings)], channel)
     where, (chosen, encoders) = ", ".join(dict.fromkeys(map(describe_source, data))), opened(chosen, extractor)
     with running_on(cluster, device), open_cache(cache, resume) as folder:
         return train_on_recordings(recordings, chosen, folder, where, encoders)
@@ -68,7 +68,7 @@ def stored_among(data: Sequence[CorpusLike | Embeddings]) -> list[Embeddings]:
     stored = [each for each in data if isinstance(each, Embeddings) or is_embeddings_file(each)]
     if not data or 0 < len(stored) < len(data):
         raise DataError("training takes one or more sources, either all audio or all embeddings")
-    return list(map(read_embeddings, stored))  # type: ignore[arg-type]
+    return list(map(read_embeddings, stored))
 
 
 class _Verifier(NamedTuple):
