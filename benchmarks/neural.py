@@ -68,6 +68,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--lengths", nargs="+", default=["2s", "5s"])
+    parser.add_argument("--lengths", nargs="+", default=["2s"])
     parser.add_argument("--recipes", nargs="*", default=["neural", "neural-ivector"])
     main(**vars(parser.parse_args()))

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 import earwitness as ew
 from earwitness.cli.options import AUDIO, AllowCommands, Changes, Channel, Json, Recipe, command_group, corpus, settings
 from earwitness.io.atomic import check_destination
+from earwitness.io.kaldi import archive_of
 
 app = command_group()
 
@@ -44,10 +45,8 @@ def features(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Write a recipe's features for other tools."""
-    from earwitness.io.embeddings import written_files
-
     if not out.is_dir():
-        for path in written_files(out):
+        for path in {out, archive_of(out)}:
             check_destination(path, [data, recipe])
     front_end = ew.load_recipe(recipe, settings(changes)).features
     ew.write_features(corpus(data, allow_commands), out, front_end, encoding, channel)

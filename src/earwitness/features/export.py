@@ -9,7 +9,8 @@ from earwitness.features.front_end import FrontEnd
 from earwitness.io.atomic import PathLike
 from earwitness.io.corpus import CorpusLike, read_corpus
 from earwitness.io.htk import write_htk
-from earwitness.io.kaldi.archives import SUFFIXES, write_archive
+from earwitness.io.kaldi import is_kaldi
+from earwitness.io.kaldi.archives import write_archive
 from earwitness.io.kaldi.matrices import Encoding
 from earwitness.parallel import map_shards
 from earwitness.progress import log, stage
@@ -30,7 +31,7 @@ def write_features(
                 else:
                     log.warning(f"left out {recording.id}, which has no speech")
 
-    if Path(path).suffix.lower() in SUFFIXES:
+    if is_kaldi(path):
         write_archive(path, features(), encoding)
         return
     if encoding != "binary":

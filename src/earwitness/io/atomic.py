@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from earwitness.errors import EarwitnessError, WriteError
+from earwitness.io.kaldi import is_kaldi, is_scp, list_in
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -43,17 +44,11 @@ def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) ->
 
 def _is_read_with(source: Path, target: Path) -> bool:
     """A Kaldi list brings in the labels beside it, and the archives that it names."""
-    if source.is_dir():
-        source = source / ("wav.scp" if (source / "wav.scp").exists() else "feats.scp")
-    if not source.exists():
+    if not (source := list_in(source) or source).exists():
         return False
-    if (
-        source.suffix.lower() in (".scp", ".ark")
-        and target.name in _KALDI_LABELS
-        and target.parent.samefile(source.parent)
-    ):
+    if is_kaldi(source) and target.name in _KALDI_LABELS and target.parent.samefile(source.parent):
         return True
-    if source.suffix.lower() == ".scp" and target.suffix.lower() != ".scp":
+    if is_scp(source) and not is_scp(target):
         return re.search(rb"[\s/]%b:\d" % re.escape(os.fsencode(target.name)), source.read_bytes()) is not None
     return target.samefile(source)
 

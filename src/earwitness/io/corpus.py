@@ -10,6 +10,7 @@ from earwitness.errors import DataError, ListError
 from earwitness.io import htk
 from earwitness.io.atomic import AUDIO_SUFFIXES, PathLike
 from earwitness.io.audio import Audio, AudioLike
+from earwitness.io.kaldi import is_kaldi, list_in
 from earwitness.io.recording import Recording
 from earwitness.io.stored_features import source_of
 from earwitness.io.trees import is_protocol, listed_in, read_tree
@@ -71,7 +72,7 @@ def _from_path(name: PathLike, allow_commands: bool) -> tuple[list[Recording], s
     audio, path = Audio.of(name), Path(name)
     if not path.exists():
         raise DataError(f"{name}: no such file or folder")
-    if any((path / each).is_file() for each in ("wav.scp", "feats.scp")) or path.suffix.lower() in (".scp", ".ark"):
+    if list_in(path) or is_kaldi(path):
         from earwitness.io.kaldi.directory import read_kaldi
 
         return read_kaldi(path, allow_commands), set()

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from earwitness.arrays import Floats, Integers
 from earwitness.errors import ModelError, first_few
-from earwitness.io import embedding_files
+from earwitness.io import embedding_files, kaldi
 from earwitness.io.atomic import PathLike, check_destination
 
 if TYPE_CHECKING:
     from earwitness.io.kaldi.matrices import Encoding
 
 FORMAT_VERSION = 1
-_OWN, _KALDI = (".npz", ".parquet"), (".ark", ".scp")
+_OWN = (".npz", ".parquet")
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +137,7 @@ class Embeddings:
             | ({"extractor": self.extractor} if self.extractor else {})
         )
         arrays["embeddings"] = arrays.pop("vectors")
-        if (suffix := Path(path).suffix.lower()) in _KALDI:
+        if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
             embedding_files.write_kaldi(path, arrays, encoding)
         else:
             (embedding_files.write_npz if suffix == ".npz" else embedding_files.write_parquet)(path, arrays)
@@ -146,22 +146,17 @@ class Embeddings:
 def is_embeddings_file(data: object) -> TypeGuard[PathLike]:
     """A Kaldi archive or list is one if it starts with a vector."""
     suffix = Path(data).suffix.lower() if isinstance(data, str | Path) else ""
-    if suffix in _KALDI and isinstance(data, str | Path):
+    if suffix in kaldi.SUFFIXES and isinstance(data, str | Path):
         from earwitness.io.kaldi.archives import holds_vectors
 
         return holds_vectors(data)
     return suffix in _OWN
 
 
-def written_files(path: PathLike) -> list[Path]:
-    """An scp comes with an ark."""
-    return [Path(path), *([Path(path).with_suffix(".ark")] if Path(path).suffix.lower() == ".scp" else [])]
-
-
 def check_embeddings_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
-    if Path(path).suffix.lower() not in _OWN + _KALDI:
+    if Path(path).suffix.lower() not in _OWN + kaldi.SUFFIXES:
         raise ModelError(f"{path}: the name of an embeddings file must end in .npz, .parquet, .ark or .scp")
-    for each in written_files(path):
+    for each in {Path(path), kaldi.archive_of(path)}:
         check_destination(each, list(inputs))
 
 
@@ -175,7 +170,7 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
         "format_version",
         *(f.name for f in fields(Embeddings) if f.name not in ("vectors", "origin")),
     ]
-    if (suffix := Path(path).suffix.lower()) in _KALDI:
+    if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
         arrays = embedding_files.read_kaldi(path)
     else:
         arrays = (embedding_files.read_parquet if suffix == ".parquet" else embedding_files.read_npz)(path, known)

@@ -13,10 +13,10 @@ from typing import BinaryIO
 from earwitness.arrays import Floats
 from earwitness.errors import FormatError, ListError
 from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.io.kaldi import archive_of, is_scp
 from earwitness.io.kaldi.matrices import Encoding, encoded, read_array, read_token
 from earwitness.io.tables import decode, read_bytes
 
-SUFFIXES = (".ark", ".scp")
 _RANGE = r"(?:(\d{1,10}):(\d{1,10})|:?)"
 _PLACE = re.compile(rf"(.+?)(?::([0-9]{{1,18}}))?(?:\[{_RANGE}(?:,{_RANGE})?\])?", re.ASCII)
 
@@ -62,7 +62,7 @@ def read_entries(entries: Iterable[Entry]) -> Iterator[Floats]:
 
 def entries_of(path: PathLike) -> Iterator[tuple[str, Entry]]:
     """Each key of an ark or an scp, and where its array is."""
-    if Path(path).suffix.lower() == ".scp":
+    if is_scp(path):
         locate = locator(path)
         yield from ((key, _entry(place, locate, where)) for key, place, where in keyed_lines(path))
         return
@@ -76,7 +76,7 @@ def entries_of(path: PathLike) -> Iterator[tuple[str, Entry]]:
 
 def holds_arrays(path: PathLike) -> bool:
     """Whether an scp points at Kaldi's arrays, and not at audio. An ark always does."""
-    if Path(path).suffix.lower() != ".scp":
+    if not is_scp(path):
         return True
     place = next(keyed_lines(path))[1]
     return bool(re.search(r"(:\d+(\[.*\])?|\.(mat|vec))$|^\S*copy-(feats|vector|matrix)\b", place))
@@ -121,7 +121,7 @@ def locator(listing: PathLike) -> Callable[[str], Path]:
 
 def write_archive(path: PathLike, arrays: Iterable[tuple[str, Floats]], encoding: Encoding = "binary") -> None:
     """Write an ark. If the name ends in ``.scp``, write that list too, which points into the ark beside it."""
-    archive = Path(path).with_suffix(".ark") if Path(path).suffix.lower() == ".scp" else Path(path)
+    archive = archive_of(path)
     with ExitStack() as stack:
         listing = None if archive == Path(path) else stack.enter_context(atomic_write(path))
         file = stack.enter_context(atomic_write(archive))

@@ -6,17 +6,16 @@ from pathlib import Path
 
 from earwitness.errors import ListError
 from earwitness.io.audio import OVERSHOOT_SECONDS, Audio
+from earwitness.io.kaldi import LISTS, list_in
 from earwitness.io.kaldi.archives import entries_of, holds_arrays, keyed_lines, locator
 from earwitness.io.kaldi.pipes import audio_of
 from earwitness.io.recording import Recording
 from earwitness.io.stored_features import StoredFeatures, source_of
 
-LISTS = ("wav.scp", "feats.scp")
-
 
 def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
     """A directory stands for its ``wav.scp``, or else its ``feats.scp``. Labels come from the files beside the list."""
-    listing = next(path / name for name in LISTS if (path / name).is_file()) if path.is_dir() else path
+    listing = list_in(path) or path
     folder, sessions = listing.parent, dict[str, str]()
     if holds_arrays(listing):
         decisions = dict(entries_of(folder / "vad.scp")) if (folder / "vad.scp").is_file() else {}
