@@ -12,10 +12,10 @@ import shlex
 from itertools import islice
 from pathlib import Path
 
-import av
 import numpy as np
 import polars as pl
 import soundfile
+import soxr
 from processes import earwitness, python
 
 import earwitness as ew
@@ -160,13 +160,17 @@ def write_audio(speech: Path, work: Path) -> None:
         soundfile.write(work / f"{name}.wav", samples, RATE)
     soundfile.write(work / "three.wav", joined[: 3 * 3600 * RATE], RATE)
     soundfile.write(work / "hour.wav", hour := joined[: 3600 * RATE], RATE)
-    for name, codec, rate, layout in [("hour.opus", "libopus", RATE, "mono"), ("hour.mp3", "mp3", 44_100, "stereo")]:
-        with av.open(work / name, "w") as file:
-            stream = file.add_stream(codec, rate, layout=layout)
-            for second in hour.reshape(-1, 1, RATE):
-                (frame := av.AudioFrame.from_ndarray(second, "s16", "mono")).sample_rate = RATE
-                file.mux(stream.encode(frame))
-            file.mux(stream.encode())
+    with soundfile.SoundFile(work / "hour.opus", "w", RATE, 1, "OPUS", format="OGG") as file:
+        for part in np.split(hour, 360):
+            file.write(part)
+    write_mp3(work / "hour.mp3", hour)
+
+
+def write_mp3(path: Path, hour: np.ndarray) -> None:
+    """Five minutes twelve times over, since encoding is slow."""
+    samples = soxr.resample(hour[: 300 * RATE] / 32768, RATE, 44_100)
+    soundfile.write(path, np.column_stack([samples, samples]), 44_100)
+    path.write_bytes(path.read_bytes() * 12)
 
 
 def write_lists(work: Path, rng: np.random.Generator) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 import earwitness as ew
 from earwitness.backend.scoring import plda_sides
-from earwitness.extractors.subspace import maximise, rebased, standard_basis
+from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
 from earwitness.extractors.ubm import em_step
 from earwitness.parallel import even_slices, map_shards, sum_shards, thread_count
 
@@ -69,8 +69,8 @@ def main(manifest: Path, model: Path) -> None:
         "Subspace E-step": (count * (2 * products + rank**3), lambda: sum_shards(subspace.sums, statistics)),
         "Subspace M-step": (
             components * (rank**3 / 3 + 6 * size * rank**2),
-            lambda: rebased(
-                new := maximise(sums.weighted, sums.cross), standard_basis(new, np.eye(rank), ubm.weights)
+            lambda: Subspace(
+                rebased(new := maximise(sums.weighted, sums.cross), standard_basis(new, np.eye(rank), ubm.weights))
             ).prepared(),
         ),
         "I-vectors": (count * (products + rank**3 / 3), lambda: list(map_shards(extractor.extract, statistics))),

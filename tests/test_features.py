@@ -8,9 +8,13 @@ from scipy import stats
 from scipy.signal import lfilter
 
 from earwitness import FrontEnd
+from earwitness.features import summaries
+from earwitness.features.clip import Clip
 from earwitness.features.deltas import with_deltas
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.speech import detect_speech
+from earwitness.features.speech_check import movement
+from earwitness.io.audio import Audio
 from earwitness.simulation import RATE
 
 seeds = st.integers(0, 2**32 - 1)
@@ -149,3 +153,46 @@ def test_narrow_band_speech_is_told_from_wide(speech, settings):
     assert [front_end.is_narrow(front_end.speech_frames(audio)) for audio in ((speech, RATE), narrow)] == [False, True]
     telephone = FrontEnd(sample_rate=8000, high_hz=3700)
     assert not telephone.is_narrow(telephone.speech_frames(narrow))
+
+
+@pytest.mark.parametrize("length", [2, 51, 300])
+def test_the_movement_is_that_of_its_definition(speech, length):
+    frames = FrontEnd().speech_frames((speech, RATE))[:length]
+    statics, speeds, _ = np.hsplit(every := with_deltas(frames[:, :20], 2).astype(float), 3)
+    deviations = every.std(axis=0) + 1e-3
+    broad = ((statics - statics.mean(axis=0)) / deviations[:20])[:, :5]
+    naive = [
+        statics.mean(axis=0),
+        np.log(deviations),
+        np.log(np.median(np.abs(speeds), axis=0) + 1e-3),
+        ((speeds[:, :3] / deviations[20:23]) ** 3).mean(axis=0),
+        (broad.T @ broad / len(broad))[np.triu_indices(5, 1)],
+    ]
+    np.testing.assert_allclose(movement(frames, FrontEnd()), np.concatenate(naive), rtol=1e-4, atol=1e-5)
+
+
+def test_the_summaries_are_those_of_their_definition(speech):
+    frames = np.vstack([*summaries.cues_of(iter([speech]), RATE)])
+    energies, depth = frames[:, 0], 26 * np.log(10) / 10
+    loud = frames[energies > np.quantile(energies[energies > energies.max() - 1.5 * depth], 0.9) - depth]
+    np.testing.assert_array_equal(summaries.loud([frames]), loud)
+    voicing, values = loud[:, 1].clip(0, 1), loud[:, 1:].astype(float)
+    mean = np.average(values, 0, voiced := voicing**3 + 1e-4)
+    naive = [
+        mean,
+        np.log(np.average((values - mean) ** 2, 0, voiced) + 1e-6),
+        np.average(values, 0, (0.55 - voicing).clip(0.01)),
+    ]
+    np.testing.assert_allclose(summaries.summarise(loud), np.concatenate(naive), rtol=1e-4, atol=1e-5)
+
+
+def test_a_clip_decodes_once_and_gives_what_each_analysis_does_alone(speech, monkeypatch):
+    monkeypatch.setattr("earwitness.io.decoders.BLOCK", 5000)
+    front_ends, audio, reads = [FrontEnd(), FrontEnd(kind="lfcc")], Audio((speech, RATE)), []
+    alone = [each.speech_frames(audio) for each in front_ends]
+    cues = summaries.stretches(summaries.loud(summaries.cues_of(iter([speech]), RATE)))
+    monkeypatch.setattr(Audio, "blocks", lambda *given, own=Audio.blocks: reads.append(1) or own(*given))
+    clip = Clip.of(audio, front_ends, summarise=True)
+    assert len(reads) == 1
+    for found, expected in zip([*clip.frames.values(), clip.summaries], [*alone, cues], strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)

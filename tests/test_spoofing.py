@@ -41,10 +41,10 @@ def naive_cues(frame):
 
 def test_the_cues_equal_their_equations_wherever_the_blocks_are_cut(testing):
     samples = testing[0].audio.read(cues.RATE)[:8000]
-    found = cues.excitation([samples])
+    (found,) = cues.excitation([samples])
     expected = [naive_cues(samples[t * 160 :][:333].astype(float)) for t in range(len(found))]
     np.testing.assert_allclose(found[:, cues.LOG_KURTOSIS :], expected, atol=0.02)
-    np.testing.assert_array_equal(cues.excitation(np.split(samples, [7, 1000, 1001])), found)
+    np.testing.assert_array_equal(np.vstack([*cues.excitation(np.split(samples, [7, 1000, 1001]))]), found)
 
 
 @pytest.mark.parametrize("period", [25, 50, 100])
@@ -52,7 +52,7 @@ def test_the_period_is_found_and_the_cues_see_phase_but_not_polarity(rng, period
     pulses = (np.arange(4000) % period == 0) + rng.normal(0, 0.003, 4000)
     sharp = signal.lfilter([1], [1, -1.2, 0.8], pulses).astype(np.float32)
     lopsided = signal.lfilter([-0.6, 1], [1, -0.6], sharp).astype(np.float32)  # all-pass: the spectrum is the same
-    plain, turned, other = (np.median(cues.excitation([each]), axis=0) for each in (sharp, -sharp, lopsided))
+    plain, turned, other = (np.median(*cues.excitation([each]), axis=0) for each in (sharp, -sharp, lopsided))
     assert np.exp(plain[cues.LOG_PERIOD]) == pytest.approx(period, abs=0.1)
     assert plain[cues.VOICING] > 0.8
     np.testing.assert_allclose(turned, plain, atol=1e-4)

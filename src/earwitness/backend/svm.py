@@ -1,6 +1,7 @@
 """A support vector machine with a Gaussian kernel, and a Gaussian model of one class."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -26,11 +27,16 @@ class Svm(Fitted):
 
     def __call__(self, vectors: Floats) -> Floats:
         scaled, scores = ((vectors - self.centre) * self.scales).astype(np.float32), np.empty(len(vectors))
-        lengths = np.vecdot(self.supports, self.supports)
         for part in even_slices(len(scaled), 256):
             own = scaled[part]
-            scores[part] = np.exp(2 * own @ self.supports.T - lengths - np.vecdot(own, own)[:, None]) @ self.weights
+            scores[part] = (
+                np.exp(2 * own @ self.supports.T - self._lengths - np.vecdot(own, own)[:, None]) @ self.weights
+            )
         return scores + self.offset
+
+    @cached_property
+    def _lengths(self) -> Floats:
+        return np.vecdot(self.supports, self.supports)
 
 
 def train_svm(vectors: Floats, is_wanted: Flags) -> Svm:

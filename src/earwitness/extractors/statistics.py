@@ -1,9 +1,8 @@
 """Baum-Welch statistics, centred and whitened once so that no later step needs the UBM."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import iadd
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from earwitness.arrays import Flags, Floats, Integers
 from earwitness.devices import like
 from earwitness.extractors.gmm import Gmm
+from earwitness.parallel import sum_shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +52,9 @@ class Statistics:
             statistics.fill(row, frames, ubm, pruning)
         return statistics
 
-    def fill(self, row: int, frames: Floats | Iterator[Floats], ubm: Gmm, pruning: float) -> None:
+    def fill(self, row: int, frames: Floats | Iterable[Floats], ubm: Gmm, pruning: float) -> None:
         """From a recording's frames (T, D), whole or in blocks."""
-        blocks = frames if isinstance(frames, Iterator) else [frames]
-        sums = reduce(iadd, (ubm.sums(block, pruning, second_order=False) for block in blocks))
+        blocks = [frames] if isinstance(frames, np.ndarray) else frames
+        sums = sum_shards(partial(ubm.sums, pruning=pruning, second_order=False), blocks)
         self.counts[row], self.log_likelihoods[row] = sums.counts, sums.log_likelihood
         self.first[row] = ubm.whiten(sums.monomials[:, 1:] - sums.counts[:, None] * ubm.offsets)

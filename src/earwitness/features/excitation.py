@@ -11,7 +11,7 @@ Weighting by a power of e picks the pulses out without having to find them, what
 The analysis is at 8 kHz, so telephone speech has every cue.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -32,13 +32,12 @@ _TUKEY = np.sin(np.pi / 2 * np.minimum(np.bartlett(WINDOW) / 0.4, 1)).astype(np.
 _OVERLAPS = np.correlate(_TUKEY, _TUKEY, "full")[WINDOW - 1 :] / (_TUKEY @ _TUKEY)
 
 
-def excitation(blocks: Iterable[Floats]) -> Floats:
-    """The cues (T, ``CUES``) of each 40 ms frame, every 20 ms, of float32 samples at ``RATE``."""
-    parts = [np.empty((0, CUES), np.float32)]
+def excitation(blocks: Iterable[Floats]) -> Iterator[Floats]:
+    """For each block of float32 samples at ``RATE``, the cues (T, ``CUES``) of its 40 ms frames, every 20 ms."""
     for samples, count in framed(blocks, WINDOW + ORDER + 1, HOP):
-        parts.append(np.zeros((count, CUES), np.float32))
-        _analyse(samples, _HANN, _TUKEY, _OVERLAPS, parts[-1])
-    return np.concatenate(parts)
+        cues = np.zeros((count, CUES), np.float32)
+        _analyse(samples, _HANN, _TUKEY, _OVERLAPS, cues)
+        yield cues
 
 
 @compiled

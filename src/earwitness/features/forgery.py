@@ -57,7 +57,7 @@ def _pulse_train(samples: Floats, rate: int) -> tuple[Floats, Floats]:
     """Pulses of unit power at the speech's pitch, each shared between two samples, and where it is voiced."""
     from scipy.ndimage import median_filter
 
-    track = cues.excitation([np.pad(resampled(samples, rate, cues.RATE), cues.WINDOW // 2 + cues.ORDER)])
+    (track,) = cues.excitation([np.pad(resampled(samples, rate, cues.RATE), cues.WINDOW // 2 + cues.ORDER)])
     places, centres = np.arange(len(samples)), np.arange(len(track)) * cues.HOP * rate / cues.RATE
     voiced = np.interp(places, centres, track[:, cues.VOICING]) > _VOICED
     periods = np.exp(np.interp(places, centres, median_filter(track[:, cues.LOG_PERIOD], 3))) * rate / cues.RATE

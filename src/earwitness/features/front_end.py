@@ -1,9 +1,9 @@
 """The front end: its settings, and the path from audio to normalised speech frames."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -88,10 +88,15 @@ class FrontEnd(Settings):
 
     def statics(self, audio: AudioLike) -> Floats:
         """Every frame's log energy, then its cepstra c₁, c₂, ... or its log mel energies: (T, 1 + D)."""
+        return self.joined(list(self.static_blocks(Audio.of(audio).blocks(self.sample_rate))))
+
+    def static_blocks(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
+        """The ``statics`` of each block of samples."""
         analysis, transform = _analysis(self)
-        blocks = Audio.of(audio).blocks(self.sample_rate)
-        parts = [logs @ transform for logs in log_energies(blocks, analysis)]
-        return parts[0] if len(parts) == 1 else np.concatenate([transform[:0], *parts])
+        return (logs @ transform for logs in log_energies(blocks, analysis))
+
+    def joined(self, parts: Sequence[Floats]) -> Floats:
+        return parts[0] if len(parts) == 1 else np.concatenate([_analysis(self)[1][:0], *parts])
 
     def speech_frames(self, audio: AudioLike) -> Floats:
         """The frames that hold speech, not yet normalised; none if they are too few, or only noise.
@@ -134,13 +139,9 @@ class FrontEnd(Settings):
 
     def is_narrow(self, speech_frames: Floats) -> bool:
         """Whether speech lacks the filters' band above the telephone's, as 8 kHz audio does."""
-        analysis, transform = _analysis(self)
-        hertz = analysis.filters.argmax(axis=1) * self.sample_rate / len(analysis.turns)
-        above, within = hertz > 4500, (hertz > 300) & (hertz < 3400)
-        if self.columns or not (above.any() and within.any() and len(speech_frames)):
+        if self.columns or not len(speech_frames) or (drop := _drop_above_telephone(self)) is None:
             return False
-        spectrum = transform[1:, 1:] @ speech_frames[::8, int(self.energy) :][:, : transform.shape[1] - 1].mean(axis=0)
-        return bool(spectrum[within].mean() - spectrum[above].mean() > _NARROW_DROP)
+        return bool((speech_frames[::8, int(self.energy) :][:, : len(drop)] @ drop).mean() > _NARROW_DROP)
 
     def normalise(self, frames: Floats) -> Floats:
         window = round(self.normalisation_seconds / self.frame_seconds)
@@ -152,46 +153,30 @@ class FrontEnd(Settings):
             return normalise_moments(frames, window, share=self.mean_share)
         return normalise_moments(frames, window, variance=True)
 
-    def normalised_blocks(self, frames: Floats) -> Iterator[Floats]:
+    def normalised_blocks(self, frames: Floats) -> Iterable[Floats]:
         """``normalise(frames)`` in pieces, which spares a long recording a second copy."""
         window = round(self.normalisation_seconds / self.frame_seconds)
         if len(frames) <= _FRAMES_AT_A_TIME or (not window and self.normalisation != "mean"):
-            yield self.normalise(frames)
-            return
+            return [self.normalise(frames)]
         shift = None if window else (self.mean_share * frames.mean(axis=0, dtype=np.float64)).astype(frames.dtype)
-        for start in range(0, len(frames), _FRAMES_AT_A_TIME):
+
+        def piece(start: int) -> Floats:
             first, stop = max(0, start - window), start + _FRAMES_AT_A_TIME
             block = frames[first : stop + window]
-            yield self.normalise(block)[start - first : stop - first] if shift is None else block - shift
+            return self.normalise(block)[start - first : stop - first] if shift is None else block - shift
+
+        return map(piece, range(0, len(frames), _FRAMES_AT_A_TIME))
 
 
-class Clip(NamedTuple):
-    """A recording's speech frames under each of some front ends, not yet normalised, and its audio if at hand."""
-
-    frames: dict[FrontEnd, Floats]
-    audio: Audio | None = None
-
-    @classmethod
-    def of(cls, audio: Audio, front_ends: Sequence[FrontEnd], reread: bool = False) -> "Clip":
-        """It is decoded once. If any front end finds no speech, none has any. ``reread`` keeps the samples."""
-        if reread or len(front_ends) > 1:
-            audio = audio.held(front_ends[0].sample_rate)
-        frames = {each: each.speech_frames(audio) for each in front_ends}
-        return cls(frames, audio) if all(map(len, frames.values())) else cls.empty(front_ends)
-
-    @classmethod
-    def empty(cls, front_ends: Sequence[FrontEnd]) -> "Clip":
-        return cls({each: np.empty((0, each.size), np.float32) for each in front_ends})
-
-    @property
-    def seconds(self) -> float:
-        front_end, frames = next(iter(self.frames.items()))
-        return len(frames) * front_end.frame_seconds
-
-    @property
-    def is_narrow(self) -> bool:
-        front_end, frames = next(iter(self.frames.items()))
-        return front_end.is_narrow(frames)
+@lru_cache(maxsize=32)
+def _drop_above_telephone(settings: FrontEnd) -> Floats | None:
+    """The weights that take static features to the filters' mean level within that band, less that above it."""
+    analysis, transform = _analysis(settings)
+    hertz = analysis.filters.argmax(axis=1) * settings.sample_rate / len(analysis.turns)
+    above, within = hertz > 4500, (hertz > 300) & (hertz < 3400)
+    if not (above.any() and within.any()):
+        return None
+    return transform[1:, 1:][within].mean(axis=0) - transform[1:, 1:][above].mean(axis=0)
 
 
 @lru_cache(maxsize=32)

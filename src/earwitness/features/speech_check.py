@@ -3,6 +3,7 @@
 import numpy as np
 
 from earwitness.arrays import Floats
+from earwitness.compiled import compiled
 from earwitness.features.deltas import with_deltas
 from earwitness.features.front_end import FrontEnd
 from earwitness.parallel import even_slices
@@ -18,18 +19,41 @@ def movement(frames: Floats, front_end: FrontEnd) -> Floats:
     A voice's formants glide all the time. Notes hold still and then jump, so their median speed is far below the mean.
     """
     size = front_end.size // (front_end.deltas + 1)
-    statics, speeds, _ = np.hsplit(every := with_deltas(frames[:, :size], 2), 3)
-    deviations = every.std(axis=0) + 1e-3
-    broad = ((statics - statics.mean(axis=0)) / deviations[:size])[:, :_BROAD]
-    return np.concatenate(
-        [
-            statics.mean(axis=0),
-            np.log(deviations),
-            np.log(np.median(np.abs(speeds), axis=0) + 1e-3),
-            ((speeds[:, :3] / deviations[size : 2 * size][:3]) ** 3).mean(axis=0),
-            (broad.T @ broad / len(broad))[np.triu_indices(broad.shape[1], 1)],
-        ]
-    )
+    every, broad = with_deltas(frames[:, :size], 2), min(size, _BROAD)
+    vector = np.zeros(5 * size + min(size, 3) + broad * (broad - 1) // 2)
+    _describe(every, np.sort(np.abs(every[:, size : 2 * size].T, order="C")), vector)
+    return vector.astype(np.float32)
+
+
+@compiled
+def _describe(every: Floats, ordered_speeds: Floats, vector: Floats) -> None:
+    """In order: the statics' means, all log deviations, log median speeds, three speeds' skews, the correlations."""
+    (count, width), size = every.shape, len(ordered_speeds)
+    means, deviations = np.zeros(width), np.zeros(width)
+    for t in range(count):
+        for d in range(width):
+            means[d] += every[t, d] / count
+    for t in range(count):
+        for d in range(width):
+            deviations[d] += (every[t, d] - means[d]) ** 2 / count
+    for d in range(width):
+        deviations[d] = np.sqrt(deviations[d]) + 1e-3
+        vector[size + d] = np.log(deviations[d])
+    for d in range(size):
+        vector[d] = means[d]
+        vector[4 * size + d] = np.log((ordered_speeds[d, (count - 1) // 2] + ordered_speeds[d, count // 2]) / 2 + 1e-3)
+    at = 5 * size
+    for d in range(size, size + min(size, 3)):
+        for t in range(count):
+            vector[at] += (every[t, d] / deviations[d]) ** 3 / count
+        at += 1
+    for i in range(min(size, _BROAD)):
+        for j in range(i + 1, min(size, _BROAD)):
+            for t in range(count):
+                vector[at] += (
+                    (every[t, i] - means[i]) * (every[t, j] - means[j]) / (count * deviations[i] * deviations[j])
+                )
+            at += 1
 
 
 def movements(frames: Floats, front_end: FrontEnd) -> Floats:

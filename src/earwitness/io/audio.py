@@ -128,7 +128,7 @@ class Audio:
             yield self.effect(self.original, rate)
             return
         with self._decoder() as decoder:
-            yield from _resampled(self._mono(decoder), decoder.rate, rate)
+            yield from resampled_blocks(self._mono(decoder), decoder.rate, rate)
 
     @contextmanager
     def _decoder(self) -> Iterator[Decoder]:
@@ -191,7 +191,7 @@ class Audio:
 AudioLike: TypeAlias = Audio | PathLike | bytes | BinaryIO | tuple[ArrayLike, int]
 
 
-def _resampled(blocks: Iterator[Floats], source_rate: int, rate: int) -> Iterator[Floats]:
+def resampled_blocks(blocks: Iterator[Floats], source_rate: int, rate: int) -> Iterator[Floats]:
     if source_rate == rate:
         yield from blocks
         return

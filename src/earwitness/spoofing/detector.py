@@ -12,10 +12,11 @@ from earwitness.backend.projection import Projection, length_normalise
 from earwitness.backend.scoring import Pairs
 from earwitness.backend.svm import OneClass, Svm
 from earwitness.extractors.gmm import Gmm
-from earwitness.features.front_end import Clip, FrontEnd
+from earwitness.features.clip import Clip
+from earwitness.features.front_end import FrontEnd
+from earwitness.features.summaries import STEADY
 from earwitness.settings import Settings
 from earwitness.spoofing.joint import against_mixture
-from earwitness.spoofing.summaries import STEADY, loud_cues, stretches
 
 
 class SpoofingSettings(Settings):
@@ -75,9 +76,8 @@ class ExcitationExperts:
 
     def listen(self, clip: Clip) -> Floats:
         """The mean over the more suspect half of the stretches, so that real speech added to a spoof cannot hide it."""
-        assert clip.audio
-        frames = loud_cues(clip.audio)
-        scores = self(stretches(frames)) if len(frames) else np.zeros((1, 2))
+        assert clip.summaries is not None
+        scores = self(clip.summaries) if len(clip.summaries) else np.zeros((1, 2))
         return np.sort(scores, axis=0)[: max(2, -(-len(scores) // 2))].mean(axis=0)
 
 

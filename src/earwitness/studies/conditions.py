@@ -8,7 +8,8 @@ import numpy as np
 
 from earwitness.arrays import Floats
 from earwitness.errors import AudioError, EarwitnessError
-from earwitness.features.front_end import LEAST_SPEECH_SECONDS, Clip, FrontEnd
+from earwitness.features.clip import Clip
+from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
 from earwitness.features.speech import detect_speech
 from earwitness.io.audio import Audio, AudioLike
 

@@ -11,7 +11,8 @@ from earwitness.arrays import Floats
 from earwitness.errors import AudioError, DataError, ListError
 from earwitness.evaluation.attacks import attack_names
 from earwitness.evaluation.metrics import Roc
-from earwitness.features.front_end import Clip, FrontEnd
+from earwitness.features.clip import Clip
+from earwitness.features.front_end import FrontEnd
 from earwitness.io.atomic import PathLike
 from earwitness.io.corpus import CorpusLike, describe_source
 from earwitness.io.embeddings import Embeddings

@@ -10,7 +10,7 @@ import numpy as np
 from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.chain import ScoringSettings
 from earwitness.errors import DataError
-from earwitness.features.front_end import Clip
+from earwitness.features.clip import Clip
 from earwitness.io.embeddings import Embeddings
 from earwitness.io.recording import Recording
 from earwitness.parallel import even_slices, map_shards

@@ -17,7 +17,7 @@ from earwitness.parallel import map_shards
 from earwitness.progress import Advance, stage
 from earwitness.spoofing.detector import Detector, EmbeddingSvm
 from earwitness.system.acceptance import accepted
-from earwitness.system.embedding import Reader, embed_recordings, hears_samples, listen, no_speech_in, note_no_speech
+from earwitness.system.embedding import Reader, embed_recordings, hears_excitation, listen, no_speech_in, note_no_speech
 from earwitness.system.model import System
 from earwitness.workers import workers
 
@@ -38,7 +38,7 @@ def detect(system: System, data: CorpusLike | Embeddings, channel: int | None, s
             embeddings = embed_recordings(system, recordings, True, skip_unreadable=skip_unreadable)
             seconds, llrs = embeddings.seconds, embeddings.genuine
         else:
-            reader = Reader([system.recipe.features], system.gate, hears_samples(detector), skip_unreadable)
+            reader = Reader([system.recipe.features], system.gate, False, hears_excitation(detector), skip_unreadable)
             batches = [recordings[part] for part in workers().batches(len(recordings))]
             with stage("Detecting", len(recordings)) as advance:
                 rows = np.concatenate(list(workers().map(partial(_judge, reader, detector), batches, advance=advance)))

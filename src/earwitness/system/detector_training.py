@@ -16,14 +16,14 @@ from earwitness.backend.svm import train_one_class, train_svm
 from earwitness.errors import AudioError, DataError
 from earwitness.extractors.ubm import train_gmm
 from earwitness.features import channels
-from earwitness.features.front_end import Clip
+from earwitness.features.clip import Clip
+from earwitness.features.summaries import FRAME_SECONDS, STEADY, STRETCH_FRAMES, cues_of, loud, summarise
 from earwitness.io.audio import Audio
 from earwitness.io.recording import Recording
 from earwitness.parallel import check_not_abandoned, even_slices
 from earwitness.progress import Advance, log, stage, unwatched, withheld
 from earwitness.recipe import Recipe
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, GmmPair, log_probabilities
-from earwitness.spoofing.summaries import FRAME_SECONDS, STEADY, STRETCH_FRAMES, loud_cues, summarise
 from earwitness.system.material import note_unreadable, sample_frames
 from earwitness.system.shards import FeatureShard
 from earwitness.workers import workers
@@ -192,7 +192,7 @@ def _versions(recording: Recording, recipe: Recipe) -> list[Floats] | str:
         return []
     rng = np.random.default_rng([recipe.seed, zlib.crc32(recording.id.encode(errors="replace"))])
     versions = [samples, channels.any_channel(samples, _RATE, rng)] if rng.random() < 0.5 else [samples]
-    cues = [loud_cues(Audio((each, _RATE)))[:STRETCH_FRAMES] for each in versions]
+    cues = [loud(cues_of(Audio((each, _RATE)).blocks(_RATE), _RATE))[:STRETCH_FRAMES] for each in versions]
     return cues if min(map(len, cues)) >= _LEAST_FRAMES else []
 
 

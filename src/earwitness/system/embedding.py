@@ -15,7 +15,8 @@ from earwitness.errors import AudioError, DataError, first_few
 from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.statistics import Statistics
-from earwitness.features.front_end import LEAST_SPEECH_SECONDS, Clip, FrontEnd
+from earwitness.features.clip import Clip
+from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
 from earwitness.features.speech_check import movements
 from earwitness.io.embeddings import Embeddings
 from earwitness.io.recording import Recording
@@ -36,18 +37,20 @@ _MOST_STATISTICS_BYTES = 1 << 30
 class Reader(NamedTuple):
     """Call it on a recording for its clip. The first front end is the recipe's own.
 
-    What the ``gate`` takes for music has no speech. ``keeps_samples`` spares decoding them again.
+    What the ``gate`` takes for music has no speech. ``keeps_samples`` is for an encoder, and ``summarises`` for
+    the excitation detector.
     """
 
     front_ends: Sequence[FrontEnd]
     gate: Svm | None = None
     keeps_samples: bool = False
+    summarises: bool = False
     skip_unreadable: bool = False
 
     def __call__(self, recording: Recording) -> Clip:
         check_not_abandoned()
         try:
-            clip = Clip.of(recording.audio, self.front_ends, self.keeps_samples)
+            clip = Clip.of(recording.audio, self.front_ends, self.keeps_samples, self.summarises)
         except AudioError as error:
             if not self.skip_unreadable:
                 raise
@@ -74,8 +77,8 @@ def embed_recordings(
     embedders, detector = system.embedders, system.detector if detects else None
     if covariances and len(recordings) > (most := MOST_COVARIANCE_BYTES // (4 * system.size**2)):
         raise DataError(f"covariances of {system.size} dimensions are limited to {most:,} recordings at a time")
-    keeps_samples = hears_samples(detector) or any(isinstance(each.extractor, Encoder) for each in embedders)
-    reader = Reader(front_ends_of(embedders), system.gate, keeps_samples, skip_unreadable)
+    keeps_samples = any(isinstance(each.extractor, Encoder) for each in embedders)
+    reader = Reader(front_ends_of(embedders), system.gate, keeps_samples, hears_excitation(detector), skip_unreadable)
     with nullcontext(advance) if advance else stage("Embedding", len(recordings)) as shown:
         batches = [recordings[part] for part in workers().batches(len(recordings))]
         parts = workers().map(partial(_embed_batch, embedders, reader, detector, covariances), batches, advance=shown)
@@ -175,7 +178,7 @@ def embed_clips(
     )
 
 
-def hears_samples(detector: Detector | None) -> bool:
+def hears_excitation(detector: Detector | None) -> bool:
     return detector is not None and isinstance(detector.experts, ExcitationExperts)
 
 

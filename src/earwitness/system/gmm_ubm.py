@@ -32,7 +32,7 @@ def score_frames(
     ]
     if not ubms:
         raise ModelError(f"{system.origin}: has an encoder and no UBM, so it cannot score by gmm-ubm")
-    read = Reader([recipe.features], system.gate, False, skip_unreadable)
+    read = Reader([recipe.features], system.gate, skip_unreadable=skip_unreadable)
     values, seconds = np.zeros(len(pairing.pairs.models)), np.zeros(len(recordings))
     members = [pairing.enrolment[rows] for rows in runs(pairing.owners)]
 

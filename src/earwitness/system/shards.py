@@ -17,7 +17,8 @@ from earwitness.arrays import Flags, Floats, Integers
 from earwitness.errors import AudioError, DataError, EarwitnessError
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.statistics import Statistics
-from earwitness.features.front_end import Clip, FrontEnd
+from earwitness.features.clip import Clip
+from earwitness.features.front_end import FrontEnd
 from earwitness.io.audio import Audio
 from earwitness.io.recording import Recording
 from earwitness.parallel import check_not_abandoned
