@@ -1,9 +1,14 @@
+import threading
+from itertools import count
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
+from earwitness import parallel
 from earwitness.parallel import even_slices, map_shards, sum_shards
 
 
@@ -29,3 +34,11 @@ def test_blas_is_held_to_one_thread_and_released_even_after_a_failure():
     with pytest.raises(ZeroDivisionError):
         list(map_shards(lambda x: 1 / x, [1, 0, 2]))
     assert blas_threads() == before
+
+
+@pytest.mark.parametrize("seconds", [0, 0.01])
+def test_only_brief_recordings_stay_on_one_thread(monkeypatch, seconds):
+    monkeypatch.setenv("EARWITNESS_THREADS", "2")
+    monkeypatch.setattr(parallel, "time", SimpleNamespace(perf_counter=count(0, seconds).__next__))
+    order, threads = zip(*parallel.map_recordings(lambda at: (at, threading.get_ident()), range(1500)), strict=True)
+    assert order == tuple(range(1500)) and (threads[-1] == threading.get_ident()) == (not seconds)

@@ -6,8 +6,9 @@ small. Results come in the shards' order, so sums do not depend on the number of
 
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
@@ -20,6 +21,8 @@ from earwitness.errors import EarwitnessError
 
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
+
+_MANY, _BRIEF, _PATIENCE = 1000, 0.0008, 0.5  # recordings; seconds for one; seconds by which they may run over
 
 _threads = ContextVar("threads", default=0)
 _stops: ContextVar[tuple[Callable[[], bool], ...]] = ContextVar("stops", default=())
@@ -60,6 +63,23 @@ def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahe
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
+
+
+def map_recordings(function: Callable[[Shard], Result], recordings: Sequence[Shard]) -> Iterator[Result]:
+    """As ``map_shards``, but many recordings stay on this thread for as long as each takes next to no time.
+
+    Such work is mostly Python's, and threads would spend longer handing the GIL about than it takes.
+    """
+    done, allowance = 0, _PATIENCE
+    with _one_blas_thread.hold():
+        while len(recordings) > _MANY and done < len(recordings) and allowance > 0:
+            start = time.perf_counter()
+            result = function(recordings[done])
+            if done:  # the first one also loads the libraries
+                allowance = min(_PATIENCE, allowance + _BRIEF - (time.perf_counter() - start))
+            done += 1
+            yield result
+    yield from map_shards(function, recordings[done:], ahead=32)
 
 
 def confined(threads: int, stop: Callable[[], bool], function: Callable[..., Result], *arguments: object) -> Result:

@@ -13,7 +13,7 @@ from earwitness.io.corpus import CorpusLike, read_corpus
 from earwitness.io.embeddings import is_embeddings_file
 from earwitness.io.recording import Recording
 from earwitness.io.stored_features import StoredFeatures
-from earwitness.parallel import check_not_abandoned, map_shards
+from earwitness.parallel import check_not_abandoned, map_recordings
 from earwitness.progress import stage
 
 _SHOWN = 20
@@ -144,4 +144,4 @@ def _hear(recordings: Sequence[Recording]) -> Iterator[_Heard]:
 
     if recordings:
         with stage("Reading", len(recordings)) as advance:
-            yield from map_shards(hear, recordings, 100)
+            yield from map_recordings(hear, recordings)

@@ -17,7 +17,7 @@ from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection, length_normalise
 from earwitness.backend.scaled import ScaledDecoder, ScaledModels
 from earwitness.backend.scatter import group_means
-from earwitness.backend.scoring import Pairs, cosine_sides, kaldi_normalised, plda_sides
+from earwitness.backend.scoring import Block, Pairs, cosine_sides, kaldi_normalised, plda_sides
 from earwitness.backend.uncertainty import Covariances, Propagation, Scaled, Streamed, Uncertain, oracle
 from earwitness.progress import Advance, unwatched
 from earwitness.settings import Settings
@@ -69,7 +69,8 @@ class Cohort(Fitted):
     seconds: Floats
 
 
-Scorer: TypeAlias = Callable[[Heard, Advance], Callable[[Pairs], Floats]]
+Scoring: TypeAlias = Callable[[Pairs | Block], Floats]
+Scorer: TypeAlias = Callable[[Heard, Advance], Scoring]
 
 
 class Models(NamedTuple):
@@ -148,7 +149,7 @@ class Backend:
         if moments is None:
             score = scorer(Heard(self.cohort.vectors, self.cohort.seconds), unwatched)
             count, top = owners.max() + 1, settings.cohort_top
-            moments = nearest_moments(lambda rows, members: score(Pairs(rows, members)), count, size, top)
+            moments = nearest_moments(lambda rows, members: score(Block(rows, members)), count, size, top)
         return Models(scorer, settings, moments)
 
     def test(self, models: Models, tests: Heard, pairs: Pairs, advance: Advance = unwatched) -> Floats:
@@ -160,7 +161,7 @@ class Backend:
             cohort = Heard(self.cohort.vectors, self.cohort.seconds)
             self._cohort_scorers[settings] = self._scorer(cohort, np.arange(size), settings, _COHORT_STEPS)
         score, count = self._cohort_scorers[settings](tests, unwatched), len(tests.vectors)
-        moments = nearest_moments(lambda rows, members: score(Pairs(members, rows)), count, size, settings.cohort_top)
+        moments = nearest_moments(lambda rows, members: score(Block(members, rows)).T, count, size, settings.cohort_top)
         return adaptive_s_norm(scores, pairs, models.moments, moments)
 
     def _scorer(
@@ -169,7 +170,7 @@ class Backend:
         if settings.method == "ud" and settings.uncertainty == "duration" and settings.propagation != "pln":
             voices = ScaledModels.enrol(self._decoder, self.by_duration(enrolment, settings), owners, steps)
 
-            def scaled(tests: Heard, advance: Advance) -> Callable[[Pairs], Floats]:
+            def scaled(tests: Heard, advance: Advance) -> Scoring:
                 if tests.ideal is None:
                     return partial(voices.scores, self.by_duration(tests, settings), advance=advance)
                 return self._general_scorer(enrolment, owners, settings, steps)(tests, advance)
@@ -200,7 +201,7 @@ class Backend:
                 )
             case "rs":
                 relative = partial(decode_relative, self.plda, averages)
-                return lambda tests, _: partial(relative, Scaled.certain(self.transform(tests.vectors)))
+                return lambda tests, _: _listing(partial(relative, Scaled.certain(self.transform(tests.vectors))))
             case "rs-ud":
                 scorer = partial(decode_relative, plda, averages)
             case "rs-mi" | "rs-sd":
@@ -213,7 +214,7 @@ class Backend:
                 scorer = partial(
                     decode, plda, enrol_rounded(plda, self.by_duration(enrolment, settings), owners, steps)
                 )
-        return lambda tests, advance: partial(scorer, self.propagate(tests, settings), advance=advance)
+        return lambda tests, advance: _listing(partial(scorer, self.propagate(tests, settings), advance=advance))
 
     def by_duration(self, heard: Heard, settings: ScoringSettings) -> Scaled:
         """As ``propagate``, but always from the duration model, and with LN in place of PLN."""
@@ -234,3 +235,7 @@ class Backend:
 
     def _normalised(self, vectors: Floats) -> Floats:
         return length_normalise(vectors) if self.normalises_length else vectors
+
+
+def _listing(score: Callable[[Pairs], Floats]) -> Scoring:
+    return lambda asked: asked.scored(score) if isinstance(asked, Block) else score(asked)

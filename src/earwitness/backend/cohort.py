@@ -6,10 +6,10 @@ import numpy as np
 
 from earwitness.arrays import Floats, Integers
 from earwitness.backend.scoring import Pairs
-from earwitness.parallel import even_slices
+from earwitness.parallel import even_slices, map_shards
 
 LEAST_COHORT = 10
-_SCORES_AT_A_TIME = 1 << 22
+_SCORES_AT_A_TIME = 1 << 21
 _CACHED = 1 << 15
 
 
@@ -24,11 +24,13 @@ def adaptive_s_norm(scores: Floats, pairs: Pairs, models: Floats, tests: Floats)
 
 
 def nearest_moments(score: Callable[[Integers, Integers], Floats], count: int, cohort: int, top: int) -> Floats:
-    """The mean and deviation (2, count) of each row's ``top`` highest ``score(rows, members)`` against the cohort."""
-    means, deviations, top = np.empty(count), np.empty(count), min(max(top, LEAST_COHORT), cohort)
-    for part in even_slices(count, max(1, _SCORES_AT_A_TIME // cohort)):
-        rows = np.arange(part.start, part.stop, dtype=np.int32)
-        scores = score(np.repeat(rows, cohort), np.tile(np.arange(cohort, dtype=np.int32), len(rows)))
-        nearest = np.partition(scores.reshape(len(rows), cohort), -top, axis=1)[:, -top:]
-        means[part], deviations[part] = nearest.mean(axis=1), nearest.std(axis=1)
-    return np.stack([means, np.maximum(deviations, 1e-9)])
+    """The mean and deviation (2, count) of each row's ``top`` highest in ``score(rows, members)`` (rows, members)."""
+    members, top = np.arange(cohort, dtype=np.int32), min(max(top, LEAST_COHORT), cohort)
+
+    def moments(part: slice) -> Floats:
+        scores = np.ascontiguousarray(score(np.arange(part.start, part.stop, dtype=np.int32), members))
+        scores.partition(-top, axis=1)
+        nearest = scores[:, -top:].astype(np.float64)
+        return np.stack([nearest.mean(axis=1), np.maximum(nearest.std(axis=1), 1e-9)])
+
+    return np.hstack(list(map_shards(moments, even_slices(count, max(1, _SCORES_AT_A_TIME // cohort)))))

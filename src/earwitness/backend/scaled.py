@@ -14,7 +14,7 @@ from earwitness.arrays import Floats, Integers, runs
 from earwitness.backend.enrolment import STEPS_AN_OCTAVE, pool, voice_posterior
 from earwitness.backend.plda import Plda
 from earwitness.backend.scatter import diagonalise
-from earwitness.backend.scoring import Pairs, Sides, occurring
+from earwitness.backend.scoring import Block, Pairs, Sides, occurring
 from earwitness.backend.uncertainty import Scaled
 from earwitness.progress import Advance, unwatched
 
@@ -92,17 +92,19 @@ class ScaledModels:
             parts.append((own, own.models(voices, np.float32 if len(groups) > _MOST_DOUBLE_MODELS else np.float64)))
         return cls(decoder, groups, places, parts)
 
-    def scores(self, tests: Scaled, pairs: Pairs, advance: Advance = unwatched) -> Floats:
+    def scores(self, tests: Scaled, pairs: Pairs | Block, advance: Advance = unwatched) -> Floats:
         """log N(t; m, P + W + S) − log N(t; μ, B + W + S)."""
-        scores, anyone = np.empty(len(pairs.models)), self.decoder.anyone(tests)
+        rows, among = (pairs.tests, None) if isinstance(pairs, Block) else occurring(pairs.tests)
+        tests = Scaled(tests.means[rows], tests.shape, tests.scales[rows])
+        scores = np.empty((len(pairs.models), len(rows)) if among is None else len(among))
+        anyone = self.decoder.anyone(tests)
         for trials in runs(self.groups[pairs.models]):
-            models, tested = pairs.take(trials)
+            models = pairs.models[trials]
             own, sides = self.parts[self.groups[models[0]]]
-            rows, among = occurring(tested)
-            against = own.tests(tests, rows)
-            against[:, -1] -= anyone[rows]
-            scores[trials] = Sides(sides, against.astype(sides.dtype, copy=False)).pairs(
-                Pairs(self.places[models], among)
-            )
+            used, tested = (np.arange(len(rows)),) * 2 if among is None else occurring(among[trials])
+            against = own.tests(tests, used)
+            against[:, -1] -= anyone[used]
+            asked = type(pairs)(self.places[models], tested)
+            scores[trials] = Sides(sides, against.astype(sides.dtype, copy=False)).pairs(asked)
             advance(len(trials))
         return scores

@@ -1,5 +1,6 @@
 """Scorers for certain vectors. Each prepares both sides once, so that a trial's score is one dot product."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +35,18 @@ class Pairs(NamedTuple):
         return models, tests, Pairs(among_models, among_tests)
 
 
+class Block(NamedTuple):
+    """Every one of these models (M,) against every one of these tests (T,). Its scores are (M, T)."""
+
+    models: Integers
+    tests: Integers
+
+    def scored(self, score: Callable[[Pairs], Floats]) -> Floats:
+        """By a scorer that takes only lists of trials."""
+        listed = Pairs(self.models.repeat(len(self.tests)), np.tile(self.tests, len(self.models)))
+        return score(listed).reshape(len(self.models), -1)
+
+
 def occurring(indices: Integers) -> tuple[Integers, Integers]:
     """The distinct indices, and each one's place among those."""
     occurs = np.zeros(int(indices.max()) + 1, bool)
@@ -52,9 +65,11 @@ class Sides:
         """Every model against every test: (M, T)."""
         return self.models @ self.tests.T
 
-    def pairs(self, pairs: Pairs) -> Floats:
+    def pairs(self, pairs: Pairs | Block) -> Floats:
         """The listed trials only, at a cost that follows the list's length however sparse it is."""
         models, tests = pairs
+        if isinstance(pairs, Block):
+            return self.models[models] @ self.tests[tests].T
         scores = np.empty(len(models))
         if len(models) * _DENSE_GAIN < len(self.models) * len(self.tests):
             for at in range(0, len(models), 256):

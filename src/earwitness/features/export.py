@@ -12,7 +12,7 @@ from earwitness.io.htk import write_htk
 from earwitness.io.kaldi import is_kaldi
 from earwitness.io.kaldi.archives import write_archive
 from earwitness.io.kaldi.matrices import Encoding
-from earwitness.parallel import map_shards
+from earwitness.parallel import map_recordings
 from earwitness.progress import log, stage
 
 
@@ -24,7 +24,9 @@ def write_features(
 
     def features() -> Iterator[tuple[str, Floats]]:
         with stage("Features", len(recordings)) as advance:
-            for recording, frames in zip(recordings, map_shards(front_end, [r.audio for r in recordings]), strict=True):
+            for recording, frames in zip(
+                recordings, map_recordings(front_end, [r.audio for r in recordings]), strict=True
+            ):
                 advance(1)
                 if len(frames):
                     yield recording.id, frames

@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -108,7 +109,7 @@ def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
 
 def _descriptor(path: Path) -> int:
     try:
-        if path.exists() and not path.is_file():
+        if not stat.S_ISREG(path.stat().st_mode):
             raise AudioError(
                 "is a folder, a pipe or a device; give a file, or - for standard input where that is taken"
             )

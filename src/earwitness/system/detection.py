@@ -13,7 +13,7 @@ from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embedd
 from earwitness.io.labels import labels_of
 from earwitness.io.recording import Recording
 from earwitness.io.scores import Scores
-from earwitness.parallel import map_shards
+from earwitness.parallel import map_recordings
 from earwitness.progress import Advance, stage
 from earwitness.spoofing.detector import Detector, EmbeddingSvm
 from earwitness.system.acceptance import accepted
@@ -59,4 +59,4 @@ def _judge(reader: Reader, detector: Detector, recordings: Sequence[Recording], 
         advance(1)
         return np.r_[clip.seconds, listen(detector, clip)]
 
-    return np.stack(list(map_shards(judge, recordings, 100)))
+    return np.stack(list(map_recordings(judge, recordings)))

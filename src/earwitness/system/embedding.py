@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
 from earwitness.features.speech_check import movements
 from earwitness.io.embeddings import Embeddings
 from earwitness.io.recording import Recording
-from earwitness.parallel import check_not_abandoned, even_slices, for_each, thread_count
+from earwitness.parallel import check_not_abandoned, for_each, thread_count
 from earwitness.progress import Advance, log, stage, unwatched
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts
 from earwitness.system.stream import Embedder
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
     from earwitness.system.model import System
 
 MOST_COVARIANCE_BYTES = 8 << 30
-_RECORDINGS_A_THREAD = 256
+_RECORDINGS_A_THREAD = 128
 _MOST_STATISTICS_BYTES = 1 << 30
 
 
@@ -125,45 +124,33 @@ def embed_clips(
     counts = {at: np.empty((count, len(each.ubm.weights)), np.float32) for at, each in extractors.items()}
     judged: Floats = np.zeros((count, detector.columns if detector else 0))
 
-    # Statistics are gathered a few recordings at a time, which evens out their lengths among the threads.
-    # Extraction then takes large batches, which read the subspace once for many recordings.
-    threads, row_bytes = thread_count(), sum(4 * each.ubm.means.size for each in extractors.values()) or 1
-    batches = even_slices(count, max(1, min(_RECORDINGS_A_THREAD * threads, _MOST_STATISTICS_BYTES // row_bytes)))
-    statistics = {at: Statistics.zeros(-(-count // len(batches)), each.ubm) for at, each in extractors.items()}
+    def embed(rows: slice) -> None:
+        statistics = {at: Statistics.zeros(rows.stop - rows.start, each.ubm) for at, each in extractors.items()}
+        for row in range(rows.start, rows.stop):
+            clip = clip_of(row)
+            seconds[row], narrow[row] = clip.seconds, clip.is_narrow
+            if detector:
+                judged[row] = listen(detector, clip)
+            for at, (front_end, extractor) in enumerate(embedders):
+                if isinstance(extractor, IvectorExtractor):
+                    blocks = front_end.normalised_blocks(clip.frames[front_end])
+                    statistics[at].fill(row - rows.start, blocks, extractor.ubm, extractor.pruning)
+                elif clip.audio:
+                    vectors[row, columns[at]] = extractor.embed(clip.audio, front_end, ids[row])
+            advance(1)
+            del clip  # or it would stay while the next is made
+        for_each(lambda at: extract(rows, at, statistics[at]), extractors)
 
-    def gather(batch: slice, row: int) -> None:
-        clip = clip_of(place := batch.start + row)
-        seconds[place], narrow[place] = clip.seconds, clip.is_narrow
-        if detector:
-            judged[place] = listen(detector, clip)
-        for at, (front_end, extractor) in enumerate(embedders):
-            if isinstance(extractor, IvectorExtractor):
-                blocks = front_end.normalised_blocks(clip.frames[front_end])
-                statistics[at].fill(row, blocks, extractor.ubm, extractor.pruning)
-            elif clip.audio:
-                vectors[place, columns[at]] = extractor.embed(clip.audio, front_end, ids[place])
-        advance(1)
-
-    def gather_part(batch: slice, part: slice) -> None:
-        for row in range(part.start, part.stop):
-            gather(batch, row)
-
-    def extract(batch: slice, task: tuple[slice, int]) -> None:
-        part, at = task
-        own = statistics[at][part]
-        vectors[batch][part, columns[at]], spread = extractors[at].extract(own, covariances)
-        counts[at][batch][part] = own.counts
-        fit[batch][part, at] = own.log_likelihoods / np.maximum(own.counts.sum(axis=1), 1)
+    def extract(rows: slice, at: int, own: Statistics) -> None:
+        vectors[rows, columns[at]], spread = extractors[at].extract(own, covariances)
+        counts[at][rows] = own.counts
+        fit[rows, at] = own.log_likelihoods / np.maximum(own.counts.sum(axis=1), 1)
         if spreads is not None:
-            spreads[batch][part, columns[at], columns[at]] = spread
+            spreads[rows, columns[at], columns[at]] = spread
 
-    for extractor in extractors.values():
-        extractor.subspace.prepared()
-    for batch in batches:
-        rows = batch.stop - batch.start
-        for_each(partial(gather_part, batch), even_slices(rows, rows, multiple=32 * threads))
-        parts = even_slices(rows, rows, multiple=-(-threads // max(len(extractors), 1)))
-        for_each(partial(extract, batch), list(product(parts, extractors)))
+    for each in extractors.values():
+        each.subspace.prepared()
+    for_each(embed, _tapering(count, sum(4 * each.ubm.means.size for each in extractors.values())))
     if detector and isinstance(detector.experts, EmbeddingSvm):
         judged = detector.experts(vectors)
     return Embeddings(
@@ -176,6 +163,15 @@ def embed_clips(
         narrow=narrow,
         genuine=detector.llrs(judged, seconds) if detector else None,
     )
+
+
+def _tapering(count: int, row_bytes: int) -> list[slice]:
+    """A large batch reads the subspace once for many recordings. The last are small, so the threads end together."""
+    threads, batches = thread_count(), [slice(0, 0)]
+    most = min(_RECORDINGS_A_THREAD, _MOST_STATISTICS_BYTES // threads // max(row_bytes, 1))
+    while (start := batches[-1].stop) < count:
+        batches.append(slice(start, start + max(1, min(most, (count - start) // (2 * threads - 1)))))
+    return batches[1:]
 
 
 def hears_excitation(detector: Detector | None) -> bool:
