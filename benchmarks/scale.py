@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py SPEECH WORK [paper] [tenfold] [cluster]
 
-`tenfold` writes 14 GB of WAV: the corpus, and nine versions of it through random channels at three speeds.
+`tenfold` writes 14 GB of WAV: the corpus, and nine versions of it at other speeds, which count as other speakers.
 """
 
 import argparse
@@ -39,10 +39,11 @@ def paper(speech: Path, work: Path) -> None:
 def tenfold(speech: Path, work: Path) -> None:
     plain = wav_copy(ew.read_corpus(speech / "train.tsv"), work / "wav/train.tsv")
     recordings = list(originals := ew.read_corpus(plain))
-    for (row, each), speed, channel in product(enumerate(originals), (0.9, 1, 1.1), range(3)):
-        audio = replace(each.audio, effect=Alteration((row, channel), 3600, "any", speed))
-        speaker, session = each.speaker + ("" if speed == 1 else f"-{speed}"), f"{each.session}-{channel}"
-        recordings.append(ew.Recording(f"{each.id}-{speed}-{channel}", audio, speaker, session, each.gender))
+    for each, speed in product(originals, (0.84, 0.88, 0.92, 0.96, 1.02, 1.06, 1.1, 1.14, 1.18)):
+        audio = replace(each.audio, effect=Alteration((0,), 3600, "none", speed))
+        recordings.append(
+            ew.Recording(f"{each.id}-{speed}", audio, f"{each.speaker}-{speed}", each.session, each.gender)
+        )
     corpora = {"The corpus": plain, "Ten times as much": wav_copy(recordings, work / "wav/tenfold.tsv")}
     once, ten = (report(title, data, "--out", work / "model.safetensors") for title, data in corpora.items())
     print(f"| Ratio | {ten[0] / once[0]:.1f} | {ten[1] / once[1]:.2f} |")

@@ -10,6 +10,7 @@ from earwitness.parallel import even_slices, map_shards
 
 LEAST_COHORT = 10
 _SCORES_AT_A_TIME = 1 << 21
+_FEW = 4  # parts, which take less time than setting threads up
 _CACHED = 1 << 15
 
 
@@ -33,4 +34,5 @@ def nearest_moments(score: Callable[[Integers, Integers], Floats], count: int, c
         nearest = scores[:, -top:].astype(np.float64)
         return np.stack([nearest.mean(axis=1), np.maximum(nearest.std(axis=1), 1e-9)])
 
-    return np.hstack(list(map_shards(moments, even_slices(count, max(1, _SCORES_AT_A_TIME // cohort)))))
+    parts = even_slices(count, max(1, _SCORES_AT_A_TIME // cohort))
+    return np.hstack([*(map_shards if len(parts) > _FEW else map)(moments, parts)])
