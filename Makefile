@@ -8,7 +8,7 @@ demo: .venv/package
 	$(BIN)/earwitness demo
 
 test: .venv/tools
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -66,8 +66,8 @@ def test_the_model_depends_on_the_seed_but_not_on_the_threads(monkeypatch, train
 
 def test_the_cache_is_reused_until_the_audio_or_the_recipe_changes(tmp_path, files, monkeypatch, speech):
     corpus = shutil.copytree(files / "train", tmp_path / "corpus")
-    decoded, original = [], ew.FrontEnd.speech_frames
-    monkeypatch.setattr(ew.FrontEnd, "speech_frames", lambda *both: decoded.append(1) or original(*both))
+    decoded, original = [], ew.FrontEnd.speech_in
+    monkeypatch.setattr(ew.FrontEnd, "speech_in", lambda *both: decoded.append(1) or original(*both))
 
     def trained(cache=tmp_path / "cache", **settings):
         decoded.clear()

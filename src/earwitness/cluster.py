@@ -6,16 +6,18 @@ over the lanes as a tree. Any worker can make a shard's files again from its aud
 a worker costs time and changes no number.
 """
 
+import ctypes
 import io
 import logging
 import pickle
+import platform
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -37,6 +39,7 @@ Result = TypeVar("Result")
 _CONNECT_SECONDS = 15
 _ATTEMPTS = 4  # at a pass whose model was lost with a worker
 _RECORDINGS_A_BATCH = 192
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -201,11 +204,23 @@ def _run(shared: _Pass, arguments: bytes, threads: int) -> _Done[Any]:
     worker, steps = distributed.get_worker(), list[int]()
     if shared.version != __version__:
         raise ClusterError(f"the worker {worker.address} has earwitness {__version__}, not {shared.version}")
+    _reuse_memory()
     task = worker.state.tasks[worker.get_current_task()]
     call = partial(shared.function, *pickle.loads(arguments), steps.append)
     with on_device(shared.device), withheld() as notes:
         result = confined(threads or worker.state.nthreads, lambda: task.state == "cancelled", call)
     return _Done(result, sum(steps), notes)
+
+
+@cache
+def _reuse_memory() -> None:
+    """Dask sets MALLOC_TRIM_THRESHOLD_, after which glibc maps and clears every block's arrays afresh.
+
+    That takes longer than their arithmetic. These are the values that glibc reaches when left alone.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in [(_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)]:
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def _call(function: bytes) -> None:

@@ -95,11 +95,12 @@ class Examples:
     def is_copy(self) -> Flags:
         return ~(self.is_recording | self.is_take)
 
-    def wholes(self, rows: Flags) -> Self:
-        """The take of each of these rows."""
+    def copies_and_wholes(self, most: int) -> tuple[Self, Self]:
+        """Truncated copies, drawn at random if there are more than ``most``, and the take of each."""
+        rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(self.is_copy))[:most])
         takes = np.flatnonzero(self.is_take & ~self.is_altered)
         takes = takes[np.argsort(self.takes[takes])]
-        return self[takes[np.searchsorted(self.takes[takes], self.takes[rows])]]
+        return self[rows], self[takes[np.searchsorted(self.takes[takes], self.takes[rows])]]
 
     def longest_takes(self, labels: NDArray[np.str_]) -> Self:
         """The longest take under each label, and an unaltered one if it has any."""

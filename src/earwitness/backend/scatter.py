@@ -1,13 +1,16 @@
 """Statistics of labelled vectors, and the covariance algebra that LDA, WCCN and PLDA share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from earwitness.arrays import Floats, Integers
+from earwitness.arrays import Floats, Integers, runs
 from earwitness.errors import DataError
+
+_ROWS_AT_A_TIME = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,18 +27,24 @@ class Scatter:
     residual: Floats
 
     @classmethod
-    def of(cls, vectors: Floats, speakers: ArrayLike) -> Self:
+    def of(cls, vectors: Floats, speakers: ArrayLike, transform: Callable[[Floats], Floats] = np.asarray) -> Self:
+        """Of ``transform(vectors)``, which is taken a few speakers at a time."""
         _, labels, counts = np.unique(speakers, return_inverse=True, return_counts=True)
         if len(labels) != len(vectors):
             raise DataError(f"there are {len(vectors)} vectors but {len(labels)} speaker labels")
         check_speakers(counts)
-        means = group_means(vectors, labels, counts)
-        deviations = vectors - means[labels]
-        if not np.abs(deviations).max() > 1e-6 * np.abs(means).max():
+        order, edges, means, residual = np.argsort(labels, kind="stable"), np.r_[0, counts.cumsum()], [], 0.0
+        for group in runs(edges[:-1] // _ROWS_AT_A_TIME):
+            rows = order[edges[group[0]] : edges[group[-1] + 1]]
+            own, owners = transform(vectors[rows]), labels[rows] - group[0]
+            means.append(group_means(own, owners, counts[group]))
+            residual += (deviations := own - means[-1][owners]).T @ deviations
+        scatter = cls(counts, np.concatenate(means), np.asarray(residual))
+        if not np.sqrt(scatter.within.max()) > 1e-6 * np.abs(scatter.means).max():
             raise DataError(
                 "each speaker's recordings embed alike: they are copies, or the model's sizes are too small"
             )
-        return cls(counts, means, deviations.T @ deviations)
+        return scatter
 
     @property
     def freedom(self) -> int:

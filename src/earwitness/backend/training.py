@@ -15,7 +15,7 @@ from earwitness.backend.scatter import Scatter, group_means, shrunk
 from earwitness.settings import Settings
 
 _LEAST_FREEDOM = 10  # within speakers, for W's size to be known
-_LEAST_COPIES = 10
+_LEAST_COPIES, _MOST_COPIES = 10, 20_000
 _SPREAD_WEIGHT = 0.3  # with no versions through channels, the speakers' widest differences stand in for those
 
 
@@ -38,8 +38,8 @@ def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
     Their shape is shrunk as the voices' is, or else those very directions would be damped.
     """
     is_bare, drift = not examples.traces.any(), None
-    if is_bare and len(copies := examples[examples.is_copy]) >= _LEAST_COPIES:
-        wholes = examples.wholes(examples.is_copy)
+    if is_bare and examples.is_copy.sum() >= _LEAST_COPIES:
+        copies, wholes = examples.copies_and_wholes(_MOST_COPIES)
         drift = Drift.of(copies.vectors - wholes.vectors, copies.seconds, wholes.seconds)
         examples = replace(examples, vectors=drift(examples.vectors, examples.seconds))
     chosen = examples if settings.multi_duration else examples[examples.is_recording]
@@ -54,11 +54,10 @@ def train_backend(examples: Examples, settings: BackendSettings) -> Backend:
     if is_bare:
         duration = replace(duration, shape=shrunk(duration.shape, scatter.shrinkage(settings.prior_speakers)))
     projection = _to_unit_length(projection, duration, examples[examples.is_take & ~examples.is_altered])
-    projected = projection(chosen.vectors)
-    projected = length_normalise(projected) if settings.length_normalise else projected
-    plda = train_plda(
-        Scatter.of(projected, chosen.speakers), settings.plda_rank, settings.plda_iterations, settings.prior_speakers
-    )
+    finish = length_normalise if settings.length_normalise else np.asarray
+    scatter = Scatter.of(chosen.vectors, chosen.speakers, lambda vectors: finish(projection(vectors)))
+    plda = train_plda(scatter, settings.plda_rank, settings.plda_iterations, settings.prior_speakers)
+    del chosen
 
     members = examples.longest_takes(examples.speakers)
     members = members[np.linspace(0, len(members) - 1, min(len(members), settings.cohort)).round().astype(int)]
@@ -89,7 +88,7 @@ def _to_unit_length(projection: Projection, duration: DurationModel, takes: Exam
 
 def _duration_model(examples: Examples, centre: Floats) -> DurationModel:
     """A copy also shrinks toward the centre. That keeps its direction, so it is no part of the error."""
-    copies, wholes = examples[examples.is_copy], examples.wholes(examples.is_copy)
+    copies, wholes = examples.copies_and_wholes(_MOST_COPIES)
     if len(copies) < _LEAST_COPIES:
         plain = examples[examples.is_recording & ~examples.is_altered]
         return infer_duration_model(plain.vectors, plain.speakers, plain.seconds, plain.traces)
@@ -103,8 +102,9 @@ def _duration_model(examples: Examples, centre: Floats) -> DurationModel:
 
 def _residual_plda(backend: Backend, examples: Examples, settings: BackendSettings) -> Plda:
     """W should be what changes between sessions, so train on a take of each if there are enough of them."""
-    for chosen in (examples.longest_takes(examples.sessions), examples[examples.is_take], examples):
-        if len(chosen) - len(np.unique(chosen.speakers)) >= _LEAST_FREEDOM:
-            break
+    chosen = examples.longest_takes(examples.sessions)
+    for rows in (examples.is_take, np.arange(len(examples))):
+        if len(chosen) - len(np.unique(chosen.speakers)) < _LEAST_FREEDOM:
+            chosen = examples[rows]
     uncertain = backend.by_duration(Heard(chosen.vectors, chosen.seconds), ScoringSettings(propagation="eln"))
     return train_residual_plda(uncertain, chosen.speakers, settings.plda_rank, settings.prior_speakers)
