@@ -61,6 +61,11 @@ ROWS = [
     embed("an hour of Opus", "hour.opus"),
     embed("an hour of MP3, 44.1 kHz stereo", "hour.mp3"),
     embed("50,000 one-second files", "many", "many.npz"),
+    (
+        "`embed --cluster local` those",
+        "embed many --out out.npz --cluster local",
+        "ew.load().embed('many', cluster='local').save('out.npz')",
+    ),
     ("`detect` one 5 s file", "detect a.wav", "ew.load().detect('a.wav')"),
     ("`detect` 50,000 files", "detect many --out out.txt", "ew.load().detect('many').save('out.txt')"),
     ("`check` one file", "check a.wav", "ew.check('a.wav')"),
@@ -84,9 +89,9 @@ ROWS = [
         f"ew.train('long.tsv', recipe='baseline', {SMALL[1]}).save('few.model')",
     ),
     (
-        "`train` `baseline` on 50,000 files",
-        "train many --recipe baseline --out out.model",
-        "ew.train('many', recipe='baseline').save('out.model')",
+        "`train` the same on 50,000 files",
+        f"train many --recipe baseline {SMALL[0]} --out out.model",
+        f"ew.train('many', recipe='baseline', {SMALL[1]}).save('out.model')",
     ),
     ("`train` on 50,000 embeddings", "train many.npz --out out.model", "ew.train('many.npz').save('out.model')"),
     (
