@@ -56,7 +56,10 @@ class Clip(NamedTuple):
 
 
 def _in_step(blocks: Iterator[Floats], analysers: Sequence[Analyser]) -> list[list[Floats]]:
-    """What each analyser makes of the same blocks. ``itertools.tee`` would hold an hour of samples at a time."""
+    """The float32 rows that each analyser makes of the same blocks, in one array or none.
+
+    ``itertools.tee`` would hold an hour of samples at a time.
+    """
     queues = [deque[Floats]() for _ in analysers]
 
     def feed(own: deque[Floats]) -> Iterator[Floats]:
@@ -66,5 +69,14 @@ def _in_step(blocks: Iterator[Floats], analysers: Sequence[Analyser]) -> list[li
                     queue.append(block)  # type: ignore[arg-type]
             yield own.popleft()
 
-    steps = list(zip_longest(*(analyse(feed(own)) for analyse, own in zip(analysers, queues, strict=True))))
-    return [[step[at] for step in steps if step[at] is not None] for at in range(len(analysers))]
+    # A buffer grows in place and goes back to the system whole, which a list of small arrays does not.
+    buffers, widths = [bytearray() for _ in analysers], [0] * len(analysers)
+    for step in zip_longest(*(analyse(feed(own)) for analyse, own in zip(analysers, queues, strict=True))):
+        for at, part in enumerate(step):
+            if part is not None and len(part):
+                buffers[at] += part.data
+                widths[at] = part.shape[1]
+    return [
+        [np.frombuffer(own, np.float32).reshape(-1, width)] if width else []
+        for own, width in zip(buffers, widths, strict=True)
+    ]
