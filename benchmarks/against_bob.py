@@ -50,7 +50,7 @@ def main() -> None:
     from earwitness.extractors.ivector import ExtractorSettings, train_subspace
     from earwitness.extractors.statistics import Statistics
     from earwitness.extractors.ubm import UbmSettings, train_gmm
-    from earwitness.parallel import map_shards
+    from earwitness.runtime.threads import map_shards
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("manifest", type=Path)

@@ -19,7 +19,7 @@ from processes import earwitness
 
 import earwitness as ew
 from earwitness.backend.plda import Plda
-from earwitness.parallel import for_each
+from earwitness.runtime.threads import for_each
 
 RATE = 16_000
 REPEATS = 3  # of each earwitness command; the median is reported

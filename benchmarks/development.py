@@ -17,7 +17,7 @@ import numpy as np
 import soundfile
 
 import earwitness as ew
-from earwitness.features.augmentation import Alteration
+from earwitness.augmentation.corpus import Augmentation
 
 RATE = 16_000
 LENGTHS = (2, 5, 10)
@@ -80,7 +80,7 @@ def main() -> None:
     for fold in make_folds(arguments.manifest, arguments.work):
         system = ew.train(fold.training, recipe=recipe)
         altered = [
-            replace(test, audio=replace(test.audio, effect=Alteration((at,), 5, "any")))
+            replace(test, audio=replace(test.audio, effect=Augmentation((at,), 5, "any")))
             for at, test in enumerate(fold.tests[5])
         ]
         for length, tests in (fold.tests | {"other channel, 5": altered}).items():

@@ -19,8 +19,8 @@ import soxr
 from processes import earwitness, python
 
 import earwitness as ew
-from earwitness.io.kaldi.matrices import encoded
-from earwitness.parallel import map_shards
+from earwitness.data.kaldi.matrices import encoded
+from earwitness.runtime.threads import map_shards
 
 RATE, FILES = 16_000, 50_000
 
@@ -187,13 +187,13 @@ def write_lists(work: Path, rng: np.random.Generator) -> None:
         return pl.DataFrame({"model": names.gather(models), "test": names.gather(tests), "key": keys})
 
     files = ew.read_corpus(work / "many")
-    names, owners = pl.Series([each.id for each in files]), np.array([each.speaker for each in files])
+    names, model_index = pl.Series([each.id for each in files]), np.array([each.speaker for each in files])
     order, (models, tests) = rng.permutation(len(files)), np.indices((1000, 5000)).reshape(2, -1)
     for name, (first, second) in {
         "sparse": rng.integers(len(files), size=(2, 100_000)),
         "dense": (order[models], order[1000 + tests]),
     }.items():
-        write(pairs(names, first, second, owners[first] == owners[second]), f"{name}.trials")
+        write(pairs(names, first, second, model_index[first] == model_index[second]), f"{name}.trials")
 
     names, (models, tests) = (
         pl.Series([f"id{at:05}/x6uYqmx31kE/00001.wav" for at in range(7000)]),

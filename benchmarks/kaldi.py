@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import earwitness as ew
-from earwitness.parallel import thread_count
+from earwitness.runtime.threads import thread_count
 
 JOBS = range(thread_count())
 

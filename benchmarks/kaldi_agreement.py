@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import earwitness as ew
-from earwitness.io.kaldi.matrices import encoded
+from earwitness.data.kaldi.matrices import encoded
 
 STEPS = (
     "ivector-subtract-global-mean mean.vec {} ark:- | transform-vec t.mat ark:- ark:- | "

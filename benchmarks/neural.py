@@ -15,8 +15,8 @@ from resemblyzer_encoder import Resemblyzer
 
 import earwitness as ew
 from earwitness.backend.projection import length_normalise
-from earwitness.io.trials import read_enrolment
-from earwitness.parallel import map_shards
+from earwitness.data.trials import read_enrolment
+from earwitness.runtime.threads import map_shards
 
 RATE = 16_000
 

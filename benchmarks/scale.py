@@ -20,7 +20,7 @@ from against_kaldi import wav_copy
 from processes import earwitness
 
 import earwitness as ew
-from earwitness.features.augmentation import Alteration
+from earwitness.augmentation.corpus import Augmentation
 
 BASELINE = "--recipe", "baseline"
 
@@ -40,7 +40,7 @@ def tenfold(speech: Path, work: Path) -> None:
     plain = wav_copy(ew.read_corpus(speech / "train.tsv"), work / "wav/train.tsv")
     recordings = list(originals := ew.read_corpus(plain))
     for each, speed in product(originals, (0.84, 0.88, 0.92, 0.96, 1.02, 1.06, 1.1, 1.14, 1.18)):
-        audio = replace(each.audio, effect=Alteration((0,), 3600, "none", speed))
+        audio = replace(each.audio, effect=Augmentation((0,), 3600, "none", speed))
         recordings.append(
             ew.Recording(f"{each.id}-{speed}", audio, f"{each.speaker}-{speed}", each.session, each.gender)
         )

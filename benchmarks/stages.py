@@ -17,7 +17,7 @@ import earwitness as ew
 from earwitness.backend.scoring import plda_sides
 from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
 from earwitness.extractors.ubm import em_step
-from earwitness.parallel import even_slices, map_shards, sum_shards, thread_count
+from earwitness.runtime.threads import even_slices, map_shards, sum_shards, thread_count
 
 RECORDINGS_A_SHARD = 256
 

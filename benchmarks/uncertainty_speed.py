@@ -23,7 +23,7 @@ from earwitness.backend.projection import length_normalise
 from earwitness.backend.scoring import Pairs
 from earwitness.backend.uncertainty import Streamed
 from earwitness.extractors.subspace import Subspace
-from earwitness.parallel import even_slices, for_each, map_shards
+from earwitness.runtime.threads import even_slices, for_each, map_shards
 
 MODELS, TESTS, SIZE, COMPONENTS, SAMPLED = 680, 6501, 200, 64, 2000
 

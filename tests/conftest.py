@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, settings
 
 import earwitness as ew
 from earwitness import cli
-from earwitness.demo import write_audio
-from earwitness.features.forgery import vocoded
-from earwitness.progress import log
-from earwitness.simulation import RATE, simulate
+from earwitness.augmentation.attacks import vocoded
+from earwitness.augmentation.voices import RATE, simulate
+from earwitness.runtime.progress import log
+from earwitness.studies.demo import write_audio
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)

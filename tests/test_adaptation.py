@@ -7,7 +7,7 @@ from test_stored import trials_of
 
 import earwitness as ew
 from earwitness.backend import adaptation
-from earwitness.backend.chain import Heard
+from earwitness.backend.back_end import UncertainEmbeddings
 
 SIZE = 150
 CHANNELS = np.random.default_rng(7).standard_normal((3, SIZE))
@@ -15,11 +15,11 @@ CHANNELS = np.random.default_rng(7).standard_normal((3, SIZE))
 
 def drawn(speakers, seed, each=6, channels=0.0, shift=0.0):
     """A domain moves every recording by ``shift``, and each by its own amounts along three directions."""
-    rng, owners = np.random.default_rng(seed), np.repeat(np.arange(speakers), each)
-    vectors = 0.6 * rng.standard_normal((speakers, SIZE))[owners] + rng.standard_normal((len(owners), SIZE))
-    vectors += channels * rng.standard_normal((len(owners), 3)) @ CHANNELS + shift
-    ids = [f"s{owner}-{row % each}" for row, owner in enumerate(owners)]
-    return ew.Embeddings(ids, vectors.astype(np.float32), speakers=[f"s{owner}" for owner in owners])
+    rng, model_index = np.random.default_rng(seed), np.repeat(np.arange(speakers), each)
+    vectors = 0.6 * rng.standard_normal((speakers, SIZE))[model_index] + rng.standard_normal((len(model_index), SIZE))
+    vectors += channels * rng.standard_normal((len(model_index), 3)) @ CHANNELS + shift
+    ids = [f"s{owner}-{row % each}" for row, owner in enumerate(model_index)]
+    return ew.Embeddings(ids, vectors.astype(np.float32), speakers=[f"s{owner}" for owner in model_index])
 
 
 def figures(system, tests):
@@ -74,14 +74,14 @@ def test_the_damping_is_that_of_its_equation(backend):
     ratios, basis = eigh((offsets.T @ offsets + SIZE * expected) / (500 + SIZE), expected)
     gains = (1 + 2 * voices / (voices + 15) * np.clip(ratios - 1 - 0.3 * SIZE / voices, 0, None)) ** -0.5
     naive = own.projection.matrix @ basis @ np.diag(gains) @ np.linalg.inv(basis)
-    matrix = adaptation.adapt_unlabelled(own, Heard(vectors, np.ones(500))).projection.matrix
+    matrix = adaptation.adapt_unlabelled(own, UncertainEmbeddings(vectors, np.ones(500))).projection.matrix
     np.testing.assert_allclose(matrix / np.linalg.norm(matrix), naive / np.linalg.norm(naive), atol=1e-7)
     assert gains.min() < 0.5
 
 
 def test_interpolation_finds_the_speakers_own_variation(backend):
     own, known = backend.streams["main"].backend, drawn(300, 5, channels=0.3)
-    heard, channels = Heard(known.vectors, np.ones(len(known))), CHANNELS @ own.projection.matrix
+    heard, channels = UncertainEmbeddings(known.vectors, np.ones(len(known))), CHANNELS @ own.projection.matrix
 
     def along_channels(weight):
         within = adaptation.interpolate(own, heard, known.speakers, weight).plda.within

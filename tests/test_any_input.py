@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import earwitness as ew
+from earwitness.audio.htk import read_htk
 from earwitness.cli.verdicts import _audio
-from earwitness.io.htk import read_htk
-from earwitness.io.kaldi.archives import entries_of
-from earwitness.io.kaldi.matrices import encoded
-from earwitness.io.labels import read_labels, read_protocol
-from earwitness.io.trials import read_enrolment
+from earwitness.data.kaldi.archives import entries_of
+from earwitness.data.kaldi.matrices import encoded
+from earwitness.data.labels import read_labels, read_protocol
+from earwitness.data.trials import read_enrolment
 
 MATRIX = np.arange(30.0).reshape(10, 3)
 PIECES = [

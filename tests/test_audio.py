@@ -7,8 +7,8 @@ import soundfile
 import soxr
 
 from earwitness import Audio
-from earwitness.errors import AudioError
-from earwitness.simulation import RATE
+from earwitness.augmentation.voices import RATE
+from earwitness.runtime.errors import AudioError
 
 
 def encode(path, samples, codec, rate=RATE, container=None):

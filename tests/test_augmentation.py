@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from scipy import signal
 
 import earwitness as ew
-from earwitness.backend.projection import Projection, against_channels
-from earwitness.features import channels, forgery
-from earwitness.features.augmentation import AugmentationSettings, augmented, forged
+from earwitness.augmentation import attacks as forgery
+from earwitness.augmentation import channels
+from earwitness.augmentation.corpus import AugmentationSettings, augmented, forged
+from earwitness.augmentation.voices import RATE
+from earwitness.backend.projection import Projection, damp_channel_directions
 from earwitness.features.normalisation import normalise_moments
 from earwitness.features.spectrum import linear_filters
-from earwitness.simulation import RATE
 from earwitness.system.material import class_of, distinct, session_of, without_excerpts
 
 EFFECTS = [channels.any_channel, channels.telephone, channels.coded, forgery.vocoded, forgery.replayed]
@@ -91,7 +92,7 @@ def test_one_file_under_two_paths_is_heard_once(tmp_path):
 
 def test_the_directions_that_channels_move_are_damped(rng):
     changes = rng.standard_normal((100_000, 4)) * [1, 0, 0, 0]
-    matrix = against_channels(Projection(np.zeros(4), np.eye(4)), changes, 2).matrix
+    matrix = damp_channel_directions(Projection(np.zeros(4), np.eye(4)), changes, 2).matrix
     np.testing.assert_allclose(matrix @ matrix.T, np.diag([1 / 9, 1, 1, 1]), atol=1e-3)
 
 

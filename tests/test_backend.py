@@ -7,8 +7,8 @@ from scipy.stats import multivariate_normal
 
 from earwitness import EarwitnessError, Roc
 from earwitness.backend import scoring
-from earwitness.backend.chain import Heard, ScoringSettings
-from earwitness.backend.examples import Examples
+from earwitness.backend.back_end import ScoringSettings, UncertainEmbeddings
+from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.plda import Plda, em_step, train_plda
 from earwitness.backend.projection import train_projection
 from earwitness.backend.scatter import Scatter
@@ -22,15 +22,17 @@ def random_plda(rng, size=6, rank=3):
 
 
 def trained(vectors, speakers, **settings):
-    return train_backend(Examples.of(vectors, speakers), BackendSettings(**settings))
+    return train_backend(TrainingExamples.of(vectors, speakers), BackendSettings(**settings))
 
 
-def score_matrix(backend, enrolment, owners, tests, method="plda"):
+def score_matrix(backend, enrolment, model_index, tests, method="plda"):
     shape, (enrolment, tests) = (
-        (owners.max() + 1, len(tests)),
-        (Heard(x, np.ones(len(x))) for x in (enrolment, tests)),
+        (model_index.max() + 1, len(tests)),
+        (UncertainEmbeddings(x, np.ones(len(x))) for x in (enrolment, tests)),
     )
-    return backend.score(enrolment, owners, tests, Pairs.every(*shape), ScoringSettings(method=method)).reshape(shape)
+    return backend.score(enrolment, model_index, tests, Pairs.every(*shape), ScoringSettings(method=method)).reshape(
+        shape
+    )
 
 
 def one_speaker_log_likelihood(plda, vectors):
@@ -56,9 +58,9 @@ def test_plda_scores_equal_the_stacked_gaussians(seed, rank, count):
 def test_each_method_equals_its_definition(rng):
     vectors, speakers = random_plda(rng).sample(np.full(50, 4), rng)
     backend = trained(vectors, speakers, lda=4, wccn=True)
-    enrolment, owners, tests = vectors[:5], np.array([1, 0, 1, 1, 0]), vectors[5:8]
+    enrolment, model_index, tests = vectors[:5], np.array([1, 0, 1, 1, 0]), vectors[5:8]
     for model in (0, 1):
-        own, tested = backend.transform(enrolment[owners == model]), backend.transform(tests)
+        own, tested = backend.transform(enrolment[model_index == model]), backend.transform(tests)
         average = own.mean(0) / np.linalg.norm(own.mean(0))
         for method, expected in {
             "plda": [naive_llr(backend.plda, own, test) for test in tested],
@@ -66,7 +68,7 @@ def test_each_method_equals_its_definition(rng):
             "ud": [naive_llr(backend.plda, own, test) for test in tested],  # there is no uncertainty to use
             "cosine": tested @ average,
         }.items():
-            np.testing.assert_allclose(score_matrix(backend, enrolment, owners, tests, method)[model], expected)
+            np.testing.assert_allclose(score_matrix(backend, enrolment, model_index, tests, method)[model], expected)
 
 
 @pytest.mark.parametrize("trials", [3, 5000], ids=["sparse", "dense"])

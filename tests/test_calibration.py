@@ -5,11 +5,11 @@ import pytest
 from conftest import SMALL
 
 import earwitness as ew
+from earwitness.augmentation.voices import simulate
 from earwitness.backend import cross_validation
-from earwitness.backend.calibration import KNEE_SECONDS, Labelled, train_calibrator
-from earwitness.backend.chain import Backend, Heard, ScoringSettings
+from earwitness.backend.back_end import Backend, ScoringSettings, UncertainEmbeddings
+from earwitness.backend.calibration import KNEE_SECONDS, LabelledScores, train_calibrator
 from earwitness.backend.scoring import Pairs
-from earwitness.simulation import simulate
 from earwitness.system import extractor_training
 
 
@@ -29,17 +29,17 @@ def test_a_planted_dependence_on_both_durations_is_recovered(rng, prior):
     separation = 4 - 5 * p - 10 * q
     llrs = rng.normal(np.where(is_target, separation, -separation), np.sqrt(2 * separation))
     scores = (llrs - (3 * p - 8 * q)) / (0.1 + 0.3 * q + 2 * p * q)
-    calibrator = train_calibrator(Labelled(scores, is_target, enrolled, tested), prior)
+    calibrator = train_calibrator(LabelledScores(scores, is_target, enrolled, tested), prior)
     assert np.std(apply(calibrator, scores, enrolled, tested) - llrs) < 0.15
     assert apply(calibrator, [5], [60], [20]) == pytest.approx(apply(calibrator, [5], [9000], [9000]))
 
 
 def test_ratios_stay_finite_without_errors_and_useless_scores_are_refused(rng):
     is_target, seconds = np.arange(200) < 50, np.full(200, 5.0)
-    perfect = train_calibrator(Labelled(np.where(is_target, 1.0, -1), is_target, seconds, seconds))
+    perfect = train_calibrator(LabelledScores(np.where(is_target, 1.0, -1), is_target, seconds, seconds))
     np.testing.assert_allclose(apply(perfect, [1, -1], [5, 5], [5, 5]), [np.log(51), -np.log(151)], atol=1.1)
     with pytest.raises(ew.EarwitnessError, match="no higher than the non-targets"):
-        train_calibrator(Labelled(rng.normal(np.where(is_target, -1.0, 1)), is_target, seconds, seconds))
+        train_calibrator(LabelledScores(rng.normal(np.where(is_target, -1.0, 1)), is_target, seconds, seconds))
 
 
 def test_scores_are_calibrated_by_default_on_unseen_voices(system):
@@ -85,20 +85,20 @@ def test_calibration_trials_hold_speakers_out_and_never_meet_a_copy(monkeypatch,
         seen["trained on"] = set(examples.speakers)
         return train_backend(examples, settings)
 
-    def watch_scoring(backend, enrolment, owners, tests, pairs, settings):
+    def watch_scoring(backend, enrolment, model_index, tests, pairs, settings):
         examples = seen["examples"][~seen["examples"].is_recording]
         row_of = {vector.tobytes(): row for row, vector in enumerate(examples.vectors)}
         enrolled, tested = (
             examples[np.array([row_of[v.tobytes()] for v in side.vectors])] for side in (enrolment, tests)
         )
         assert not seen["trained on"] & set(tested.speakers)
-        for row, owner in enumerate(owners):
+        for row, owner in enumerate(model_index):
             met = tested[pairs.tests[pairs.models == owner]]
-            assert enrolled.takes[row] not in met.takes
+            assert enrolled.groups[row] not in met.groups
             assert sessions == 1 or enrolled.sessions[row] not in met.sessions
             assert set(met.genders) == {enrolled.genders[row]}
         folds.append(enrolled)
-        return score(backend, enrolment, owners, tests, pairs, settings)
+        return score(backend, enrolment, model_index, tests, pairs, settings)
 
     monkeypatch.setattr("earwitness.system.stream_training.held_out_trials", remember)
     monkeypatch.setattr(cross_validation, "train_backend", watch_training)
@@ -107,7 +107,7 @@ def test_calibration_trials_hold_speakers_out_and_never_meet_a_copy(monkeypatch,
     examples = seen["examples"]
     assert len(folds) == 2
     assert max(fold.seconds.max() for fold in folds) > 4
-    assert examples.seconds[examples.is_take].sum() == pytest.approx(
+    assert examples.seconds[examples.is_joined].sum() == pytest.approx(
         examples.seconds[examples.is_recording].sum() * 0.8, rel=0.02
     )
 
@@ -136,7 +136,9 @@ def test_each_folds_extractor_never_hears_its_speakers(monkeypatch, training):
 def test_lengths_at_which_targets_are_common_are_no_evidence(rng):
     is_target = np.arange(40_000) < 20_000
     seconds = np.where(rng.random(40_000) < np.where(is_target, 0.9, 0.1), 30.0, 2.0)
-    calibrator = train_calibrator(Labelled(rng.normal(np.where(is_target, 2, -2), 2), is_target, seconds, seconds))
+    calibrator = train_calibrator(
+        LabelledScores(rng.normal(np.where(is_target, 2, -2), 2), is_target, seconds, seconds)
+    )
     both = np.arange(2)
     np.testing.assert_allclose(calibrator(np.ones(2), Pairs(both, both), *[np.array([2.0, 30])] * 2), 1, atol=0.15)
 
@@ -144,7 +146,7 @@ def test_lengths_at_which_targets_are_common_are_no_evidence(rng):
 def test_targets_that_sound_like_someone_else_bound_the_ratio(rng):
     is_target, seconds = np.arange(60_000) < 20_000, np.full(60_000, 5.0)
     scores = rng.normal(np.where(is_target & (rng.random(60_000) > 0.04), 8, -8), 4)
-    calibrator = train_calibrator(Labelled(scores, is_target, seconds, seconds))
+    calibrator = train_calibrator(LabelledScores(scores, is_target, seconds, seconds))
     assert calibrator.outliers[0] == pytest.approx(0.04, abs=0.005)
     lowest, middle, highest = apply(calibrator, [-1e9, 2, 1e9], [5] * 3, [5] * 3)
     assert [lowest, middle] == pytest.approx([np.log(0.04), np.log(0.04 + 0.96 * np.exp(2))], abs=0.15)
@@ -164,11 +166,11 @@ def test_two_speakers_give_raw_scores_and_a_note(training, caplog):
 
 @pytest.mark.parametrize("method", ["cosine", "ud"])
 def test_adaptive_s_norm_equals_its_definition(system, testing, method, monkeypatch):
-    monkeypatch.setattr("earwitness.backend.chain._COHORT_STEPS", 4)  # as any other enrolment is rounded
+    monkeypatch.setattr("earwitness.backend.back_end._COHORT_STEPS", 4)  # as any other enrolment is rounded
     backend, embeddings = replace(system.streams["main"].backend), system.embed(testing[:7])
     heard, cohort = (
-        Heard(embeddings.vectors, embeddings.seconds),
-        Heard(backend.cohort.vectors, backend.cohort.seconds),
+        UncertainEmbeddings(embeddings.vectors, embeddings.seconds),
+        UncertainEmbeddings(backend.cohort.vectors, backend.cohort.seconds),
     )
     models, tests = heard[np.arange(3)], heard[np.arange(3, 7)]
 

@@ -16,8 +16,8 @@ from distributed import Client, LocalCluster, WorkerPlugin, get_worker
 from test_encoders import NEURAL, spectrum
 
 import earwitness as ew
-from earwitness.cluster import Cluster
-from earwitness.workers import running_on, workers
+from earwitness.runtime.cluster import Cluster
+from earwitness.runtime.workers import running_on, workers
 
 
 class OwnDisk(WorkerPlugin):
@@ -164,7 +164,7 @@ def test_a_local_cluster_listens_on_loopback_alone_and_is_closed(monkeypatch):
 
 
 def test_no_scheduler_is_one_line(run, files, tmp_path, monkeypatch):
-    monkeypatch.setattr("earwitness.cluster._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("earwitness.runtime.cluster._CONNECT_SECONDS", 0.2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"

@@ -11,12 +11,12 @@ from conftest import SMALL
 from test_subspace import COMPONENTS, FEATURES, WEIGHTS, draw
 
 import earwitness as ew
-from earwitness import packed, tensors
-from earwitness.devices import is_tensor, on_device, to_device, to_host
 from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import em_step
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.subspace import Subspace
+from earwitness.runtime import packed, tensors
+from earwitness.runtime.devices import is_tensor, on_device, to_device, to_host
 
 
 @pytest.fixture(params=["torch", *["cuda"] * torch.cuda.is_available()])

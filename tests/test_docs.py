@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import get_args
 
 import earwitness as ew
-from earwitness.backend.chain import Method
-from earwitness.recipe import recipe_names
+from earwitness.backend.back_end import Method
+from earwitness.model.recipe import recipe_names
 
 DOCS = Path(__file__).parents[1] / "docs"
 

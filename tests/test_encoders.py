@@ -19,12 +19,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import earwitness as ew
-from earwitness.backend.calibration import Labelled, stream_shares
+from earwitness.augmentation.voices import RATE
+from earwitness.backend.calibration import LabelledScores, subsystem_shares
 from earwitness.backend.duration import Drift
 from earwitness.extractors.encoder import _test_voice, pooled
 from earwitness.extractors.onnx_graph import OnnxGraph
 from earwitness.features.spoken import spoken_pieces
-from earwitness.simulation import RATE
 
 NEURAL = {"augmentation.channels": 0, "augmentation.sounds": 0, "copies.seconds": [0.5, 1]}
 FRONT_END = ew.FrontEnd(deltas=0, energy=False)
@@ -177,7 +177,7 @@ def test_pieces_keep_all_the_speech_and_little_of_long_pauses(speech, stretches,
 
 
 def test_silence_and_length_do_not_change_an_embedding(neural, speech, monkeypatch):
-    monkeypatch.setattr("earwitness.io.decoders.BLOCK", 50_000)
+    monkeypatch.setattr("earwitness.audio.decoders.BLOCK", 50_000)
     hush = np.zeros(20 * RATE, np.float32)
     plain, padded, long = neural.embed(
         {at: (each, RATE) for at, each in enumerate([speech, np.r_[hush, speech, hush], np.tile(speech, 12)])}
@@ -216,7 +216,7 @@ def test_shares_are_those_of_the_best_linear_score(rng):
     is_target, gaps, spreads = np.arange(40_000) < 10_000, np.array([1.0, 6, -1]), np.array([1.0, 4, 1])
     scores = is_target[:, None] * gaps + rng.standard_normal((40_000, 3)) * spreads
     np.testing.assert_allclose(
-        stream_shares(Labelled(scores, is_target, None, None)), [1 / 1.375, 0.375 / 1.375, 0], atol=0.06
+        subsystem_shares(LabelledScores(scores, is_target, None, None)), [1 / 1.375, 0.375 / 1.375, 0], atol=0.06
     )
 
 

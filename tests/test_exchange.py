@@ -10,11 +10,11 @@ import soundfile
 import soxr
 
 import earwitness as ew
-from earwitness.errors import AudioError, FormatError, ListError, ModelError
+from earwitness.audio import htk
+from earwitness.augmentation.voices import RATE
+from earwitness.data.trials import read_enrolment
 from earwitness.features.deltas import kept_with_deltas, with_deltas
-from earwitness.io import htk
-from earwitness.io.trials import read_enrolment
-from earwitness.simulation import RATE
+from earwitness.runtime.errors import AudioError, FormatError, ListError, ModelError
 from earwitness.system.material import for_training
 from earwitness.system.pairing import pair_up
 
@@ -187,7 +187,7 @@ def test_a_list_read_in_chunks_equals_one_read_whole(tmp_path, monkeypatch):
     ]
     (tmp_path / "t").write_text("\r\n".join(["model,test,key", *lines]))
     whole = ew.read_trials(tmp_path / "t").table
-    monkeypatch.setattr("earwitness.io.tables._CHUNK_BYTES", 1000)
+    monkeypatch.setattr("earwitness.data.tables._CHUNK_BYTES", 1000)
     assert len(whole) == 400 and ew.read_trials(tmp_path / "t").table.equals(whole)
     (tmp_path / "t").write_text("a b target\n" * 500 + "a b target extra\n")
     with pytest.raises(ListError, match="line 501: has more than 3 fields"):

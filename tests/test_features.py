@@ -8,14 +8,14 @@ from scipy import stats
 from scipy.signal import lfilter
 
 from earwitness import FrontEnd
-from earwitness.features import summaries
+from earwitness.audio.source import Audio
+from earwitness.augmentation.voices import RATE
 from earwitness.features.clip import Clip
 from earwitness.features.deltas import with_deltas
+from earwitness.features.music import movement
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.speech import detect_speech
-from earwitness.features.speech_check import movement
-from earwitness.io.audio import Audio
-from earwitness.simulation import RATE
+from earwitness.spoofing import excitation_features as summaries
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -52,7 +52,7 @@ def test_cepstra_and_energy_equal_kaldis(speech):
 @pytest.mark.parametrize("block", [97, 400, 5000])
 def test_frames_do_not_depend_on_the_blocks_that_audio_comes_in(speech, monkeypatch, block):
     whole = FrontEnd()((speech, RATE))
-    monkeypatch.setattr("earwitness.io.decoders.BLOCK", block)
+    monkeypatch.setattr("earwitness.audio.decoders.BLOCK", block)
     np.testing.assert_allclose(FrontEnd()((speech, RATE)), whole, atol=1e-4)
 
 
@@ -187,7 +187,7 @@ def test_the_summaries_are_those_of_their_definition(speech):
 
 
 def test_a_clip_decodes_once_and_gives_what_each_analysis_does_alone(speech, monkeypatch):
-    monkeypatch.setattr("earwitness.io.decoders.BLOCK", 5000)
+    monkeypatch.setattr("earwitness.audio.decoders.BLOCK", 5000)
     front_ends, audio, reads = [FrontEnd(), FrontEnd(kind="lfcc")], Audio((speech, RATE)), []
     alone = [each.speech_frames(audio) for each in front_ends]
     cues = summaries.stretches(summaries.loud(summaries.cues_of(iter([speech]), RATE)))

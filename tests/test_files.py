@@ -3,8 +3,8 @@ import pytest
 import safetensors.numpy
 
 import earwitness as ew
-from earwitness.errors import ModelError
-from earwitness.io.atomic import atomic_write
+from earwitness.runtime.errors import ModelError
+from earwitness.runtime.files import atomic_write
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from earwitness import packed
-from earwitness.errors import DataError
 from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import ExtractorSettings, IvectorExtractor, em_step, train_subspace
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.statistics import Statistics
+from earwitness.runtime import packed
+from earwitness.runtime.errors import DataError
 
 COMPONENTS, FEATURES = 6, 5
 WEIGHTS = np.full(COMPONENTS, 1 / COMPONENTS)
@@ -45,9 +45,9 @@ def draw(model, speakers, recordings, rng):
 def stacked_posterior(model, statistics):
     """Equations 3 and 4: every factor in one vector Y, and every recording's supervector under one matrix."""
     places, width = [], 0
-    for rank, owners in zip(model.ranks, owners_of(statistics.groups), strict=True):
-        places.append(width + owners[:, None] * rank + np.arange(rank))
-        width += (owners.max() + 1) * rank
+    for rank, model_index in zip(model.ranks, owners_of(statistics.groups), strict=True):
+        places.append(width + model_index[:, None] * rank + np.arange(rank))
+        width += (model_index.max() + 1) * rank
     places = np.hstack(places)
     stacked = np.zeros((len(statistics), COMPONENTS * FEATURES, width))
     for row, own in enumerate(places):
@@ -75,8 +75,8 @@ def test_the_posterior_and_the_sums_equal_the_stacked_models(seed, ranks, record
         packed.unpack(sums.weighted), np.einsum("nc,nrs->crs", statistics.counts, moments), atol=1e-8
     )
     np.testing.assert_allclose(sums.cross, np.einsum("ncd,nr->cdr", statistics.first, means), atol=1e-8)
-    for level, (block, owners) in enumerate(zip(model.blocks, owners_of(statistics.groups), strict=True)):
-        once = moments[np.unique(owners, return_index=True)[1], : block.stop, : block.stop]
+    for level, (block, model_index) in enumerate(zip(model.blocks, owners_of(statistics.groups), strict=True)):
+        once = moments[np.unique(model_index, return_index=True)[1], : block.stop, : block.stop]
         np.testing.assert_allclose(
             packed.unpack(sums.moment[level], block.stop) / sums.draws[level], once.mean(axis=0), atol=1e-9
         )

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import earwitness as ew
-from earwitness.errors import AudioError, FormatError, ListError, ModelError
-from earwitness.io.kaldi.archives import entries_of, write_archive
-from earwitness.io.kaldi.matrices import encoded, read_array
-from earwitness.simulation import RATE
+from earwitness.augmentation.voices import RATE
+from earwitness.data.kaldi.archives import entries_of, write_archive
+from earwitness.data.kaldi.matrices import encoded, read_array
+from earwitness.runtime.errors import AudioError, FormatError, ListError, ModelError
 
 
 def read_all(path):

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import earwitness as ew
-from earwitness.errors import ListError
-from earwitness.io.trials import read_enrolment
+from earwitness.data.trials import read_enrolment
+from earwitness.runtime.errors import ListError
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
-from earwitness import parallel
-from earwitness.parallel import even_slices, map_shards, sum_shards
+from earwitness.runtime import threads as parallel
+from earwitness.runtime.threads import even_slices, map_shards, sum_shards
 
 
 @given(st.integers(0, 500), st.integers(1, 60), st.integers(1, 8))

@@ -1,8 +1,8 @@
 import pytest
 
 import earwitness as ew
-from earwitness.errors import RecipeError
-from earwitness.recipe import recipe_names
+from earwitness.model.recipe import recipe_names
+from earwitness.runtime.errors import RecipeError
 
 
 def test_baseline_has_kaldis_sizes():

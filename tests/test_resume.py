@@ -12,9 +12,9 @@ import soundfile
 from test_encoders import NEURAL, spectrum
 
 import earwitness as ew
+from earwitness.augmentation.voices import RATE
 from earwitness.extractors import ivector, ubm
-from earwitness.io.checkpoint import Checkpoint
-from earwitness.simulation import RATE
+from earwitness.runtime.checkpoint import Checkpoint
 
 TINY = {"ubm.components": 8, "ubm.iterations": 2, "extractor.rank": 10, "extractor.iterations": 3}
 UBM_STEPS = 14

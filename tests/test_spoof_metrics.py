@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import earwitness as ew
-from earwitness.errors import DataError, ListError
 from earwitness.evaluation.tandem import SpoofCosts, min_adcf, min_tdcf
+from earwitness.runtime.errors import DataError, ListError
 from earwitness.spoofing.joint import against_mixture
 
 some_scores = st.lists(st.integers(-6, 6), min_size=1, max_size=12).map(lambda values: np.sort(values).astype(float))

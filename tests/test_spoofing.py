@@ -9,16 +9,16 @@ from scipy import linalg, signal
 from sklearn.svm import SVC
 
 import earwitness as ew
-from earwitness.backend.cross_validation import find_strangers
-from earwitness.backend.examples import Examples
+from earwitness.augmentation.attacks import replayed
+from earwitness.augmentation.voices import RATE
+from earwitness.backend.cross_validation import out_of_domain_clusters
+from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.svm import train_one_class, train_svm
-from earwitness.demo import write_audio
-from earwitness.errors import DataError, ModelError
 from earwitness.features import excitation as cues
-from earwitness.features.forgery import replayed
-from earwitness.simulation import RATE
+from earwitness.runtime.errors import DataError, ModelError
 from earwitness.spoofing.detector import log_probabilities
 from earwitness.spoofing.joint import against_mixture
+from earwitness.studies.demo import write_audio
 from earwitness.system import extractor_training, stream_training
 from earwitness.system.detector_training import Rows
 
@@ -186,8 +186,10 @@ def test_a_detector_is_calibrated_on_other_people_and_sees_its_spoofs_own_voices
 def test_crowds_of_strangers_are_the_small_corpora(rng):
     corpora = np.repeat([0, 1, 2], [60, 20, 15])
     voices = rng.standard_normal((95, 30)) + 2 * rng.standard_normal((3, 30))[corpora]
-    examples = Examples.of(np.repeat(voices, 2, axis=0) + rng.normal(0, 0.1, (190, 30)), np.repeat(np.arange(95), 2))
-    crowds = find_strangers(examples, [np.array(["0", "94"])])
+    examples = TrainingExamples.of(
+        np.repeat(voices, 2, axis=0) + rng.normal(0, 0.1, (190, 30)), np.repeat(np.arange(95), 2)
+    )
+    crowds = out_of_domain_clusters(examples, [np.array(["0", "94"])])
     assert [sorted(map(int, crowd)) for crowd in crowds] == [list(range(80, 94)), list(range(60, 80))]
 
 

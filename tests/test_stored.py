@@ -16,12 +16,12 @@ SIZE, ERROR = 16, 3.0
 def drawn(speakers, seed, each=6, seconds=(0.5, 30), prefix="s"):
     """Voices of unit variance, sessions of 0.1, and an error of variance ERROR / (seconds + 1)."""
     rng = np.random.default_rng(seed)
-    owners = np.repeat(np.arange(speakers), each)
-    lengths = np.exp(rng.uniform(*np.log(seconds), len(owners)))
-    noise = np.sqrt(0.1 + ERROR / (lengths[:, None] + 1)) * rng.standard_normal((len(owners), SIZE))
-    vectors = 3 + rng.standard_normal((speakers, SIZE))[owners] + noise
-    ids = [f"{prefix}{owner}-{row % each}" for row, owner in enumerate(owners)]
-    return ew.Embeddings(ids, vectors.astype(np.float32), lengths, [f"{prefix}{owner}" for owner in owners])
+    model_index = np.repeat(np.arange(speakers), each)
+    lengths = np.exp(rng.uniform(*np.log(seconds), len(model_index)))
+    noise = np.sqrt(0.1 + ERROR / (lengths[:, None] + 1)) * rng.standard_normal((len(model_index), SIZE))
+    vectors = 3 + rng.standard_normal((speakers, SIZE))[model_index] + noise
+    ids = [f"{prefix}{owner}-{row % each}" for row, owner in enumerate(model_index)]
+    return ew.Embeddings(ids, vectors.astype(np.float32), lengths, [f"{prefix}{owner}" for owner in model_index])
 
 
 def with_copies(whole, lengths=(1, 3)):

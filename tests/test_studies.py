@@ -4,8 +4,8 @@ import pytest
 from conftest import SMALL
 
 import earwitness as ew
+from earwitness.augmentation.voices import RATE
 from earwitness.features.clip import Clip
-from earwitness.simulation import RATE
 from earwitness.studies.conditions import noise_levels, truncations
 from earwitness.system.embedding import embed_clips
 

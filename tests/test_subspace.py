@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
-from earwitness import packed
 from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import ExtractorSettings, em_step, train_subspace
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
+from earwitness.runtime import packed
 
 COMPONENTS, FEATURES = 6, 5
 WEIGHTS = np.full(COMPONENTS, 1 / COMPONENTS)

@@ -7,9 +7,9 @@ import pytest
 import soxr
 
 import earwitness as ew
-from earwitness.backend.chain import Method
-from earwitness.errors import AudioError, ListError, ModelError
-from earwitness.simulation import RATE
+from earwitness.augmentation.voices import RATE
+from earwitness.backend.back_end import Method
+from earwitness.runtime.errors import AudioError, ListError, ModelError
 
 methods = pytest.mark.parametrize("method", [*get_args(Method), "gmm-ubm"])
 

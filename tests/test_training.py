@@ -7,7 +7,7 @@ import soundfile
 from conftest import SMALL
 
 import earwitness as ew
-from earwitness.simulation import RATE
+from earwitness.augmentation.voices import RATE
 
 PLAIN = {"streams": "none", "augmentation.channels": 0, "augmentation.speeds": [], "augmentation.sounds": 0}
 TINY = PLAIN | {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations": 2}

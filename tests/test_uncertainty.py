@@ -12,7 +12,7 @@ from scipy.stats import multivariate_normal
 from test_backend import random_plda
 
 from earwitness.backend import decoding
-from earwitness.backend.chain import Heard, ScoringSettings
+from earwitness.backend.back_end import ScoringSettings, UncertainEmbeddings
 from earwitness.backend.decoding import decode, decode_relative, impute
 from earwitness.backend.duration import train_duration_model
 from earwitness.backend.enrolment import enrol_certain, enrol_exactly, enrol_rounded
@@ -125,34 +125,34 @@ def test_the_imputed_vector_is_the_mode_of_the_two_gaussians(rng):
 
 @given(seeds, kinds, kinds, ranks)
 def test_exact_enrolment_from_unequal_recordings_equals_the_stacked_gaussians(seed, enrolled_kind, test_kind, rank):
-    rng, owners, pairs = np.random.default_rng(seed), np.array([2, 0, 2, 1, 2, 0]), Pairs.every(3, 2)
+    rng, model_index, pairs = np.random.default_rng(seed), np.array([2, 0, 2, 1, 2, 0]), Pairs.every(3, 2)
     plda, recordings, tests = (
         random_plda(rng, SIZE, rank),
         uncertain(rng, 6, enrolled_kind),
         uncertain(rng, 2, test_kind),
     )
     expected = [
-        naive_ud(plda, [each(recordings)[row] for row in np.flatnonzero(owners == m)], each(tests)[t])
+        naive_ud(plda, [each(recordings)[row] for row in np.flatnonzero(model_index == m)], each(tests)[t])
         for m, t in zip(*pairs, strict=True)
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "_GROUPS_AT_A_TIME", 2)
-        scores = decode(plda, enrol_exactly(plda, recordings, owners), tests, pairs)
+        scores = decode(plda, enrol_exactly(plda, recordings, model_index), tests, pairs)
     np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-8)
 
 
 def test_rounded_enrolment_is_close_to_exact_in_few_groups(rng):
     plda, recordings, tests = random_plda(rng), uncertain(rng, 300, "scaled"), uncertain(rng, 10)
-    owners, pairs = np.r_[np.arange(200), np.arange(100)], Pairs.every(200, 10)
+    model_index, pairs = np.r_[np.arange(200), np.arange(100)], Pairs.every(200, 10)
     exact, rounded = (
-        decode(plda, enrol_exactly(plda, recordings, owners), tests, pairs),
-        enrol_rounded(plda, recordings, owners),
+        decode(plda, enrol_exactly(plda, recordings, model_index), tests, pairs),
+        enrol_rounded(plda, recordings, model_index),
     )
     assert rounded.groups.max() < 30
     assert np.std(decode(plda, rounded, tests, pairs) - exact) < 0.05 * exact.std()
     single = pairs.models >= 100
     np.testing.assert_allclose(
-        decode(plda, enrol_rounded(plda, recordings, owners, 1e10), tests, pairs)[single], exact[single], atol=1e-8
+        decode(plda, enrol_rounded(plda, recordings, model_index, 1e10), tests, pairs)[single], exact[single], atol=1e-8
     )
 
 
@@ -161,9 +161,14 @@ def test_prepared_models_score_as_the_general_decoder_does(rng, monkeypatch, mos
     monkeypatch.setattr("earwitness.backend.scaled._MOST_DOUBLE_MODELS", most_doubles)
     plda, recordings = random_plda(rng), uncertain(rng, 60, "scaled")
     tests = replace(uncertain(rng, 10, "scaled"), shape=recordings.shape)
-    owners, pairs = np.r_[np.arange(40), np.arange(20)], Pairs(rng.integers(40, size=150), rng.integers(10, size=150))
-    expected = decode(plda, enrol_rounded(plda, recordings, owners), Streamed(tests.means, tests.covariances), pairs)
-    models = ScaledModels.enrol(ScaledDecoder(plda, recordings.shape), recordings, owners)
+    model_index, pairs = (
+        np.r_[np.arange(40), np.arange(20)],
+        Pairs(rng.integers(40, size=150), rng.integers(10, size=150)),
+    )
+    expected = decode(
+        plda, enrol_rounded(plda, recordings, model_index), Streamed(tests.means, tests.covariances), pairs
+    )
+    models = ScaledModels.enrol(ScaledDecoder(plda, recordings.shape), recordings, model_index)
     np.testing.assert_allclose(models.scores(tests, pairs), expected, atol=tolerance)
 
 
@@ -190,7 +195,7 @@ def test_propagation_equals_its_formulas(rng, kind):
 def test_eln_gives_the_expected_length_and_the_weight_scales_the_covariance(system, testing):
     backend, embeddings = system.streams["main"].backend, system.embed(testing[:3])
     settings, matrix = ScoringSettings(propagation="eln", weight=0.5), backend.projection.matrix
-    result = each(backend.propagate(Heard(embeddings.vectors, embeddings.seconds), settings))
+    result = each(backend.propagate(UncertainEmbeddings(embeddings.vectors, embeddings.seconds), settings))
     for (mean, covariance), unit, seconds in zip(
         result, backend.transform(embeddings.vectors), embeddings.seconds, strict=True
     ):

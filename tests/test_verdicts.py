@@ -10,10 +10,10 @@ import soundfile
 from scipy import signal
 
 import earwitness as ew
+from earwitness.augmentation.channels import telephone
+from earwitness.augmentation.voices import RATE
 from earwitness.backend.calibration import Calibrator
-from earwitness.errors import ModelError
-from earwitness.features.channels import telephone
-from earwitness.simulation import RATE
+from earwitness.runtime.errors import ModelError
 from earwitness.system.storage import BUNDLED
 
 LENIENT = ew.Costs(0.1)  # forty simulated voices cannot support ratios much above the default threshold

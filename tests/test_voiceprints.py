@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import earwitness as ew
-from earwitness.errors import DataError, StoreError
-from earwitness.simulation import RATE
+from earwitness.augmentation.voices import RATE
+from earwitness.runtime.errors import DataError, StoreError
 
 LENIENT = ew.Costs(0.3)
 

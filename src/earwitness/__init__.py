@@ -16,8 +16,14 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from earwitness.demo import run_demo as run_demo
-    from earwitness.errors import EarwitnessError as EarwitnessError
+    from earwitness.audio.source import Audio as Audio
+    from earwitness.data.corpus import read_corpus as read_corpus
+    from earwitness.data.embeddings import Embeddings as Embeddings
+    from earwitness.data.embeddings import read_embeddings as read_embeddings
+    from earwitness.data.recording import Recording as Recording
+    from earwitness.data.scores import Scores as Scores
+    from earwitness.data.scores import read_scores as read_scores
+    from earwitness.data.trials import read_trials as read_trials
     from earwitness.evaluation.comparison import Comparison as Comparison
     from earwitness.evaluation.comparison import compare_scores as compare_scores
     from earwitness.evaluation.metrics import Costs as Costs
@@ -25,29 +31,23 @@ if TYPE_CHECKING:
     from earwitness.evaluation.report import write_report as write_report
     from earwitness.evaluation.summary import Evaluation as Evaluation
     from earwitness.evaluation.summary import evaluate as evaluate
+    from earwitness.evaluation.survey import Survey as Survey
+    from earwitness.evaluation.survey import check as check
     from earwitness.evaluation.tandem import SpoofCosts as SpoofCosts
     from earwitness.features.export import write_features as write_features
     from earwitness.features.front_end import FrontEnd as FrontEnd
-    from earwitness.io.audio import Audio as Audio
-    from earwitness.io.corpus import read_corpus as read_corpus
-    from earwitness.io.embeddings import Embeddings as Embeddings
-    from earwitness.io.embeddings import read_embeddings as read_embeddings
-    from earwitness.io.recording import Recording as Recording
-    from earwitness.io.scores import Scores as Scores
-    from earwitness.io.scores import read_scores as read_scores
-    from earwitness.io.trials import read_trials as read_trials
-    from earwitness.recipe import Recipe as Recipe
-    from earwitness.recipe import load_recipe as load_recipe
+    from earwitness.model.recipe import Recipe as Recipe
+    from earwitness.model.recipe import load_recipe as load_recipe
+    from earwitness.runtime.errors import EarwitnessError as EarwitnessError
     from earwitness.spoofing.fusion import Fusion as Fusion
     from earwitness.spoofing.fusion import train_fusion as train_fusion
+    from earwitness.studies.demo import run_demo as run_demo
     from earwitness.studies.protocol import Protocol as Protocol
     from earwitness.studies.results import Study as Study
     from earwitness.studies.spoofing import study_spoofing as study_spoofing
     from earwitness.studies.spoofing_results import SpoofingStudy as SpoofingStudy
     from earwitness.studies.uncertainty import study_duration as study_duration
     from earwitness.studies.uncertainty import study_noise as study_noise
-    from earwitness.survey import Survey as Survey
-    from earwitness.survey import check as check
     from earwitness.system.kaldi_import import import_plda as import_plda
     from earwitness.system.model import System as System
     from earwitness.system.storage import load as load
@@ -57,38 +57,38 @@ if TYPE_CHECKING:
     from earwitness.voiceprints.registry import Voiceprints as Voiceprints
 
 _HOMES = {
-    "Audio": "io.audio",
+    "Audio": "audio.source",
     "Comparison": "evaluation.comparison",
     "Costs": "evaluation.metrics",
-    "EarwitnessError": "errors",
-    "Embeddings": "io.embeddings",
+    "EarwitnessError": "runtime.errors",
+    "Embeddings": "data.embeddings",
     "Evaluation": "evaluation.summary",
     "FrontEnd": "features.front_end",
     "Fusion": "spoofing.fusion",
     "Identification": "voiceprints.registry",
     "Protocol": "studies.protocol",
-    "Recipe": "recipe",
-    "Recording": "io.recording",
+    "Recipe": "model.recipe",
+    "Recording": "data.recording",
     "Roc": "evaluation.metrics",
-    "Scores": "io.scores",
+    "Scores": "data.scores",
     "SpoofCosts": "evaluation.tandem",
     "SpoofingStudy": "studies.spoofing_results",
     "Study": "studies.results",
-    "Survey": "survey",
+    "Survey": "evaluation.survey",
     "System": "system.model",
     "Verdict": "verdicts",
     "Voiceprints": "voiceprints.registry",
-    "check": "survey",
+    "check": "evaluation.survey",
     "compare_scores": "evaluation.comparison",
     "evaluate": "evaluation.summary",
     "import_plda": "system.kaldi_import",
     "load": "system.storage",
-    "load_recipe": "recipe",
-    "read_corpus": "io.corpus",
-    "read_embeddings": "io.embeddings",
-    "read_scores": "io.scores",
-    "read_trials": "io.trials",
-    "run_demo": "demo",
+    "load_recipe": "model.recipe",
+    "read_corpus": "data.corpus",
+    "read_embeddings": "data.embeddings",
+    "read_scores": "data.scores",
+    "read_trials": "data.trials",
+    "run_demo": "studies.demo",
     "study_duration": "studies.uncertainty",
     "study_noise": "studies.uncertainty",
     "study_spoofing": "studies.spoofing",

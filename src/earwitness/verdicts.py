@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from earwitness.backend.scoring import Pairs
+from earwitness.data.embeddings import Embeddings
 from earwitness.evaluation.metrics import Costs
-from earwitness.io.embeddings import Embeddings
 from earwitness.system.evidence import Evidence, weigh
 from earwitness.system.model import System
 from earwitness.system.routing import Gallery

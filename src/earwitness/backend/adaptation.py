@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from earwitness.arrays import Floats, Integers
-from earwitness.backend.chain import Backend, Heard
+from earwitness.backend.back_end import Backend, UncertainEmbeddings
 from earwitness.backend.plda import Plda, of_rank
 from earwitness.backend.projection import Projection, length_normalise
 from earwitness.backend.scatter import Scatter, diagonalise
+from earwitness.runtime.arrays import Floats, Integers
 
 LEAST_RECORDINGS = 10
 _DAMPING = 2.0  # 1 would be CORAL; more is better, since most of a new domain's excess is its channels
@@ -22,7 +22,7 @@ _SAME_VOICE = 0.5  # of the cosine that the PLDA expects between one speaker's r
 _MOST_COMPARED = 2000
 
 
-def adapt_unlabelled(backend: Backend, heard: Heard, speakers: ArrayLike | None = None) -> Backend:
+def adapt_unlabelled(backend: Backend, heard: UncertainEmbeddings, speakers: ArrayLike | None = None) -> Backend:
     """Re-centre, and damp the directions in which the domain varies more than the PLDA expects.
 
     Let C (K, K) be the transformed embeddings' covariance about the PLDA's mean, shrunk toward B + W as by a prior
@@ -34,7 +34,7 @@ def adapt_unlabelled(backend: Backend, heard: Heard, speakers: ArrayLike | None 
     the mean too, so speech from the old domain does not all come to sound alike. Each of V voices stands out by about
     0.3 K / V on its own account, and damping that would blur the very people who were adapted on.
     """
-    vectors, plda, old = backend.steadied(heard).vectors, backend.plda, backend.projection
+    vectors, plda, old = backend.without_drift(heard).vectors, backend.plda, backend.projection
     offsets, expected = backend.transform(vectors) - plda.mean, plda.between + plda.within
     (count, size), rows = offsets.shape, _distinct_voices(offsets, plda)
     voices = len(rows if speakers is None else np.unique(np.asarray(speakers)[rows]))
@@ -51,12 +51,14 @@ def adapt_unlabelled(backend: Backend, heard: Heard, speakers: ArrayLike | None 
     return replace(backend, projection=Projection(mean - landing @ np.linalg.pinv(matrix), matrix))
 
 
-def interpolate(backend: Backend, heard: Heard, speakers: ArrayLike, weight: float | None = None) -> Backend:
+def interpolate(
+    backend: Backend, heard: UncertainEmbeddings, speakers: ArrayLike, weight: float | None = None
+) -> Backend:
     """Σ ← (1 − α) Σ + α Σ′ tr Σ / tr Σ′ for B and W, where Σ′ is these speakers' own.
 
     α = weight · f / (f + K), with f the estimate's degrees of freedom and K its size.
     """
-    scatter = Scatter.of(backend.transform(backend.steadied(heard).vectors), speakers)
+    scatter = Scatter.of(backend.transform(backend.without_drift(heard).vectors), speakers)
     share = trust(len(scatter.counts)) if weight is None else weight
 
     def mixed(old: Floats, new: Floats, freedom: int) -> Floats:

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import Field, field_validator
 
-from earwitness.arrays import Fitted, Flags, Floats, Integers
 from earwitness.backend.scoring import Pairs
-from earwitness.errors import DataError
-from earwitness.settings import Settings
+from earwitness.runtime.arrays import Fitted, Flags, Floats, Integers
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.settings import Settings
 
 KNEE_SECONDS = 4.0
 LEAST_TRIALS = 10  # of each kind
@@ -48,23 +48,23 @@ class CalibrationSettings(Settings):
         return folds
 
 
-class Labelled(NamedTuple):
-    """Trials to fit to. Each field is (N,). ``couples`` number the pairs of speakers, where those are known."""
+class LabelledScores(NamedTuple):
+    """Trials to fit to. Each field is (N,). ``speaker_pairs`` number the pairs of speakers, where those are known."""
 
     scores: Floats
     is_target: Flags
     enrolment_seconds: Floats
     test_seconds: Floats
-    couples: Integers | None = None
-    narrow_sides: Integers | None = None
+    speaker_pairs: Integers | None = None
+    narrow_band_sides: Integers | None = None
 
     @classmethod
-    def joined(cls, parts: Sequence["Labelled"]) -> "Labelled":
+    def joined(cls, parts: Sequence["LabelledScores"]) -> "LabelledScores":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def take(self, rows: Flags | Integers) -> "Labelled":
+    def take(self, rows: Flags | Integers) -> "LabelledScores":
         fields: list[Any] = [None if field is None else field[rows] for field in self]
-        return Labelled(*fields)
+        return LabelledScores(*fields)
 
     def describe(self, kind: str) -> str:
         return f"{self.is_target.sum():,} target and {(~self.is_target).sum():,} non-target {kind} trials"
@@ -95,7 +95,7 @@ class Calibrator(Fitted):
         return llrs
 
 
-def train_calibrator(trials: Labelled, prior: float = 0.5, least_lookalikes: float = 0) -> Calibrator:
+def train_calibrator(trials: LabelledScores, prior: float = 0.5, least_lookalikes: float = 0) -> Calibrator:
     """Logistic regression, weighted so that targets have the given prior at every length.
 
     Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios.
@@ -109,7 +109,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5, least_lookalikes: flo
     if min(map(len, kinds)) < LEAST_TRIALS:
         raise DataError(f"calibration needs {LEAST_TRIALS} target and {LEAST_TRIALS} non-target trials with speech")
     kinds = [np.random.default_rng(0).permutation(rows)[:_MOST_TRIALS] for rows in kinds]
-    scores, is_target, enrolled, tested, couples, _ = trials.take(np.concatenate(kinds))
+    scores, is_target, enrolled, tested, speaker_pairs, _ = trials.take(np.concatenate(kinds))
     counts = np.where(is_target, *map(len, kinds))
     labels = (counts * is_target + 1) / (counts + 2)
 
@@ -130,7 +130,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5, least_lookalikes: flo
         by_outliers = outliers * [errors @ ((1 - ratio) / same), errors @ ((1 - ratio) / other)]
         return loss, np.concatenate([by_linear + _CORNER_PULL * apart, by_outliers])
 
-    impostors = len(kinds[1]) if couples is None else len(np.unique(couples[~is_target]))
+    impostors = len(kinds[1]) if speaker_pairs is None else len(np.unique(speaker_pairs[~is_target]))
     rarest = np.log(np.clip(1 / (np.array([len(kinds[0]), impostors]) + 2), [0, least_lookalikes], _MOST_OUTLIERS))
     bounds = [(0, None)] * 4 + [(None, None)] * 4 + [(least, np.log(_MOST_OUTLIERS)) for least in rarest]
     start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01))]
@@ -141,7 +141,7 @@ def train_calibrator(trials: Labelled, prior: float = 0.5, least_lookalikes: flo
     return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans, np.exp(fit.x[8:]))
 
 
-def stream_shares(trials: Labelled) -> Floats:
+def subsystem_shares(trials: LabelledScores) -> Floats:
     """The weights (S,), adding up to 1, under which streams' ``scores`` (N, S) best tell the two kinds of trial apart.
 
     It is logistic regression on scores in units of their spread among non-targets, with no weight below zero.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers
 from earwitness.backend.scoring import Pairs
-from earwitness.parallel import even_slices, map_shards
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.threads import even_slices, map_shards
 
 LEAST_COHORT = 10
 _SCORES_AT_A_TIME = 1 << 21

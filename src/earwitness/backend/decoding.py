@@ -9,17 +9,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from earwitness import packed
-from earwitness.arrays import Floats, Integers, runs
 from earwitness.backend.enrolment import Enrolled
 from earwitness.backend.plda import Plda
 from earwitness.backend.scaled import Diagonalised
 from earwitness.backend.scatter import diagonalise
 from earwitness.backend.scoring import Pairs, Sides
 from earwitness.backend.uncertainty import Scaled, Uncertain
-from earwitness.devices import CPU, current_device, like, namespace, to_device, to_host
-from earwitness.parallel import even_slices, for_each
-from earwitness.progress import Advance, unwatched
+from earwitness.runtime import packed
+from earwitness.runtime.arrays import Floats, Integers, indices_by_label
+from earwitness.runtime.devices import CPU, current_device, like, namespace, to_device, to_host
+from earwitness.runtime.progress import Advance, no_progress
+from earwitness.runtime.threads import even_slices, for_each
 
 _TESTS_A_TASK, _GAPS_AT_A_TIME = (24, 256), (1 << 17, 1 << 25)  # on the processor, and on a GPU
 _GROUPS_AT_A_TIME = 256
@@ -27,9 +27,9 @@ _GROUPS_AT_A_TIME = 256
 Group: TypeAlias = tuple[Integers, Floats, Floats]  # some models' indices, their means, and their covariance
 
 
-def decode(plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance: Advance = unwatched) -> Floats:
+def decode(plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance: Advance = no_progress) -> Floats:
     """PLDA with uncertainty decoding:  log N(t; m, P + W + S) − log N(t; μ, B + W + S)."""
-    scores, members = np.empty(len(pairs.models)), runs(models.groups)
+    scores, members = np.empty(len(pairs.models)), indices_by_label(models.groups)
     for part in even_slices(len(members), _GROUPS_AT_A_TIME):
         groups = []
         for rows in members[part]:
@@ -40,13 +40,20 @@ def decode(plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance
     return scores
 
 
-def decode_relative(plda: Plda, models: Floats, tests: Uncertain, pairs: Pairs, advance: Advance = unwatched) -> Floats:
+def decode_relative(
+    plda: Plda, models: Floats, tests: Uncertain, pairs: Pairs, advance: Advance = no_progress
+) -> Floats:
     """Relative scoring, plain if S = 0:  log N(t; w, W + S) − log N(t; μ, B + W + S)."""
     return _ratios(plda, [(np.arange(len(models)), models, plda.within)], len(models), tests, pairs, advance)
 
 
 def impute(
-    plda: Plda, models: Floats, tests: Uncertain, pairs: Pairs, significance: bool = False, advance: Advance = unwatched
+    plda: Plda,
+    models: Floats,
+    tests: Uncertain,
+    pairs: Pairs,
+    significance: bool = False,
+    advance: Advance = no_progress,
 ) -> Floats:
     """Relative scoring of the test as moved toward each model w, as far as its uncertainty allows.
 
@@ -88,17 +95,17 @@ def _ratios(
     plda: Plda, groups: Sequence[Group], count: int, tests: Uncertain, pairs: Pairs, advance: Advance
 ) -> Floats:
     """log N(t; m, C + S) − log N(t; μ, B + W + S), for ``count`` models, each with its group's C."""
-    means, owners = np.zeros((count, len(plda.mean))), np.zeros(count, np.int16)
+    means, model_index = np.zeros((count, len(plda.mean))), np.zeros(count, np.int16)
     for at, (rows, voices, _) in enumerate(groups):
-        means[rows], owners[rows] = voices, at
+        means[rows], model_index[rows] = voices, at
     total = plda.between + plda.within
 
     if isinstance(tests, Scaled):
         scores, everyone = np.empty(len(pairs.models)), np.arange(len(tests.means))
         anyone = _diagonal_sides(plda.mean[None], total, tests, everyone).matrix()[0]
-        for trials in runs(owners[pairs.models]):
+        for trials in indices_by_label(model_index[pairs.models]):
             models, tested, within = pairs.take(trials).compacted()
-            sides = _diagonal_sides(means[models], groups[owners[models[0]]][2], tests, tested)
+            sides = _diagonal_sides(means[models], groups[model_index[models[0]]][2], tests, tested)
             scores[trials] = sides.pairs(within)
             advance(len(trials))
         return scores - anyone[pairs.tests]
@@ -109,13 +116,13 @@ def _ratios(
         centres, _, _, shared = copies.like(tested)
         gaps = centres[chosen]
         gaps -= tested[:, None]
-        return _log_densities(gaps, covariances + shared[int(owners[chosen[0, 0]])])
+        return _log_densities(gaps, covariances + shared[int(model_index[chosen[0, 0]])])
 
     def other(tested: Floats, covariances: Floats) -> Floats:
         _, centre, anyones, _ = copies.like(tested)
         return _log_densities((tested - centre)[:, None], covariances + anyones)[:, 0]
 
-    return _in_batches(tests, pairs, owners, same, other, advance)
+    return _in_batches(tests, pairs, model_index, same, other, advance)
 
 
 def _diagonal_sides(means: Floats, covariance: Floats, tests: Scaled, rows: Integers) -> Sides:
@@ -142,14 +149,14 @@ def _in_batches(
 
     Covariances are made a few at a time. The models of one call are all of one of the ``groups``.
     """
-    scores, by_test, on_gpu = np.empty(len(pairs.models)), runs(pairs.tests), current_device() != CPU
+    scores, by_test, on_gpu = np.empty(len(pairs.models)), indices_by_label(pairs.tests), current_device() != CPU
 
     def task(part: slice) -> None:
         trials = np.concatenate(by_test[part])
         rows, places = np.unique(pairs.tests[trials], return_inverse=True)
         covariances = packed.pack(to_device(tests.covariances(rows)))
         means = like(tests.means[rows], covariances)
-        for members in runs(groups[pairs.models[trials]]):
+        for members in indices_by_label(groups[pairs.models[trials]]):
             for own, grid in _grids(places[members], _GAPS_AT_A_TIME[on_gpu] // means.shape[1]):
                 chosen = trials[members[grid]]
                 scores[chosen] = score(means[own], covariances[own], pairs.models[chosen].astype(np.intp))

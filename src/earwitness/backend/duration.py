@@ -12,9 +12,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from earwitness.arrays import Fitted, Floats
 from earwitness.backend.scatter import group_means, shrunk
 from earwitness.backend.uncertainty import Scaled
+from earwitness.runtime.arrays import Fitted, Floats
 
 _PLAIN_KNEE = 1.0  # seconds; speakers' own recordings are too noisy a guide to fit it by
 _LEAST_SURE = 2  # standard errors
@@ -79,16 +79,16 @@ def infer_duration_model(vectors: Floats, speakers: ArrayLike, seconds: Floats, 
     The shape is that of the scatter within speakers. ``traces`` (N,) of the extractor's own covariances are scaled
     by the same reasoning, and are left as they are if it shows nothing.
     """
-    _, owners, counts = np.unique(speakers, return_inverse=True, return_counts=True)
-    deviations, count = vectors - group_means(vectors, owners, counts)[owners], counts[owners]
+    _, model_index, counts = np.unique(speakers, return_inverse=True, return_counts=True)
+    deviations, count = vectors - group_means(vectors, model_index, counts)[model_index], counts[model_index]
     squares = np.vecdot(deviations, deviations)
 
     def slope(sizes: Floats) -> float:
         """E|xᵢ − x̄|² = (1 − 2 / n) vᵢ + v̄ / n, where vᵢ = tr W + slope · sizeᵢ, fitted about each speaker's mean."""
-        own = (sizes - (np.bincount(owners, sizes) / counts)[owners]) * (1 - 2 / count)
+        own = (sizes - (np.bincount(model_index, sizes) / counts)[model_index]) * (1 - 2 / count)
         if (spread := own @ own) <= 1e-12 * (sizes @ sizes):
             return 0
-        about = squares - (np.bincount(owners, squares) / counts)[owners]
+        about = squares - (np.bincount(model_index, squares) / counts)[model_index]
         found = own @ about / spread
         return float(found) if found * spread > _LEAST_SURE * np.linalg.norm(own * (about - found * own)) else 0
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers, runs
 from earwitness.backend.plda import Plda
 from earwitness.backend.scatter import diagonalise, group_means
 from earwitness.backend.uncertainty import Scaled, Uncertain
-from earwitness.devices import to_host
+from earwitness.runtime.arrays import Floats, Integers, indices_by_label
+from earwitness.runtime.devices import to_host
 
 STEPS_AN_OCTAVE = 4
 
@@ -51,9 +51,9 @@ def enrol_certain(plda: Plda, models: Floats) -> Enrolled:
     return Enrolled(np.zeros(len(models), int), lambda rows: (models[rows], plda.within))
 
 
-def enrol_exactly(plda: Plda, recordings: Uncertain, owners: Integers) -> Enrolled:
+def enrol_exactly(plda: Plda, recordings: Uncertain, model_index: Integers) -> Enrolled:
     """Each model is a group of its own, so scoring costs a factorisation a trial."""
-    members = runs(owners)
+    members = indices_by_label(model_index)
 
     def pooled(rows: Integers) -> tuple[Floats, Floats]:
         precision, weighted = np.zeros_like(plda.within), np.zeros_like(plda.mean)
@@ -75,30 +75,30 @@ class Pooled(NamedTuple):
     groups: Integers
 
 
-def pool(plda: Plda, recordings: Scaled, owners: Integers, diagonal: tuple[Floats, Floats], steps: int) -> Pooled:
+def pool(plda: Plda, recordings: Scaled, model_index: Integers, diagonal: tuple[Floats, Floats], steps: int) -> Pooled:
     """x̄ is exact. N's scale is on a grid of ``steps`` an octave, and chosen to keep the mean precision.
 
     In the ``diagonal`` basis, where W = I and the shape is diag(λ), a recording's precisions are 1 / (1 + sᵢ λ).
     """
-    (spread, basis), counts = diagonal, np.bincount(owners)
+    (spread, basis), counts = diagonal, np.bincount(model_index)
     if counts.max() == 1:
-        averages = recordings.means[np.argsort(owners)]
+        averages = recordings.means[np.argsort(model_index)]
     else:
         weights = 1 / (1 + recordings.scales[:, None] * spread)
-        averages = group_means(weights * (recordings.means @ basis), owners, counts) / group_means(
-            weights, owners, counts
+        averages = group_means(weights * (recordings.means @ basis), model_index, counts) / group_means(
+            weights, model_index, counts
         )
         averages = averages @ basis.T @ plda.within
 
     typical = max(spread.mean(), 1e-300)
-    places = np.round(-np.log2(np.bincount(owners, 1 / (1 + recordings.scales * typical)) / counts) * steps)
+    places = np.round(-np.log2(np.bincount(model_index, 1 / (1 + recordings.scales * typical)) / counts) * steps)
     groups = np.unique(places * (counts.max() + 1) + counts, return_inverse=True)[1]
     return Pooled(averages, counts, (2 ** (places / steps) - 1) / typical, groups)
 
 
-def enrol_rounded(plda: Plda, recordings: Scaled, owners: Integers, steps: int = STEPS_AN_OCTAVE) -> Enrolled:
+def enrol_rounded(plda: Plda, recordings: Scaled, model_index: Integers, steps: int = STEPS_AN_OCTAVE) -> Enrolled:
     diagonal = diagonalise(recordings.shape, plda.within)
-    averages, counts, scales, groups = pool(plda, recordings, owners, diagonal, steps)
+    averages, counts, scales, groups = pool(plda, recordings, model_index, diagonal, steps)
     return Enrolled(
         groups, lambda rows: (averages[rows], (plda.within + scales[rows[0]] * recordings.shape) / counts[rows[0]])
     )

@@ -11,19 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
-from earwitness.arrays import Flags, Floats, Integers
-from earwitness.settings import LISTED, Settings
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.settings import LISTED, Settings
 
-SHORTEST_WHOLE = 1.5  # times a copy's length; a copy that is nearly its whole shows little
+SHORTEST_PARENT = 1.5  # times a copy's length; a copy that is nearly its whole shows little
 
 
-class CopySettings(Settings):
+class CropSettings(Settings):
     seconds: Annotated[tuple[Annotated[float, Field(ge=0.1, le=3600)], ...], LISTED] = (1, 2, 5, 10)
     join_seconds: float = Field(default=60, ge=0)
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
+class TrainingExamples:
     """Each field has a row an embedding.
 
     speakers                      the classes: a voice at another speed, or an attack on it, is one of its own
@@ -31,8 +31,8 @@ class Examples:
     sessions, genders             a session's name is its own across classes, and a gender may be empty
     takes                         the number of the take that a row is or is a copy of; for a recording, the
                                   number of its original, which its versions through other channels share
-    is_recording, is_take         a truncated copy is neither
-    is_altered, is_spoof, narrow  through a simulated channel; not bona fide; narrow-band
+    is_recording, is_joined         a truncated copy is neither
+    is_augmented, is_spoof, narrow  through a simulated channel; not bona fide; narrow-band
     traces                        of the posterior covariance, or 0 where that is not known
     """
 
@@ -42,12 +42,12 @@ class Examples:
     people: NDArray[np.str_]
     sessions: NDArray[np.str_]
     genders: NDArray[np.str_]
-    takes: Integers
+    groups: Integers
     is_recording: Flags
-    is_take: Flags
-    is_altered: Flags
+    is_joined: Flags
+    is_augmented: Flags
     is_spoof: Flags
-    narrow: Flags
+    is_narrow_band: Flags
     traces: Floats
 
     @classmethod
@@ -72,12 +72,12 @@ class Examples:
             people=speakers,
             sessions=np.where(sessions == "", takes.astype(str), speakers + "/" + sessions),
             genders=genders,
-            takes=takes,
+            groups=takes,
             is_recording=np.ones(count, bool),
-            is_take=np.isin(np.arange(count), firsts),
-            is_altered=np.zeros(count, bool),
+            is_joined=np.isin(np.arange(count), firsts),
+            is_augmented=np.zeros(count, bool),
             is_spoof=np.zeros(count, bool),
-            narrow=np.zeros(count, bool),
+            is_narrow_band=np.zeros(count, bool),
             traces=np.zeros(count),
         )
 
@@ -92,18 +92,18 @@ class Examples:
         return len(self.vectors)
 
     @property
-    def is_copy(self) -> Flags:
-        return ~(self.is_recording | self.is_take)
+    def is_crop(self) -> Flags:
+        return ~(self.is_recording | self.is_joined)
 
-    def copies_and_wholes(self, most: int) -> tuple[Self, Self]:
+    def crops_and_parents(self, most: int) -> tuple[Self, Self]:
         """Truncated copies, drawn at random if there are more than ``most``, and the take of each."""
-        rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(self.is_copy))[:most])
-        takes = np.flatnonzero(self.is_take & ~self.is_altered)
-        takes = takes[np.argsort(self.takes[takes])]
-        return self[rows], self[takes[np.searchsorted(self.takes[takes], self.takes[rows])]]
+        rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(self.is_crop))[:most])
+        takes = np.flatnonzero(self.is_joined & ~self.is_augmented)
+        takes = takes[np.argsort(self.groups[takes])]
+        return self[rows], self[takes[np.searchsorted(self.groups[takes], self.groups[rows])]]
 
-    def longest_takes(self, labels: NDArray[np.str_]) -> Self:
+    def longest_joined(self, labels: NDArray[np.str_]) -> Self:
         """The longest take under each label, and an unaltered one if it has any."""
-        takes = np.flatnonzero(self.is_take)
-        takes = takes[np.lexsort((-self.seconds[takes], self.is_altered[takes]))]
+        takes = np.flatnonzero(self.is_joined)
+        takes = takes[np.lexsort((-self.seconds[takes], self.is_augmented[takes]))]
         return self[takes[np.unique(labels[takes], return_index=True)[1]]]

@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from earwitness.arrays import Fitted, Floats, Integers
 from earwitness.backend.scatter import Scatter, diagonalise, shrunk
 from earwitness.backend.uncertainty import Scaled
+from earwitness.runtime.arrays import Fitted, Floats, Integers
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from earwitness.arrays import Fitted, Floats
 from earwitness.backend.scatter import Scatter, diagonalise, shrunk, whitener
-from earwitness.progress import log
+from earwitness.runtime.arrays import Fitted, Floats
+from earwitness.runtime.progress import log
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ def train_projection(scatter: Scatter, lda: int = 0, wccn: bool = False, prior_s
     return Projection(scatter.centre, matrix)
 
 
-def against_channels(projection: Projection, changes: Floats, weight: float) -> Projection:
+def damp_channel_directions(projection: Projection, changes: Floats, weight: float) -> Projection:
     """Then whiten I + weight · C, where C is the covariance of the ``changes`` (N, K), scaled to I's trace.
 
     A change is what a channel does to an embedding. Its directions are damped and not removed, as voices use them too.

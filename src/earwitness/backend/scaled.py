@@ -10,13 +10,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers, runs
 from earwitness.backend.enrolment import STEPS_AN_OCTAVE, pool, voice_posterior
 from earwitness.backend.plda import Plda
 from earwitness.backend.scatter import diagonalise
 from earwitness.backend.scoring import Block, Pairs, Sides, occurring
 from earwitness.backend.uncertainty import Scaled
-from earwitness.progress import Advance, unwatched
+from earwitness.runtime.arrays import Floats, Integers, indices_by_label
+from earwitness.runtime.progress import Advance, no_progress
 
 _MOST_DOUBLE_MODELS = 20_000  # more are kept in float32, since a search reads every one
 _MOST_CACHED = 256
@@ -82,23 +82,25 @@ class ScaledModels:
     parts: list[tuple[Diagonalised, Floats]]
 
     @classmethod
-    def enrol(cls, decoder: ScaledDecoder, recordings: Scaled, owners: Integers, steps: int = STEPS_AN_OCTAVE) -> Self:
+    def enrol(
+        cls, decoder: ScaledDecoder, recordings: Scaled, model_index: Integers, steps: int = STEPS_AN_OCTAVE
+    ) -> Self:
         plda = decoder.plda
-        averages, counts, scales, groups = pool(plda, recordings, owners, decoder.pooling, steps)
+        averages, counts, scales, groups = pool(plda, recordings, model_index, decoder.pooling, steps)
         places, parts = np.empty(len(groups), np.intp), []
-        for rows in runs(groups):
+        for rows in indices_by_label(groups):
             gain, own = decoder.group(int(counts[rows[0]]), float(scales[rows[0]]))
             voices, places[rows] = plda.mean + (averages[rows] - plda.mean) @ gain, np.arange(len(rows))
             parts.append((own, own.models(voices, np.float32 if len(groups) > _MOST_DOUBLE_MODELS else np.float64)))
         return cls(decoder, groups, places, parts)
 
-    def scores(self, tests: Scaled, pairs: Pairs | Block, advance: Advance = unwatched) -> Floats:
+    def scores(self, tests: Scaled, pairs: Pairs | Block, advance: Advance = no_progress) -> Floats:
         """log N(t; m, P + W + S) − log N(t; μ, B + W + S)."""
         rows, among = (pairs.tests, None) if isinstance(pairs, Block) else occurring(pairs.tests)
         tests = Scaled(tests.means[rows], tests.shape, tests.scales[rows])
         scores = np.empty((len(pairs.models), len(rows)) if among is None else len(among))
         anyone = self.decoder.anyone(tests)
-        for trials in runs(self.groups[pairs.models]):
+        for trials in indices_by_label(self.groups[pairs.models]):
             models = pairs.models[trials]
             own, sides = self.parts[self.groups[models[0]]]
             used, tested = (np.arange(len(rows)),) * 2 if among is None else occurring(among[trials])

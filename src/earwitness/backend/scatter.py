@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from earwitness.arrays import Floats, Integers, runs
-from earwitness.errors import DataError
+from earwitness.runtime.arrays import Floats, Integers, indices_by_label
+from earwitness.runtime.errors import DataError
 
 _ROWS_AT_A_TIME = 4096
 
@@ -34,11 +34,11 @@ class Scatter:
             raise DataError(f"there are {len(vectors)} vectors but {len(labels)} speaker labels")
         check_speakers(counts)
         order, edges, means, residual = np.argsort(labels, kind="stable"), np.r_[0, counts.cumsum()], [], 0.0
-        for group in runs(edges[:-1] // _ROWS_AT_A_TIME):
+        for group in indices_by_label(edges[:-1] // _ROWS_AT_A_TIME):
             rows = order[edges[group[0]] : edges[group[-1] + 1]]
-            own, owners = transform(vectors[rows]), labels[rows] - group[0]
-            means.append(group_means(own, owners, counts[group]))
-            residual += (deviations := own - means[-1][owners]).T @ deviations
+            own, model_index = transform(vectors[rows]), labels[rows] - group[0]
+            means.append(group_means(own, model_index, counts[group]))
+            residual += (deviations := own - means[-1][model_index]).T @ deviations
         scatter = cls(counts, np.concatenate(means), np.asarray(residual))
         if not np.sqrt(scatter.within.max()) > 1e-6 * np.abs(scatter.means).max():
             raise DataError(

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import length_normalise
-from earwitness.devices import columns, like, to_device, to_host
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.devices import columns, like, to_device, to_host
 
 _DENSE_GAIN = 60  # how many entries of a matrix product cost as much as one gathered dot product
 _BLOCK = 1 << 23  # entries of the score matrix held at a time

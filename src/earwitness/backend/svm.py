@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from earwitness.arrays import Fitted, Flags, Floats
 from earwitness.backend.projection import length_normalise
 from earwitness.backend.scatter import whitener
-from earwitness.parallel import even_slices
+from earwitness.runtime.arrays import Fitted, Flags, Floats
+from earwitness.runtime.threads import even_slices
 
 _PENALTY = 5
 _WIDTH = 0.5  # γ, times the mean square length of a vector

@@ -13,8 +13,8 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers
-from earwitness.devices import like, namespace, to_device
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.devices import like, namespace, to_device
 
 Propagation: TypeAlias = Literal["ln", "pln"]
 Covariances: TypeAlias = Callable[[Integers], Floats]

@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 import earwitness as ew
 from earwitness.cli.options import AUDIO, AllowCommands, Changes, Channel, Json, Recipe, command_group, corpus, settings
-from earwitness.io.atomic import check_destination
-from earwitness.io.kaldi import archive_of
+from earwitness.data.kaldi import archive_of
+from earwitness.runtime.files import check_destination
 
 app = command_group()
 
@@ -59,7 +59,7 @@ def convert(
     encoding: Encoding = "binary",
 ) -> None:
     """Write embeddings in another format."""
-    from earwitness.io.embeddings import check_embeddings_destination
+    from earwitness.data.embeddings import check_embeddings_destination
 
     check_embeddings_destination(out, [source])
     ew.read_embeddings(source).save(out, encoding)

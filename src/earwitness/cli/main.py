@@ -13,8 +13,8 @@ from typer import Option
 import earwitness as ew
 from earwitness.cli import exchange, scoring, spoofing, studies, training, verdicts
 from earwitness.cli.options import command_group
-from earwitness.errors import EarwitnessError
-from earwitness.progress import log
+from earwitness.runtime.errors import EarwitnessError
+from earwitness.runtime.progress import log
 
 app = command_group()
 app.add_typer(verdicts.app)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option, Typer
 
 import earwitness as ew
-from earwitness.errors import EarwitnessError, RecipeError
+from earwitness.runtime.errors import EarwitnessError, RecipeError
 
 AUDIO = "An audio file, a folder, a manifest or a Kaldi data directory"
 
@@ -61,7 +61,7 @@ def corpus(data: str, allow_commands: bool) -> Any:
     """DATA as it is, or read here if it may run programs."""
     if not allow_commands:
         return data
-    from earwitness.io.embeddings import is_embeddings_file
+    from earwitness.data.embeddings import is_embeddings_file
 
     return data if is_embeddings_file(data) else ew.read_corpus(data, allow_commands=True)
 

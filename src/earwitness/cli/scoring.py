@@ -31,7 +31,7 @@ from earwitness.cli.options import (
     numbers,
     settings,
 )
-from earwitness.io.atomic import check_destination
+from earwitness.runtime.files import check_destination
 
 app = command_group()
 
@@ -49,7 +49,7 @@ def embed(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Turn recordings into embeddings."""
-    from earwitness.io.embeddings import check_embeddings_destination
+    from earwitness.data.embeddings import check_embeddings_destination
 
     check_embeddings_destination(out, [data, model])
     options: dict[str, Any] = {

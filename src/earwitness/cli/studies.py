@@ -23,8 +23,8 @@ from earwitness.cli.options import (
     numbers,
     settings,
 )
-from earwitness.errors import EarwitnessError
-from earwitness.io.atomic import check_destination
+from earwitness.runtime.errors import EarwitnessError
+from earwitness.runtime.files import check_destination
 
 if TYPE_CHECKING:
     from earwitness.studies.conditions import Conditions
@@ -177,8 +177,8 @@ def _run(
     cluster: str | None,
     device: str | None,
 ) -> None:
+    from earwitness.runtime.workers import running_on
     from earwitness.studies.uncertainty import run_study
-    from earwitness.workers import running_on
 
     costs, protocol = ew.Costs(prior), ew.Protocol.read(corpus(test, source.allow_commands), trials, enroll)
     out.mkdir(parents=True, exist_ok=True)

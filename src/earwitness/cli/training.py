@@ -24,7 +24,7 @@ from earwitness.cli.options import (
     corpus,
     settings,
 )
-from earwitness.io.atomic import check_destination
+from earwitness.runtime.files import check_destination
 
 app = command_group()
 
@@ -44,7 +44,7 @@ def train(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Train and calibrate a model on recordings with known speakers. Run it again to resume after a kill."""
-    from earwitness.system.cache import discard_checkpoints
+    from earwitness.runtime.cache import discard_checkpoints
 
     check_destination(out, [*data, recipe])
     resume = None if cache else out.with_name(f"{out.name}.resume")

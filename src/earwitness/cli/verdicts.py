@@ -13,7 +13,7 @@ from earwitness.cli.options import Channel, FalseAlarmCost, Json, MissCost, Mode
 from earwitness.evaluation.text import text_table
 
 if TYPE_CHECKING:
-    from earwitness.io.audio import Audio
+    from earwitness.audio.source import Audio
 
 app = command_group()
 

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Floats
-from earwitness.errors import ListError
+from earwitness.data.scores import Scores
 from earwitness.evaluation.metrics import EerConvention, Roc
 from earwitness.evaluation.tandem import SpoofCosts, min_adcf, min_tdcf
-from earwitness.io.scores import Scores
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import ListError
 
 Figures: TypeAlias = dict[str, float]
 

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import polars as pl
 
-from earwitness.errors import ListError
+from earwitness.data.scores import Scores
+from earwitness.data.trials import Trials, TrialsLike, distinct
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention
 from earwitness.evaluation.resampling import Resampling, interval
 from earwitness.evaluation.summary import Evaluation, evaluate, labelled
 from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
-from earwitness.io.atomic import PathLike
-from earwitness.io.scores import Scores
-from earwitness.io.trials import Trials, TrialsLike, distinct
-from earwitness.progress import stage
+from earwitness.runtime.errors import ListError
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import stage
 
 _FIGURES = {"eer": ("EER", ".2%"), "min_dcf": ("minDCF", ".4f"), "act_dcf": ("actDCF", ".4f"), "cllr": ("Cllr", ".4f")}
 

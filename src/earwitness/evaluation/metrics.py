@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from earwitness.arrays import Floats, Integers
-from earwitness.errors import DataError, EarwitnessError
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.errors import DataError, EarwitnessError
 
 EerConvention: TypeAlias = Literal["hull", "nearest", "interpolated"]
 

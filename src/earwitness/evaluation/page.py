@@ -7,7 +7,7 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.runtime.files import PathLike, atomic_write
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; max-width: 68rem; margin: 2rem auto; padding: 1rem }

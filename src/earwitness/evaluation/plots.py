@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import expit, ndtri
 
-from earwitness.arrays import Floats
 from earwitness.evaluation.metrics import Costs
 from earwitness.evaluation.summary import Evaluation
+from earwitness.runtime.arrays import Floats
 
 _PERCENT_TICKS = np.array([0.01, 0.1, 0.5, 2, 5, 10, 20, 40, 60])
 _DRAWN_STEP = 0.004  # in normal deviates: finer than a screen shows, and independent of the number of trials

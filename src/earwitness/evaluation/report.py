@@ -6,7 +6,7 @@ from earwitness.evaluation import plots
 from earwitness.evaluation.comparison import Comparison
 from earwitness.evaluation.page import heading, image, paragraph, table, write_page
 from earwitness.evaluation.summary import Evaluation
-from earwitness.io.atomic import PathLike
+from earwitness.runtime.files import PathLike
 
 
 def write_report(

@@ -12,15 +12,15 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from earwitness.arrays import Flags, Floats, Integers
-from earwitness.errors import EarwitnessError
 from earwitness.evaluation.metrics import Costs, Curve, EerConvention
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.errors import EarwitnessError
 
 LEVEL = 0.95
 _WEIGHTS_AT_A_TIME = 1 << 24
 
 
-def speaker_couples(models: Integers, tests: Integers, is_target: Flags) -> tuple[Integers, Integers]:
+def number_speaker_pairs(models: Integers, tests: Integers, is_target: Flags) -> tuple[Integers, Integers]:
     """Each trial's index (N,) among the distinct pairs of a model's speaker and a test's (K, 2).
 
     Speakers need no labels: a speaker is a set of models and tests that target trials connect. ``models`` and
@@ -31,8 +31,8 @@ def speaker_couples(models: Integers, tests: Integers, is_target: Flags) -> tupl
     )
     labels = connected_components(links, directed=False)[1]
     names, both = np.unique(np.concatenate([labels[models], labels[tests]]), return_inverse=True)
-    distinct, couples = np.unique(both[: len(models)] * len(names) + both[len(models) :], return_inverse=True)
-    return couples, np.column_stack(np.divmod(distinct, len(names)))
+    distinct, speaker_pairs = np.unique(both[: len(models)] * len(names) + both[len(models) :], return_inverse=True)
+    return speaker_pairs, np.column_stack(np.divmod(distinct, len(names)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,28 +40,28 @@ class Resampling:
     """The same draws serve every system, which makes their differences paired.
 
     is_target   (N,)
-    couples     (N,)     each trial's row in ``speakers``
+    speaker_pairs     (N,)     each trial's row in ``speakers``
     speakers    (K, 2)   the distinct pairs of a model's speaker and a test's
     draws       (S, R)   how often each speaker is in each draw
     """
 
     is_target: Flags
-    couples: Integers
+    speaker_pairs: Integers
     speakers: Integers
     draws: Floats
 
     @classmethod
     def of(cls, models: Integers, tests: Integers, is_target: Flags, resamples: int, seed: int = 0) -> Self:
-        """The trials are given as to ``speaker_couples``."""
+        """The trials are given as to ``number_speaker_pairs``."""
         if not 10 <= resamples <= 100_000:
             raise EarwitnessError("the number of resamples must lie between 10 and 100,000")
-        couples, speakers = speaker_couples(models, tests, is_target)
+        speaker_pairs, speakers = number_speaker_pairs(models, tests, is_target)
         count = int(speakers.max()) + 1
         draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
-        return cls(is_target, couples, speakers, draws.T.astype(np.float64))
+        return cls(is_target, speaker_pairs, speakers, draws.T.astype(np.float64))
 
     def take(self, trials: Flags) -> Self:
-        return type(self)(self.is_target[trials], self.couples[trials], self.speakers, self.draws)
+        return type(self)(self.is_target[trials], self.speaker_pairs[trials], self.speakers, self.draws)
 
     def figures(self, scores: Floats, costs: Costs, convention: EerConvention = "hull") -> Floats:
         """EER, minDCF, actDCF and Cllr in each draw: (R, 4), NaN where a draw lacks one kind of trial."""
@@ -73,8 +73,10 @@ class Resampling:
         )
         bits = np.logaddexp(0, np.where(self.is_target, -scores, scores)) / np.log(2)
         shape, kinds = (len(edges) + 1, len(self.speakers)), (self.is_target, ~self.is_target)
-        counters = [sparse.csr_array((np.ones(kind.sum()), (bins[kind], self.couples[kind])), shape) for kind in kinds]
-        losses = [np.bincount(self.couples[kind], bits[kind], len(self.speakers)) for kind in kinds]
+        counters = [
+            sparse.csr_array((np.ones(kind.sum()), (bins[kind], self.speaker_pairs[kind])), shape) for kind in kinds
+        ]
+        losses = [np.bincount(self.speaker_pairs[kind], bits[kind], len(self.speakers)) for kind in kinds]
 
         first, second = self.speakers.T
         figures, step = np.full((self.draws.shape[1], 4), np.nan), max(1, _WEIGHTS_AT_A_TIME // max(shape))

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from earwitness.errors import DataError, ListError
+from earwitness.data.labels import read_labels
+from earwitness.data.scores import Scores, read_scores
+from earwitness.data.trials import TrialsLike, read_trials
 from earwitness.evaluation.attacks import UnderAttack, detector_under_attack, of_kind, verifier_under_attack
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention, Roc
 from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
-from earwitness.io.atomic import PathLike
-from earwitness.io.labels import read_labels
-from earwitness.io.scores import Scores, read_scores
-from earwitness.io.trials import TrialsLike, read_trials
-from earwitness.progress import log
+from earwitness.runtime.errors import DataError, ListError
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import log
 
 _KINDS = {"target": "Targets", "nontarget": "Non-targets", "bonafide": "Bona fide", "spoof": "Spoofs"}
 

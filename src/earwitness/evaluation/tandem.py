@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.errors import DataError, EarwitnessError
 from earwitness.evaluation.metrics import Costs, Roc
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import DataError, EarwitnessError
 
 
 @dataclass(frozen=True)

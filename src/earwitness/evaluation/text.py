@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.runtime.files import PathLike, atomic_write
 
 if TYPE_CHECKING:
     import polars as pl
@@ -20,7 +20,7 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def write_csv(path: PathLike, table: "pl.DataFrame") -> None:
-    from earwitness.io.tables import as_text
+    from earwitness.data.tables import as_text
 
     with atomic_write(path) as file:
         as_text(table).write_csv(file, float_precision=6)

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers
-from earwitness.compiled import compiled
-from earwitness.extractors.gmm import Gmm, GmmSums
+from earwitness.extractors.gmm import Gmm, GmmAccumulators
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.compiled import compiled
 
 PRUNING = 1e-4  # wider than for statistics, since adaptation reorders a frame's components
 
 
-def adapt(ubm: Gmm, sums: GmmSums, relevance: float = 16) -> Gmm:
+def adapt(ubm: Gmm, sums: GmmAccumulators, relevance: float = 16) -> Gmm:
     """μ̂꜀ = (Σₜ γₜ꜀ xₜ + r μ꜀) / (n꜀ + r), from ``ubm.sums`` of the speaker's frames."""
     first = sums.monomials[:, 1 : 1 + len(ubm.centre)]
     return replace(ubm, means=ubm.centre + (first + relevance * ubm.offsets) / (sums.counts[:, None] + relevance))

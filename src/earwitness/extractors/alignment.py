@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers
-from earwitness.compiled import compiled
-from earwitness.devices import per_device
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.compiled import compiled
+from earwitness.runtime.devices import per_device
 
 
 class Alignment(NamedTuple):

@@ -11,14 +11,14 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from earwitness.arrays import Floats
-from earwitness.devices import to_host
-from earwitness.errors import EarwitnessError, ModelError
+from earwitness.audio.source import Audio
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.spoken import spoken_pieces
-from earwitness.io.audio import Audio
-from earwitness.parallel import check_not_abandoned
-from earwitness.settings import Settings
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.devices import to_host
+from earwitness.runtime.errors import EarwitnessError, ModelError
+from earwitness.runtime.settings import Settings
+from earwitness.runtime.threads import check_not_cancelled
 
 Encode: TypeAlias = Callable[..., Any]
 
@@ -74,7 +74,7 @@ class Encoder:
         return Encoder.of, (self.function, self.settings, self.rate)
 
     def __call__(self, samples: Floats, name: object = "a recording") -> Floats:
-        check_not_abandoned()
+        check_not_cancelled()
         function = self.function
         try:
             if len(vector := _vector(function, samples, self.rate, self.settings)) != self.size:

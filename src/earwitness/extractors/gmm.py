@@ -14,18 +14,28 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from earwitness.arrays import Fitted, Floats, Sums
-from earwitness.compiled import compiled
-from earwitness.devices import current_device, is_tensor, like, namespace, per_device, to_device, to_host, total, zeros
-from earwitness.errors import DataError
 from earwitness.extractors.alignment import Alignment, add_posteriors, prune
+from earwitness.runtime.arrays import Accumulators, Fitted, Floats
+from earwitness.runtime.compiled import compiled
+from earwitness.runtime.devices import (
+    current_device,
+    is_tensor,
+    like,
+    namespace,
+    per_device,
+    to_device,
+    to_host,
+    total,
+    zeros,
+)
+from earwitness.runtime.errors import DataError
 
 _BLOCK = 512  # frames whose likelihoods stay in the processor's cache
 _GPU_BLOCK = 16_384
 
 
 @dataclass(frozen=True, eq=False)
-class GmmSums(Sums):
+class GmmAccumulators(Accumulators):
     """``monomials`` (C, 1 + D + products) is Σₜ γₜ꜀ [1, xᵢ, xᵢ xⱼ], with x about the mixture's mean."""
 
     monomials: Floats
@@ -64,15 +74,15 @@ class Gmm(Fitted, ABC):
         pruning = float(np.finfo(np.result_type(frames, np.float32)).eps)
         return np.concatenate([np.empty(0), *(part.log_likelihoods for _, part in self.align(frames, pruning))])
 
-    def sums(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmSums:
+    def sums(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmAccumulators:
         """The E-step, summed in float64."""
         width = len(self._coefficients) if second_order else 1 + len(self.centre)
         frames = to_device(frames)
         sums = zeros((len(self.weights), width), frames, namespace(frames).float64)
         log_likelihoods = [total(add_posteriors(joint, pruning, terms, sums)) for terms, joint in self._joints(frames)]
-        return GmmSums(to_host(sums), sum(log_likelihoods))
+        return GmmAccumulators(to_host(sums), sum(log_likelihoods))
 
-    def updated(self, sums: GmmSums, variance_floor: Floats, least_count: float = 0) -> Self:
+    def updated(self, sums: GmmAccumulators, variance_floor: Floats, least_count: float = 0) -> Self:
         """The M-step, with no variance below ``variance_floor`` (D,). Components with too few frames go."""
         kept = sums.monomials[(sums.counts > least_count) | (sums.counts == sums.counts.max())]
         counts, size = kept[:, 0], len(self.centre)

@@ -8,19 +8,19 @@ from typing import Self, TypeAlias
 import numpy as np
 from pydantic import Field, model_validator
 
-from earwitness import packed
-from earwitness.arrays import Floats
-from earwitness.devices import like, to_device, to_host
+from earwitness.extractors.accumulators import SubspaceAccumulators, Terms
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace, maximise, rebased
-from earwitness.extractors.sums import SubspaceSums, Terms
-from earwitness.io.checkpoint import NO_CHECKPOINT, Checkpoint
-from earwitness.parallel import even_slices, map_shards
-from earwitness.progress import Advance, log, stage, unwatched
-from earwitness.settings import Settings
-from earwitness.workers import workers
+from earwitness.runtime import packed
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
+from earwitness.runtime.devices import like, to_device, to_host
+from earwitness.runtime.progress import Advance, log, no_progress, stage
+from earwitness.runtime.settings import Settings
+from earwitness.runtime.threads import even_slices, map_shards
+from earwitness.runtime.workers import workers
 
 _STARTING_SCALE = 0.03  # about the size of a trained loading
 _COMPONENTS_AT_A_TIME = 256
@@ -81,7 +81,7 @@ class Step:
     """One iteration of EM, from ``before`` to ``after``."""
 
     before: Subspace
-    sums: SubspaceSums
+    sums: SubspaceAccumulators
     ridge: float
     basis: Floats
     after: Subspace
@@ -134,20 +134,20 @@ def last_step(
             subspace = em_step(subspace, shards, ubm.weights, settings.ridge, advance).after
             checkpoint.save(iterations=iteration, loadings=subspace.loadings)
         if saved:
-            return _update(subspace, SubspaceSums(**saved), ubm.weights, settings.ridge)
+            return _update(subspace, SubspaceAccumulators(**saved), ubm.weights, settings.ridge)
         step = em_step(subspace, shards, ubm.weights, settings.ridge, advance)
         checkpoint.save(iterations=settings.iterations, loadings=subspace.loadings, **vars(step.sums))
         return step
 
 
 def em_step(
-    subspace: Subspace, shards: Sequence[Shard], weights: Floats, ridge: float = 0, advance: Advance = unwatched
+    subspace: Subspace, shards: Sequence[Shard], weights: Floats, ridge: float = 0, advance: Advance = no_progress
 ) -> Step:
     """One pass over the shards, and an update. ``weights`` are the UBM's."""
     return _update(subspace, workers().sum(partial(_expect, subspace), shards, advance), weights, ridge)
 
 
-def _expect(subspace: Subspace, shards: Sequence[Shard], advance: Advance) -> SubspaceSums:
+def _expect(subspace: Subspace, shards: Sequence[Shard], advance: Advance) -> SubspaceAccumulators:
     subspace = subspace.prepared(to_train=True)
 
     def terms(shard: Shard) -> Terms:
@@ -155,10 +155,10 @@ def _expect(subspace: Subspace, shards: Sequence[Shard], advance: Advance) -> Su
         advance(1)
         return own
 
-    return SubspaceSums.of(map_shards(terms, shards, ahead=1)).on_host()
+    return SubspaceAccumulators.of(map_shards(terms, shards, ahead=1)).on_host()
 
 
-def _update(subspace: Subspace, sums: SubspaceSums, weights: Floats, ridge: float) -> Step:
+def _update(subspace: Subspace, sums: SubspaceAccumulators, weights: Floats, ridge: float) -> Step:
     loadings = maximise(to_device(sums.weighted), to_device(sums.cross), ridge)
     basis = subspace.basis(loadings, sums, weights)
     return Step(subspace, sums, ridge, basis, replace(subspace, loadings=to_host(rebased(loadings, basis))))

@@ -19,13 +19,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness import packed
-from earwitness.arrays import Floats, Integers, runs
-from earwitness.devices import columns, like, namespace, to_host, total, zeros
-from earwitness.errors import DataError
+from earwitness.extractors.accumulators import Product, Terms
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace
-from earwitness.extractors.sums import Product, Terms
+from earwitness.runtime import packed
+from earwitness.runtime.arrays import Floats, Integers, indices_by_label
+from earwitness.runtime.devices import columns, like, namespace, to_host, total, zeros
+from earwitness.runtime.errors import DataError
 
 
 class JointPosterior(NamedTuple):
@@ -123,7 +123,7 @@ class JointSubspace(Subspace):
 
             parents = np.zeros(len(means), np.intp)
             parents[nodes[level]] = nodes[level - 1] if level else 0
-            conditionals.append(_Conditional(means, slopes, covariances, families := runs(parents)))
+            conditionals.append(_Conditional(means, slopes, covariances, families := indices_by_label(parents)))
             if level:
                 earlier = 0 if is_leaf else _pooled(lost[:, :above, :above], parents)
                 lost = xp.stack([couplings[f].reshape(-1, above).T @ slopes[f].reshape(-1, above) for f in families])
@@ -176,4 +176,4 @@ class JointSubspace(Subspace):
 def _pooled(rows: Floats, nodes: Integers) -> Floats:
     """The sum of the rows under each of the nodes 0, 1, ..."""
     xp = namespace(rows)
-    return xp.stack([xp.sum(rows[members], axis=0) for members in runs(nodes)])
+    return xp.stack([xp.sum(rows[members], axis=0) for members in indices_by_label(nodes)])

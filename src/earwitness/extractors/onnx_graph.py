@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.errors import ModelError, first_few, needing_extra
 from earwitness.extractors.encoder import EncoderSettings
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.spectrum import Taper
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import ModelError, first_few, needing_extra
 
 MOST_BYTES = 2 << 30  # ONNX's own limit for one file
 _CONVENTIONS: dict[str, tuple[Taper, int]] = {"wespeaker": ("hamming", 1 << 15), "3d-speaker": ("povey", 1)}

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
-from earwitness.devices import like
 from earwitness.extractors.gmm import Gmm
-from earwitness.parallel import sum_shards
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.devices import like
+from earwitness.runtime.threads import sum_shards
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,12 +14,12 @@ from typing import Self
 
 import numpy as np
 
-from earwitness import packed
-from earwitness.arrays import Fitted, Floats
-from earwitness.devices import CPU, current_device, like, namespace, to_device, to_host, total, zeros
+from earwitness.extractors.accumulators import Product, SubspaceAccumulators, Terms, component_tasks
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.sums import Product, SubspaceSums, Terms, component_tasks
-from earwitness.parallel import for_each, sum_shards
+from earwitness.runtime import packed
+from earwitness.runtime.arrays import Fitted, Floats
+from earwitness.runtime.devices import CPU, current_device, like, namespace, to_device, to_host, total, zeros
+from earwitness.runtime.threads import for_each, sum_shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,11 +113,11 @@ class Subspace(Fitted):
             weighted, statistics.first, posterior.means, moment, np.array([len(moments)]), total(posterior.gains)
         )
 
-    def sums(self, statistics: Statistics) -> SubspaceSums:
+    def sums(self, statistics: Statistics) -> SubspaceAccumulators:
         """The E-step."""
-        return SubspaceSums.of([self.terms(statistics)])
+        return SubspaceAccumulators.of([self.terms(statistics)])
 
-    def basis(self, loadings: Floats, sums: SubspaceSums, weights: Floats) -> Floats:
+    def basis(self, loadings: Floats, sums: SubspaceAccumulators, weights: Floats) -> Floats:
         """The ``standard_basis`` of every block, for the loadings that these sums gave: (R, R).
 
         Where a block's factor w follows the earlier ones a, as w ≈ G a, that part of it is handed to them.
@@ -141,7 +141,7 @@ class Subspace(Fitted):
 
 
 def maximise(weighted: Floats, cross: Floats, ridge: float = 0) -> Floats:
-    """T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹ (C, D, R), for any of the components of ``SubspaceSums``.
+    """T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹ (C, D, R), for any of the components of ``SubspaceAccumulators``.
 
     The ridge is the precision of a Gaussian prior on each loading, and is worth that many frames. It holds
     back the components that few frames visit.

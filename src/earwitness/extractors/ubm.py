@@ -5,13 +5,13 @@ from typing import Literal, TypeVar
 import numpy as np
 from pydantic import Field
 
-from earwitness.arrays import Floats, Integers
-from earwitness.errors import DataError
 from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
-from earwitness.io.checkpoint import NO_CHECKPOINT, Checkpoint
-from earwitness.parallel import even_slices, sum_shards
-from earwitness.progress import log, stage
-from earwitness.settings import Settings
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.progress import log, stage
+from earwitness.runtime.settings import Settings
+from earwitness.runtime.threads import even_slices, sum_shards
 
 AnyGmm = TypeVar("AnyGmm", bound=Gmm)
 

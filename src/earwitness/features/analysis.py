@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from earwitness.arrays import Floats, Integers
-from earwitness.compiled import compiled
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.compiled import compiled
 
 LANES = 64
 POWER_FLOOR = 1e-12  # far below the rounding noise of 16-bit audio, so that level does not matter

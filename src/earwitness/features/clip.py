@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from earwitness.arrays import Floats
+from earwitness.audio.source import Audio
 from earwitness.features.front_end import FrontEnd
-from earwitness.features.summaries import cues_of, loud, stretches
-from earwitness.io.audio import Audio
+from earwitness.runtime.arrays import Floats
+from earwitness.spoofing.excitation_features import cues_of, loud, stretches
 
 Analyser: TypeAlias = Callable[[Iterator[Floats]], Iterator[Floats]]
 

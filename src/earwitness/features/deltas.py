@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats
-from earwitness.compiled import compiled
+from earwitness.runtime.arrays import Flags, Floats
+from earwitness.runtime.compiled import compiled
 
 _FRAMES_AT_A_TIME = 1 << 16
 

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.compiled import compiled
 from earwitness.features.spectrum import framed
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.compiled import compiled
 
 RATE, HOP, WINDOW, ORDER = 8000, 160, 320, 12
 SHORTEST_PERIOD, LONGEST_PERIOD = 16, 133  # 500 to 60 Hz

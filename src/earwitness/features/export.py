@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from earwitness.arrays import Floats
-from earwitness.errors import DataError
+from earwitness.audio.htk import write_htk
+from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.kaldi import is_kaldi
+from earwitness.data.kaldi.archives import write_archive
+from earwitness.data.kaldi.matrices import Encoding
 from earwitness.features.front_end import FrontEnd
-from earwitness.io.atomic import PathLike
-from earwitness.io.corpus import CorpusLike, read_corpus
-from earwitness.io.htk import write_htk
-from earwitness.io.kaldi import is_kaldi
-from earwitness.io.kaldi.archives import write_archive
-from earwitness.io.kaldi.matrices import Encoding
-from earwitness.parallel import map_recordings
-from earwitness.progress import log, stage
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import log, stage
+from earwitness.runtime.threads import map_recordings
 
 
 def write_features(

@@ -8,16 +8,16 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from earwitness.arrays import Flags, Floats
-from earwitness.errors import AudioError
+from earwitness.audio.source import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
+from earwitness.audio.stored_features import StoredFeatures
 from earwitness.features.analysis import Analysis
 from earwitness.features.deltas import kept_with_deltas
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.spectrum import Taper, dct_matrix, linear_filters, log_energies, mel_filters, taper
 from earwitness.features.speech import DB, articulation, detect_speech
-from earwitness.io.audio import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
-from earwitness.io.stored_features import StoredFeatures
-from earwitness.settings import Settings
+from earwitness.runtime.arrays import Flags, Floats
+from earwitness.runtime.errors import AudioError
+from earwitness.runtime.settings import Settings
 
 LEAST_SPEECH_SECONDS = 0.1
 _NARROW_DROP = 22 * DB  # above any wide-band training speech, and below nearly all of it at 8 kHz

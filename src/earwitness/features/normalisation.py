@@ -6,8 +6,8 @@ A window longer than the recording is the whole recording.
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.compiled import compiled
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.compiled import compiled
 
 VARIANCE_FLOOR = 1e-4
 MOST_DEVIATIONS = 10.0

@@ -5,8 +5,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from earwitness.arrays import Floats
 from earwitness.features.analysis import Analysis, analyse
+from earwitness.runtime.arrays import Floats
 
 Taper: TypeAlias = Literal["hamming", "hann", "povey", "blackman", "rectangular"]
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats
-from earwitness.compiled import compiled
+from earwitness.runtime.arrays import Flags, Floats
+from earwitness.runtime.compiled import compiled
 
 DB = float(np.log(10) / 10)  # one decibel, in natural-log energy
 DIGITAL_SILENCE = -119 * DB  # just above the floor that energies are given

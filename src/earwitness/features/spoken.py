@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats
+from earwitness.audio.source import Audio
 from earwitness.features.front_end import FrontEnd
-from earwitness.io.audio import Audio
+from earwitness.runtime.arrays import Flags, Floats
 
 _KEPT_SECONDS = 0.5  # of a pause, at each end
 

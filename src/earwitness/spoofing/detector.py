@@ -6,7 +6,6 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from pydantic import Field, model_validator
 
-from earwitness.arrays import Floats
 from earwitness.backend.calibration import Calibrator
 from earwitness.backend.projection import Projection, length_normalise
 from earwitness.backend.scoring import Pairs
@@ -14,8 +13,9 @@ from earwitness.backend.svm import OneClass, Svm
 from earwitness.extractors.gmm import Gmm
 from earwitness.features.clip import Clip
 from earwitness.features.front_end import FrontEnd
-from earwitness.features.summaries import STEADY
-from earwitness.settings import Settings
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.settings import Settings
+from earwitness.spoofing.excitation_features import STEADY
 from earwitness.spoofing.joint import against_mixture
 
 

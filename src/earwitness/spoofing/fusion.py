@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Floats
-from earwitness.errors import DataError, EarwitnessError, ListError
-from earwitness.io.atomic import PathLike
-from earwitness.io.scores import Scores, read_scores, refuse_rows
-from earwitness.io.trials import TrialsLike, read_trials
+from earwitness.data.scores import Scores, read_scores, refuse_rows
+from earwitness.data.trials import TrialsLike, read_trials
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import DataError, EarwitnessError, ListError
+from earwitness.runtime.files import PathLike
 from earwitness.spoofing.joint import against_mixture
 
 SPOOF_SHARE = 0.84  # as ASVspoof's priors have it: 0.05 against 0.0095

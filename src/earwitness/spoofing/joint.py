@@ -9,7 +9,7 @@ case, and that other people are bona fide. It is a soft minimum, so neither rati
 
 import numpy as np
 
-from earwitness.arrays import Floats
+from earwitness.runtime.arrays import Floats
 
 _ENROLMENT_ODDS = 0.01  # of a spoofed enrolment, against a spoofed test
 
@@ -19,6 +19,6 @@ def against_mixture(first: Floats, second: Floats, share: float) -> Floats:
     return -np.logaddexp(np.log1p(-share) - first, np.log(share) - second)
 
 
-def both_genuine(enrolment: Floats, test: Floats) -> Floats:
+def trial_countermeasure_llr(enrolment: Floats, test: Floats) -> Floats:
     """A trial's ``genuine``. It is the test's, unless the enrolment is plainly a spoof."""
     return -np.logaddexp(-test, np.log(_ENROLMENT_ODDS) - enrolment)

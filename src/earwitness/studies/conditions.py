@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.errors import AudioError, EarwitnessError
+from earwitness.audio.source import Audio, AudioLike
 from earwitness.features.clip import Clip
 from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
 from earwitness.features.speech import detect_speech
-from earwitness.io.audio import Audio, AudioLike
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import AudioError, EarwitnessError
 
 _FLAT_BELOW_HZ = 100
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from earwitness.arrays import Flags
-from earwitness.io.audio import Audio
-from earwitness.io.corpus import Corpus, CorpusLike, read_corpus
-from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
-from earwitness.io.recording import Recording
-from earwitness.io.trials import EnrolmentLike, Trials, TrialsLike, read_enrolment, read_trials
+from earwitness.audio.source import Audio
+from earwitness.data.corpus import Corpus, CorpusLike, read_corpus
+from earwitness.data.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.data.recording import Recording
+from earwitness.data.trials import EnrolmentLike, Trials, TrialsLike, read_enrolment, read_trials
+from earwitness.runtime.arrays import Flags
 from earwitness.system.pairing import Pairing, pair_up
 
 

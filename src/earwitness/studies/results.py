@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Floats
 from earwitness.evaluation import page, plots
 from earwitness.evaluation.metrics import Costs
 from earwitness.evaluation.resampling import interval
 from earwitness.evaluation.text import text_table
-from earwitness.io.atomic import PathLike, atomic_write
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.files import PathLike, atomic_write
 from earwitness.studies.conditions import Conditions
 from earwitness.studies.systems import TABLES, Contender
 

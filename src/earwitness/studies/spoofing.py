@@ -7,20 +7,22 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Floats
-from earwitness.errors import AudioError, DataError, ListError
+from earwitness.data.corpus import CorpusLike, describe_source
+from earwitness.data.embeddings import Embeddings
+from earwitness.data.recording import BONA_FIDE
+from earwitness.data.trials import EnrolmentLike, TrialsLike
 from earwitness.evaluation.attacks import attack_names
 from earwitness.evaluation.metrics import Roc
 from earwitness.features.clip import Clip
 from earwitness.features.front_end import FrontEnd
-from earwitness.io.atomic import PathLike
-from earwitness.io.corpus import CorpusLike, describe_source
-from earwitness.io.embeddings import Embeddings
-from earwitness.io.recording import BONA_FIDE
-from earwitness.io.trials import EnrolmentLike, TrialsLike
-from earwitness.parallel import even_slices
-from earwitness.progress import Advance, log, stage, unwatched
-from earwitness.recipe import Recipe, load_recipe
+from earwitness.model.recipe import Recipe, load_recipe
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.cache import Cache, open_cache
+from earwitness.runtime.errors import AudioError, DataError, ListError
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import Advance, log, no_progress, stage
+from earwitness.runtime.threads import even_slices
+from earwitness.runtime.workers import ClusterLike, running_on, workers
 from earwitness.spoofing.detector import EmbeddingSvm, GmmPair
 from earwitness.studies.protocol import Protocol
 from earwitness.studies.spoofing_results import (
@@ -32,7 +34,6 @@ from earwitness.studies.spoofing_results import (
     SpoofingStudy,
 )
 from earwitness.system.acceptance import accepted
-from earwitness.system.cache import Cache, open_cache
 from earwitness.system.detector_training import listen_to_shard
 from earwitness.system.embedding import embed_clips, note_no_speech
 from earwitness.system.material import fitted_to, for_training
@@ -42,7 +43,6 @@ from earwitness.system.shards import FeatureShard, feature_shards
 from earwitness.system.stored_training import train_on_embeddings
 from earwitness.system.stream import Embedder
 from earwitness.system.training import stored_among, train_on_recordings
-from earwitness.workers import ClusterLike, running_on, workers
 
 _RECORDINGS_A_SHARD = 128
 
@@ -138,7 +138,7 @@ class _Tests:
         assert isinstance(detector.experts, GmmPair)
         shards, scores = self._shards[front_end], np.zeros((len(self._lengths), 1))
         every = [np.ones(len(shard.usable), bool) for shard in shards]
-        parts = workers().map(partial(listen_to_shard, detector.experts), shards, every, advance=unwatched)
+        parts = workers().map(partial(listen_to_shard, detector.experts), shards, every, advance=no_progress)
         scores[self._lengths > 0] = [own for part in parts for own in part]
         return detector.llrs(scores, self._lengths * front_end.frame_seconds)
 

@@ -8,10 +8,10 @@ from typing import Self
 
 import polars as pl
 
+from earwitness.data.recording import BONA_FIDE
 from earwitness.evaluation import page, plots
 from earwitness.evaluation.text import text_table, write_csv
-from earwitness.io.atomic import PathLike, atomic_write
-from earwitness.io.recording import BONA_FIDE
+from earwitness.runtime.files import PathLike, atomic_write
 
 # Recipes, and their columns' headings.
 _JOINT = {"dhanush-ivector": "Joint\ni-vector", "dhanush-jfa": "Joint\nJFA", "dhanush-jfa3": "Joint JFA\n3 subspaces"}

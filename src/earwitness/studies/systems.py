@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from earwitness.backend.chain import Method, ScoringSettings
+from earwitness.backend.back_end import Method, ScoringSettings
 from earwitness.backend.uncertainty import Propagation
 
 Source: TypeAlias = Literal["oracle", "posterior", "duration"]

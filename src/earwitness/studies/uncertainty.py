@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from earwitness.arrays import Floats
+from earwitness.audio.source import AudioLike
 from earwitness.evaluation.metrics import Costs, Roc
 from earwitness.evaluation.resampling import Resampling
-from earwitness.io.audio import AudioLike
-from earwitness.progress import stage
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.progress import stage
+from earwitness.runtime.workers import ClusterLike, running_on
 from earwitness.studies.conditions import Conditions, noise_levels, truncations
 from earwitness.studies.protocol import Protocol
 from earwitness.studies.results import Study
@@ -18,7 +19,6 @@ from earwitness.studies.versions import versions_of
 from earwitness.system.acceptance import has_posteriors
 from earwitness.system.model import System
 from earwitness.system.routing import score_embeddings
-from earwitness.workers import ClusterLike, running_on
 
 PAPER_COSTS = Costs(prior=0.001)
 

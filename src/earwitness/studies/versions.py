@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
-from earwitness.backend.chain import ScoringSettings
-from earwitness.errors import DataError
+from earwitness.backend.back_end import ScoringSettings
+from earwitness.data.embeddings import Embeddings
+from earwitness.data.recording import Recording
 from earwitness.features.clip import Clip
-from earwitness.io.embeddings import Embeddings
-from earwitness.io.recording import Recording
-from earwitness.parallel import even_slices, map_shards
-from earwitness.progress import Advance, log, stage
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.progress import Advance, log, stage
+from earwitness.runtime.threads import even_slices, map_shards
+from earwitness.runtime.workers import workers
 from earwitness.studies.conditions import Conditions
 from earwitness.studies.protocol import Protocol
 from earwitness.system.acceptance import accepted
 from earwitness.system.embedding import embed_clips, embed_recordings, front_ends_of, note_no_speech
 from earwitness.system.model import System
 from earwitness.system.stream import Embedder
-from earwitness.workers import workers
 
 _TESTS_AT_A_TIME = 48
 _NEAR = 1.25  # times a duration, within which a stored copy stands for it
@@ -73,8 +73,8 @@ def _nearest(misfits: Floats, is_version: Flags, originals: Integers) -> Integer
     """For each row, its version that fits best, or −1 if none is near."""
     found, rows = np.full(len(originals), -1), np.flatnonzero(is_version & (misfits <= np.log(_NEAR)))
     rows = rows[np.argsort(misfits[rows], kind="stable")]
-    owners, firsts = np.unique(originals[rows], return_index=True)
-    found[owners] = rows[firsts]
+    model_index, firsts = np.unique(originals[rows], return_index=True)
+    found[model_index] = rows[firsts]
     return found
 
 

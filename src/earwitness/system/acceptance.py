@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.backend.chain import ScoringSettings
-from earwitness.errors import ModelError
-from earwitness.io.embeddings import Embeddings
-from earwitness.progress import log
+from earwitness.backend.back_end import ScoringSettings
+from earwitness.data.embeddings import Embeddings
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import ModelError
+from earwitness.runtime.progress import log
 from earwitness.spoofing.detector import EmbeddingSvm
 from earwitness.system.model import System
 from earwitness.system.stream import group_name

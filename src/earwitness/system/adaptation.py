@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from earwitness.backend.adaptation import LEAST_RECORDINGS, adapt_unlabelled, interpolate
-from earwitness.errors import DataError, EarwitnessError
-from earwitness.io.corpus import CorpusLike, describe_source
-from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.data.corpus import CorpusLike, describe_source
+from earwitness.data.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.runtime.errors import DataError, EarwitnessError
 from earwitness.system import material
 from earwitness.system.acceptance import accepted
 from earwitness.system.embedding import embed_recordings, note_no_speech

@@ -6,20 +6,20 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Floats
-from earwitness.errors import DataError, ModelError
-from earwitness.io.corpus import CorpusLike, read_corpus
-from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
-from earwitness.io.labels import labels_of
-from earwitness.io.recording import Recording
-from earwitness.io.scores import Scores
-from earwitness.parallel import map_recordings
-from earwitness.progress import Advance, stage
+from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.data.labels import labels_of
+from earwitness.data.recording import Recording
+from earwitness.data.scores import Scores
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import DataError, ModelError
+from earwitness.runtime.progress import Advance, stage
+from earwitness.runtime.threads import map_recordings
+from earwitness.runtime.workers import workers
 from earwitness.spoofing.detector import Detector, EmbeddingSvm
 from earwitness.system.acceptance import accepted
 from earwitness.system.embedding import Reader, embed_recordings, hears_excitation, listen, no_speech_in, note_no_speech
 from earwitness.system.model import System
-from earwitness.workers import workers
 
 
 def detect(system: System, data: CorpusLike | Embeddings, channel: int | None, skip_unreadable: bool) -> Scores:

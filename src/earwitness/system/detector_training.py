@@ -8,25 +8,25 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers, runs
-from earwitness.backend.calibration import Calibrator, Labelled, train_calibrator
-from earwitness.backend.examples import Examples
+from earwitness.audio.source import Audio
+from earwitness.augmentation import channels
+from earwitness.backend.calibration import Calibrator, LabelledScores, train_calibrator
+from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.projection import Projection, length_normalise
 from earwitness.backend.svm import train_one_class, train_svm
-from earwitness.errors import AudioError, DataError
+from earwitness.data.recording import Recording
 from earwitness.extractors.ubm import train_gmm
-from earwitness.features import channels
 from earwitness.features.clip import Clip
-from earwitness.features.summaries import FRAME_SECONDS, STEADY, STRETCH_FRAMES, cues_of, loud, summarise
-from earwitness.io.audio import Audio
-from earwitness.io.recording import Recording
-from earwitness.parallel import check_not_abandoned, even_slices
-from earwitness.progress import Advance, log, stage, unwatched, withheld
-from earwitness.recipe import Recipe
+from earwitness.model.recipe import Recipe
+from earwitness.runtime.arrays import Flags, Floats, Integers, indices_by_label
+from earwitness.runtime.errors import AudioError, DataError
+from earwitness.runtime.progress import Advance, captured_notes, log, no_progress, stage
+from earwitness.runtime.threads import check_not_cancelled, even_slices
+from earwitness.runtime.workers import workers
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, GmmPair, log_probabilities
+from earwitness.spoofing.excitation_features import FRAME_SECONDS, STEADY, STRETCH_FRAMES, cues_of, loud, summarise
 from earwitness.system.material import note_unreadable, sample_frames
 from earwitness.system.shards import FeatureShard
-from earwitness.workers import workers
 
 Fitted = TypeVar("Fitted")
 
@@ -72,7 +72,7 @@ class Rows(NamedTuple):
         spoofs = np.bincount(self.people, ~self.is_bona_fide)
         first = np.argsort(np.argsort(-spoofs, kind="stable"))[self.people] % 2 == 0
         if np.bincount(2 * first + self.is_bona_fide, minlength=4).min() < LEAST_RECORDINGS // 4:
-            for rows in runs(self.is_bona_fide.astype(int)):
+            for rows in indices_by_label(self.is_bona_fide.astype(int)):
                 first[rows] = np.arange(len(rows)) < len(rows) / 2
         return first
 
@@ -91,7 +91,7 @@ def train_gmm_detector(shards: Sequence[FeatureShard], recipe: Recipe) -> tuple[
         )
 
     def judge(pair: GmmPair, tested: Flags) -> Floats:
-        parts = workers().map(partial(listen_to_shard, pair), shards, np.split(tested, edges), advance=unwatched)
+        parts = workers().map(partial(listen_to_shard, pair), shards, np.split(tested, edges), advance=no_progress)
         return np.array([scores for part in parts for scores in part])
 
     pair, scores = _cross_validated(fit, judge, rows)
@@ -102,7 +102,7 @@ def listen_to_shard(pair: GmmPair, shard: FeatureShard, rows: Flags, _: Advance)
     return [pair.listen(Clip({pair.front_end: each})) for each in shard.speech_frames(np.flatnonzero(rows))]
 
 
-def train_svm_detector(examples: Examples, joint: Projection | None, recipe: Recipe) -> tuple[Detector, Floats]:
+def train_svm_detector(examples: TrainingExamples, joint: Projection | None, recipe: Recipe) -> tuple[Detector, Floats]:
     """On the embeddings as they are, or through the ``joint`` back end's LDA."""
     recordings = examples[examples.is_recording]
     rows = Rows(~recordings.is_spoof, np.unique(recordings.people, return_inverse=True)[1])
@@ -169,7 +169,7 @@ def do_without(cause: DataError, recipe: Recipe, where: str) -> None:
     log.warning(f"{where}: {cause}, so this model has no spoof check")
 
 
-def with_sum_scale(detector: Detector, held_out_llrs: Floats, trials: Labelled | None) -> Detector:
+def with_sum_scale(detector: Detector, held_out_llrs: Floats, trials: LabelledScores | None) -> Detector:
     """The factor that gives log P(bona fide) the spread of the verifier's raw scores."""
     spread = log_probabilities(held_out_llrs).std()
     return detector if trials is None else replace(detector, sum_scale=float(trials.scores.std() / spread))
@@ -183,7 +183,7 @@ def _cues(recipe: Recipe, recordings: Sequence[Recording], advance: Advance) -> 
 
 def _versions(recording: Recording, recipe: Recipe) -> list[Floats] | str:
     """The cues of its start, and for half of all recordings those through a channel too. An error comes as text."""
-    check_not_abandoned()
+    check_not_cancelled()
     try:
         samples = recording.audio.head(_RATE, _HEAD_SECONDS)
     except AudioError as error:
@@ -202,7 +202,7 @@ def _cross_validated(
     """What is fitted to every row, and each row's scores (N, columns) from what was fitted to the other half."""
     first = rows.halves()
     with stage("Detector", 3) as advance:
-        with withheld():
+        with captured_notes():
             parts = [judge(fit(~half), half) for half in (first, ~first)]
         advance(2)
         scores = np.empty((len(first), parts[0].shape[1]))
@@ -219,7 +219,7 @@ def _calibrated(
     """
     seconds, calibrators = np.ones(len(scores)) if seconds is None else seconds, list[Calibrator]()
     for column, own in enumerate(scores.T):
-        trials = Labelled(own, rows.is_bona_fide, np.ones(len(own)), seconds)
+        trials = LabelledScores(own, rows.is_bona_fide, np.ones(len(own)), seconds)
         try:
             calibrators.append(train_calibrator(trials if weighed is None else trials.take(weighed[:, column])))
         except DataError:

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Floats
 from earwitness.backend.svm import Svm
-from earwitness.errors import AudioError, DataError, first_few
+from earwitness.data.embeddings import Embeddings
+from earwitness.data.recording import Recording
 from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.statistics import Statistics
 from earwitness.features.clip import Clip
 from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
-from earwitness.features.speech_check import movements
-from earwitness.io.embeddings import Embeddings
-from earwitness.io.recording import Recording
-from earwitness.parallel import check_not_abandoned, for_each, thread_count
-from earwitness.progress import Advance, log, stage, unwatched
+from earwitness.features.music import movements
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import AudioError, DataError, first_few
+from earwitness.runtime.progress import Advance, log, no_progress, stage
+from earwitness.runtime.threads import check_not_cancelled, for_each, thread_count
+from earwitness.runtime.workers import workers
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts
 from earwitness.system.stream import Embedder
-from earwitness.workers import workers
 
 if TYPE_CHECKING:
     from earwitness.system.model import System
@@ -47,7 +47,7 @@ class Reader(NamedTuple):
     skip_unreadable: bool = False
 
     def __call__(self, recording: Recording) -> Clip:
-        check_not_abandoned()
+        check_not_cancelled()
         try:
             clip = Clip.of(recording.audio, self.front_ends, self.keeps_samples, self.summarises)
         except AudioError as error:
@@ -110,7 +110,7 @@ def embed_clips(
     clip_of: Callable[[int], Clip],
     detector: Detector | None = None,
     covariances: bool = False,
-    advance: Advance = unwatched,
+    advance: Advance = no_progress,
 ) -> Embeddings:
     """Several threads call ``clip_of(row)``. An encoder has no counts, fit or covariance."""
     edges = np.cumsum([0, *(embedder.extractor.size for embedder in embedders)])

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from earwitness.arrays import Floats
-from earwitness.errors import ModelError, RecipeError, first_few
 from earwitness.extractors.encoder import CALLABLE, Encode, Encoder, EncoderSettings
-from earwitness.io.atomic import PathLike
-from earwitness.recipe import Recipe, load_recipe
+from earwitness.model.recipe import Recipe, load_recipe
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import ModelError, RecipeError, first_few
+from earwitness.runtime.files import PathLike
 
 ExtractorLike: TypeAlias = Encode | PathLike | Mapping[str, Encode | PathLike]
 

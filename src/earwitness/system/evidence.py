@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
 from earwitness.backend.scoring import Pairs
-from earwitness.io.embeddings import Embeddings
+from earwitness.data.embeddings import Embeddings
+from earwitness.runtime.arrays import Flags, Floats, Integers
 from earwitness.spoofing.detector import log_probabilities
-from earwitness.spoofing.joint import against_mixture, both_genuine
+from earwitness.spoofing.joint import against_mixture, trial_countermeasure_llr
 from earwitness.system.routing import Gallery
 
 
@@ -24,7 +24,7 @@ class Evidence(NamedTuple):
         return self.speaker if self.genuine is None else against_mixture(self.speaker, self.genuine, spoof_share)
 
 
-def narrow_sides(gallery: Gallery, embeddings: Embeddings, tests: Integers, pairs: Pairs) -> Integers:
+def narrow_band_sides(gallery: Gallery, embeddings: Embeddings, tests: Integers, pairs: Pairs) -> Integers:
     """How many of each trial's two sides are narrow-band."""
     tested = (
         np.zeros(len(tests), np.int8) if embeddings.narrow is None else (embeddings.narrow[tests] > 0).astype(np.int8)
@@ -38,7 +38,7 @@ def weigh(
     gallery: Gallery, embeddings: Embeddings, tests: Integers, pairs: Pairs, scores: Floats, spoof_check: bool = True
 ) -> Evidence:
     """``scores`` are the gallery's, by the recipe's own settings. The system must be calibrated."""
-    system, sides = gallery.system, narrow_sides(gallery, embeddings, tests, pairs)
+    system, sides = gallery.system, narrow_band_sides(gallery, embeddings, tests, pairs)
     assert embeddings.seconds is not None
     seconds = gallery.seconds, embeddings.seconds[tests]
     speaker = system.calibrators[0](scores, pairs, *seconds)
@@ -52,5 +52,5 @@ def weigh(
     if not (spoof_check and system.checks_spoofs):
         return Evidence(speaker, None, held_down, sides == 2)
     assert gallery.genuine is not None and embeddings.genuine is not None
-    genuine = both_genuine(gallery.genuine[pairs.models], embeddings.genuine[tests][pairs.tests])
+    genuine = trial_countermeasure_llr(gallery.genuine[pairs.models], embeddings.genuine[tests][pairs.tests])
     return Evidence(speaker, genuine, held_down, sides == 2)

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness import packed
-from earwitness.arrays import Floats
-from earwitness.backend.examples import SHORTEST_WHOLE, CopySettings, Examples
-from earwitness.devices import to_host
+from earwitness.augmentation.corpus import speed_of
+from earwitness.backend.examples import SHORTEST_PARENT, CropSettings, TrainingExamples
 from earwitness.extractors.encoder import Encoder, pooled
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.statistics import Statistics
-from earwitness.features.augmentation import speed_of
 from earwitness.features.spoken import Spoken, spoken_pieces
-from earwitness.parallel import even_slices
-from earwitness.progress import Advance
+from earwitness.runtime import packed
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.devices import to_host
+from earwitness.runtime.progress import Advance
+from earwitness.runtime.threads import even_slices
 from earwitness.system.material import class_of, is_plain, session_of
 from earwitness.system.shards import FeatureShard, identity, versions
 
@@ -35,7 +35,7 @@ class Take(NamedTuple):
     cuts: list[slice]
 
 
-def lay_out(shard: FeatureShard, settings: CopySettings, halve_sessions: bool) -> list[Take]:
+def lay_out(shard: FeatureShard, settings: CropSettings, halve_sessions: bool) -> list[Take]:
     """Join each session's recordings, in order, until they are long enough, or half the session if asked.
 
     A spoof or an altered recording has a channel of its own, so it is a take as it stands, with no copies.
@@ -53,7 +53,9 @@ def lay_out(shard: FeatureShard, settings: CopySettings, halve_sessions: bool) -
     return [Take(rows, list(_cuts(int(lengths[rows].sum()), sizes))) for rows in takes]
 
 
-def labelled(shard: FeatureShard, takes: Sequence[Take], first_take: int, vectors: Floats, traces: Floats) -> Examples:
+def labelled(
+    shard: FeatureShard, takes: Sequence[Take], first_take: int, vectors: Floats, traces: Floats
+) -> TrainingExamples:
     """Takes are numbered from ``first_take``."""
     recordings, lengths, numbered = shard.usable, shard.usable_lengths, dict[object, int]()
     originals = [numbered.setdefault((class_of(each), identity(each.audio)), len(numbered)) for each in recordings]
@@ -63,22 +65,22 @@ def labelled(shard: FeatureShard, takes: Sequence[Take], first_take: int, vector
     for number, (own, cuts) in enumerate(takes, first_take):
         plan += [(own[0], number, lengths[own].sum(), True)]
         plan += [(own[0], number, cut.stop - cut.start, False) for cut in cuts]
-    rows, numbers, frames, is_take = map(np.array, zip(*plan, strict=True))
+    rows, numbers, frames, is_joined = map(np.array, zip(*plan, strict=True))
     labels = [(class_of(each), each.speaker, session_of(each), each.gender or "") for each in recordings]
     speakers, people, sessions, genders = (np.array(column)[rows] for column in zip(*labels, strict=True))
-    return Examples(
+    return TrainingExamples(
         vectors=vectors,
         seconds=frames * shard.front_end.frame_seconds,
         speakers=speakers,
         people=people,
         sessions=sessions,
         genders=genders,
-        takes=numbers,
+        groups=numbers,
         is_recording=np.arange(len(plan)) < len(recordings),
-        is_take=is_take,
-        is_altered=np.array([each.audio.effect is not None for each in recordings])[rows],
+        is_joined=is_joined,
+        is_augmented=np.array([each.audio.effect is not None for each in recordings])[rows],
         is_spoof=np.array([each.attack is not None for each in recordings])[rows],
-        narrow=shard.usable_narrow[rows],
+        is_narrow_band=shard.usable_narrow[rows],
         traces=traces,
     )
 
@@ -167,7 +169,7 @@ def _cuts(length: int, sizes: Sequence[int]) -> Iterator[slice]:
     """A stretch of each size that the take can bear: one after another while they fit, then from the start."""
     start = 0
     for size in sizes:
-        if size * SHORTEST_WHOLE <= length:
+        if size * SHORTEST_PARENT <= length:
             start = start if start + size <= length else 0
             yield slice(start, start + size)
             start += size

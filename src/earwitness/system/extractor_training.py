@@ -8,29 +8,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
-from earwitness.backend.examples import Examples
+from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.uncertainty import Covariances
-from earwitness.errors import DataError
+from earwitness.data.recording import Recording
 from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.ivector import ExtractorSettings, IvectorExtractor, Step, last_step
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.ubm import train_gmm
-from earwitness.io.checkpoint import Checkpoint
-from earwitness.io.recording import Recording
-from earwitness.progress import Advance, log, stage
-from earwitness.recipe import Recipe
-from earwitness.system.cache import Cache
+from earwitness.model.recipe import Recipe
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.cache import Cache
+from earwitness.runtime.checkpoint import Checkpoint
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.progress import Advance, log, stage
+from earwitness.runtime.workers import workers
 from earwitness.system.examples import Take, encodings, factors, labelled, lay_out
 from earwitness.system.material import class_of, is_plain, sample_frames, session_of, voice_of
 from earwitness.system.shards import FeatureShard
 from earwitness.system.stream import fingerprint
-from earwitness.workers import workers
 
 
 class Embedded(NamedTuple):
-    examples: Examples
+    examples: TrainingExamples
     posteriors: Covariances | None = None
     extractor: IvectorExtractor | Encoder | None = None
 
@@ -179,13 +179,15 @@ def _takes(shards: Sequence[FeatureShard], recipe: Recipe) -> list[list[Take]]:
     return [lay_out(shard, recipe.copies, one_session_each) for shard in shards]
 
 
-def _examples(shards: Sequence[FeatureShard], takes: Sequence[list[Take]], vectors: Floats, traces: Floats) -> Examples:
+def _examples(
+    shards: Sequence[FeatureShard], takes: Sequence[list[Take]], vectors: Floats, traces: Floats
+) -> TrainingExamples:
     parts, first_take, row = [], 0, 0
     for shard, own in zip(shards, takes, strict=True):
         rows = slice(row, row := row + len(shard.usable) + sum(1 + len(take.cuts) for take in own))
         parts.append(labelled(shard, own, first_take, vectors[rows, :0], traces[rows]))
         first_take += len(shard.usable)
-    return replace(Examples.joined(parts), vectors=vectors)
+    return replace(TrainingExamples.joined(parts), vectors=vectors)
 
 
 def _bearable(settings: ExtractorSettings, groups: Integers | None, most: int) -> ExtractorSettings:

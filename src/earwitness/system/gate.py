@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from earwitness.arrays import Floats
+from earwitness.augmentation.sounds import some_sounds
 from earwitness.backend.svm import Svm, train_svm
 from earwitness.features.front_end import FrontEnd
-from earwitness.features.sounds import some_sounds
-from earwitness.features.speech_check import STRETCH_SECONDS, movement
-from earwitness.progress import Advance, stage
+from earwitness.features.music import STRETCH_SECONDS, movement
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.progress import Advance, stage
+from earwitness.runtime.workers import workers
 from earwitness.system.shards import FeatureShard
-from earwitness.workers import workers
 
 _SOUNDS_A_TASK = 8
 _RATE = 16_000

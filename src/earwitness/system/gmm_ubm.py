@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers, runs
-from earwitness.errors import ModelError
+from earwitness.data.recording import Recording
 from earwitness.extractors.adaptation import adapt, frame_llrs, tilts
 from earwitness.extractors.ivector import IvectorExtractor
-from earwitness.io.recording import Recording
-from earwitness.parallel import even_slices, for_each, map_shards
-from earwitness.progress import stage
+from earwitness.runtime.arrays import Floats, Integers, indices_by_label
+from earwitness.runtime.errors import ModelError
+from earwitness.runtime.progress import stage
+from earwitness.runtime.threads import even_slices, for_each, map_shards
 from earwitness.system.embedding import Reader
 from earwitness.system.model import System
 from earwitness.system.pairing import Pairing
@@ -34,7 +34,7 @@ def score_frames(
         raise ModelError(f"{system.origin}: has an encoder and no UBM, so it cannot score by gmm-ubm")
     read = Reader([recipe.features], system.gate, skip_unreadable=skip_unreadable)
     values, seconds = np.zeros(len(pairing.pairs.models)), np.zeros(len(recordings))
-    members = [pairing.enrolment[rows] for rows in runs(pairing.owners)]
+    members = [pairing.enrolment[rows] for rows in indices_by_label(pairing.model_index)]
 
     def frames_of(row: int) -> Floats:
         frames = read(recordings[row]).frames[recipe.features]
@@ -64,7 +64,7 @@ def score_frames(
             advance(len(trials))
 
         inside = np.flatnonzero((pairing.pairs.models >= batch.start) & (pairing.pairs.models < batch.stop))
-        for_each(score_test, [inside[trials] for trials in runs(pairing.pairs.tests[inside])])
+        for_each(score_test, [inside[trials] for trials in indices_by_label(pairing.pairs.tests[inside])])
 
     with stage("GMM-UBM scoring", len(values)) as advance:
         for batch in even_slices(pairing.models, max(1, _MOST_TILT_BYTES // (4 * ubms[0].means.size))):

@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 
 from earwitness import __version__
-from earwitness.arrays import Floats
-from earwitness.backend.chain import Backend, Cohort
+from earwitness.backend.back_end import Backend, Cohort
 from earwitness.backend.duration import DurationModel
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection
-from earwitness.errors import FormatError, ModelError
-from earwitness.io.atomic import PathLike
-from earwitness.io.kaldi.archives import Entry, opened
-from earwitness.io.kaldi.matrices import is_binary, read_array, read_token
-from earwitness.recipe import load_recipe
+from earwitness.data.kaldi.archives import Entry, opened
+from earwitness.data.kaldi.matrices import is_binary, read_array, read_token
+from earwitness.model.recipe import load_recipe
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import FormatError, ModelError
+from earwitness.runtime.files import PathLike
 from earwitness.system.model import Provenance, System
 from earwitness.system.stream import Stream
 

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
-from earwitness.arrays import Flags, Floats, Integers
+from earwitness.audio.stored_features import StoredFeatures
+from earwitness.augmentation.corpus import AugmentationSettings, speed_of
 from earwitness.backend.scatter import check_speakers
-from earwitness.errors import AudioError, DataError, first_few
-from earwitness.features.augmentation import AugmentationSettings, speed_of
+from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.recording import Recording
 from earwitness.features.front_end import FrontEnd
-from earwitness.io.corpus import CorpusLike, read_corpus
-from earwitness.io.recording import Recording
-from earwitness.io.stored_features import StoredFeatures
-from earwitness.progress import Advance, log, stage
-from earwitness.recipe import Recipe, load_recipe
-from earwitness.system.cache import Cache
+from earwitness.model.recipe import Recipe, load_recipe
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.cache import Cache
+from earwitness.runtime.errors import AudioError, DataError, first_few
+from earwitness.runtime.progress import Advance, log, stage
+from earwitness.runtime.workers import workers
 from earwitness.system.embedding import note_no_speech
 from earwitness.system.shards import FeatureShard, feature_shards, identity
-from earwitness.workers import workers
 
 _MOST_RECORDINGS_A_SHARD = 384
 _FEWEST_SHARDS = 16

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from pydantic import Field
 
+from earwitness.backend.back_end import Method
 from earwitness.backend.calibration import Calibrator
-from earwitness.backend.chain import Method
 from earwitness.backend.svm import Svm
-from earwitness.errors import DataError, ModelError, first_few
+from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.embeddings import Embeddings, is_embeddings_file
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs
-from earwitness.io.atomic import PathLike
-from earwitness.io.corpus import CorpusLike, read_corpus
-from earwitness.io.embeddings import Embeddings, is_embeddings_file
-from earwitness.recipe import Recipe
-from earwitness.settings import Settings
+from earwitness.model.recipe import Recipe
+from earwitness.runtime.errors import DataError, ModelError, first_few
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.settings import Settings
+from earwitness.runtime.workers import ClusterLike, running_on
 from earwitness.spoofing.detector import Detector
 from earwitness.system.embedding import embed_recordings, no_speech_in, note_no_speech
 from earwitness.system.stream import Embedder, Stream
-from earwitness.workers import ClusterLike, running_on
 
 if TYPE_CHECKING:
-    from earwitness.io.scores import Scores
-    from earwitness.io.trials import EnrolmentLike, TrialsLike
+    from earwitness.data.scores import Scores
+    from earwitness.data.trials import EnrolmentLike, TrialsLike
     from earwitness.system.sources import SpeechLike
     from earwitness.verdicts import Verdict
 

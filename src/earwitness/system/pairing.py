@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from earwitness.arrays import Flags, Integers
+from earwitness.audio import htk
 from earwitness.backend.scoring import Pairs
-from earwitness.errors import ListError, first_few
-from earwitness.io import htk
-from earwitness.io.atomic import AUDIO_SUFFIXES
-from earwitness.io.trials import Trials, distinct
+from earwitness.data.trials import Trials, distinct
+from earwitness.runtime.arrays import Flags, Integers
+from earwitness.runtime.errors import ListError, first_few
+from earwitness.runtime.files import AUDIO_SUFFIXES
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,14 +21,14 @@ class Pairing:
     """N trials of M models against T tests, as indices.
 
     enrolment     (E,)   the row of each enrolment recording
-    owners        (E,)   the model that each belongs to, rising
+    model_index        (E,)   the model that each belongs to, rising
     tests         (T,)   the row of each test
     pairs                each trial's model and test
     """
 
     models: int
     enrolment: Integers
-    owners: Integers
+    model_index: Integers
     tests: Integers
     pairs: Pairs
 
@@ -44,14 +44,14 @@ class Pairing:
 
     def trial_rows(self) -> tuple[Integers, Integers]:
         """The row of each trial's first enrolment recording, and of its test."""
-        firsts = self.enrolment[np.unique(self.owners, return_index=True)[1]]
+        firsts = self.enrolment[np.unique(self.model_index, return_index=True)[1]]
         return firsts[self.pairs.models], self.tests[self.pairs.tests]
 
     def on_both_sides(self, flags: Flags) -> Flags:
         """The trials whose test's row is flagged, as is at least one of the model's recordings."""
         if flags.all() or not flags.any():
             return np.full(len(self.pairs.models), flags.any())
-        enrolled = np.bincount(self.owners, flags[self.enrolment], self.models) > 0
+        enrolled = np.bincount(self.model_index, flags[self.enrolment], self.models) > 0
         return enrolled[self.pairs.models] & flags[self.tests][self.pairs.tests]
 
 
@@ -77,9 +77,9 @@ def pair_up(
     ):
         if missing := sorted({name for name in names if name not in rows}):
             raise ListError(f"{source}: these ids are not in {data_name}: {first_few(missing)}{hint}")
-    owners = np.repeat(np.arange(len(models)), [len(names) for names in members])
+    model_index = np.repeat(np.arange(len(models)), [len(names) for names in members])
     enrolment_rows, test_rows = (np.array([rows[name] for name in names]) for names in (enrolled, tests))
-    return Pairing(len(models), enrolment_rows, owners, test_rows, Pairs(trial_models, trial_tests))
+    return Pairing(len(models), enrolment_rows, model_index, test_rows, Pairs(trial_models, trial_tests))
 
 
 def _short_names(ids: Sequence[str]) -> dict[str, int]:

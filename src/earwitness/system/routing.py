@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from earwitness.arrays import Floats, Integers
-from earwitness.backend.chain import Heard, Models, ScoringSettings
+from earwitness.backend.back_end import EnrolledSpeakers, ScoringSettings, UncertainEmbeddings
 from earwitness.backend.scoring import Pairs, occurring
 from earwitness.backend.uncertainty import Covariances, diagonal_covariances
-from earwitness.io.embeddings import Embeddings
-from earwitness.progress import Advance, unwatched
+from earwitness.data.embeddings import Embeddings
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.progress import Advance, no_progress
 from earwitness.system.model import System
 from earwitness.system.stream import group_name
 
@@ -34,7 +34,7 @@ class Gallery:
 
     system: System
     places: Integers
-    models: list[Models | None]
+    models: list[EnrolledSpeakers | None]
     seconds: Floats
     narrow: Integers
     genuine: Floats | None
@@ -45,30 +45,30 @@ class Gallery:
         system: System,
         embeddings: Embeddings,
         rows: Integers,
-        owners: Integers,
+        model_index: Integers,
         settings: ScoringSettings,
         moments: Floats | None = None,
     ) -> Self:
-        """The ``rows`` of the embeddings belong to ``owners``. ``moments`` are an earlier gallery's of the same."""
+        """The ``rows`` of the embeddings belong to ``model_index``. ``moments`` are an earlier gallery's of the same."""
         assert embeddings.seconds is not None
-        count, spoken = int(owners.max()) + 1, embeddings.has_speech[rows]
-        rows, owners, groups = rows[spoken], owners[spoken], [group_name(name) for name in system.streams]
-        seconds = np.bincount(owners, embeddings.seconds[rows], count).astype(float)
-        chosen = best_groups(system, embeddings, rows, owners, count)
+        count, spoken = int(model_index.max()) + 1, embeddings.has_speech[rows]
+        rows, model_index, groups = rows[spoken], model_index[spoken], [group_name(name) for name in system.streams]
+        seconds = np.bincount(model_index, embeddings.seconds[rows], count).astype(float)
+        chosen = best_groups(system, embeddings, rows, model_index, count)
 
-        places, models = np.full((len(groups), count), -1, np.int32), list[Models | None]()
+        places, models = np.full((len(groups), count), -1, np.int32), list[EnrolledSpeakers | None]()
         for at, (stream, own) in enumerate(zip(system.streams.values(), by_stream(system, embeddings), strict=True)):
             inside = (chosen == groups[at]) & (seconds > 0)
-            places[at, inside], members = np.arange(inside.sum()), inside[owners]
+            places[at, inside], members = np.arange(inside.sum()), inside[model_index]
             known = None if moments is None else moments[inside, at].T
-            enrolled = own[rows[members]], places[at, owners[members]], settings, known
+            enrolled = own[rows[members]], places[at, model_index[members]], settings, known
             models.append(stream.backend.enrol(*enrolled) if inside.any() else None)
 
         narrow, genuine = np.zeros(count, np.int8), None
         if embeddings.narrow is not None:
-            narrow[owners[embeddings.narrow[rows] > 0]] = 1
+            narrow[model_index[embeddings.narrow[rows] > 0]] = 1
         if embeddings.genuine is not None:
-            np.minimum.at(genuine := np.full(count, np.inf), owners, embeddings.genuine[rows])
+            np.minimum.at(genuine := np.full(count, np.inf), model_index, embeddings.genuine[rows])
         return cls(system, places, models, seconds, narrow, genuine)
 
     @property
@@ -86,7 +86,7 @@ class Gallery:
         tests: Integers,
         pairs: Pairs,
         ideal: Floats | None = None,
-        advance: Advance = unwatched,
+        advance: Advance = no_progress,
     ) -> Floats:
         """Raw scores, with 0 for trials that lack speech. ``pairs.tests`` count among the rows in ``tests``."""
         scores, spoken, system = np.zeros(len(pairs.models)), embeddings.has_speech[tests], self.system
@@ -118,12 +118,12 @@ def score_embeddings(
     system: System, embeddings: Embeddings, pairing: "Pairing", settings: ScoringSettings, ideal: Floats | None = None
 ) -> Floats:
     """Raw scores. ``ideal`` holds the oracle's vectors, row for row."""
-    gallery = Gallery.of(system, embeddings, pairing.enrolment, pairing.owners, settings)
+    gallery = Gallery.of(system, embeddings, pairing.enrolment, pairing.model_index, settings)
     return gallery.scores(embeddings, pairing.tests, pairing.pairs, ideal)
 
 
 def best_groups(
-    system: System, embeddings: Embeddings, rows: Integers, owners: Integers, count: int
+    system: System, embeddings: Embeddings, rows: Integers, model_index: Integers, count: int
 ) -> NDArray[np.str_]:
     """For each owner of these rows, the group whose UBMs fit their speech best."""
     groups = np.array([group_name(name) for name in system.streams])
@@ -131,10 +131,10 @@ def best_groups(
         return names.repeat(count)
     assert embeddings.fit is not None and embeddings.seconds is not None
     evidence = (embeddings.fit * embeddings.seconds[:, None])[rows] @ (groups[:, None] == names)
-    return names[np.argmax([np.bincount(owners, column, count) for column in evidence.T], axis=0)]
+    return names[np.argmax([np.bincount(model_index, column, count) for column in evidence.T], axis=0)]
 
 
-def by_stream(system: System, embeddings: Embeddings, ideal: Floats | None = None) -> Iterator[Heard]:
+def by_stream(system: System, embeddings: Embeddings, ideal: Floats | None = None) -> Iterator[UncertainEmbeddings]:
     """Each stream's columns. Posterior covariances are made again from the counts, or else read as stored."""
     column = component = 0
     assert embeddings.seconds is not None
@@ -147,7 +147,7 @@ def by_stream(system: System, embeddings: Embeddings, ideal: Floats | None = Non
             posteriors = _rows_of(embeddings.covariances[:, columns, columns], lambda stored: stored.astype(np.float32))
         elif embeddings.variances is not None:
             posteriors = diagonal_covariances(embeddings.variances[:, columns].astype(np.float32, copy=False))
-        yield Heard(
+        yield UncertainEmbeddings(
             embeddings.vectors[:, columns], embeddings.seconds, posteriors, None if ideal is None else ideal[:, columns]
         )
 

@@ -7,20 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from earwitness.arrays import Flags, Floats
-from earwitness.backend.calibration import Labelled, train_calibrator
-from earwitness.backend.chain import ScoringSettings
-from earwitness.errors import DataError, EarwitnessError, first_few
-from earwitness.io.corpus import CorpusLike, describe_source, read_corpus
-from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
-from earwitness.io.recording import Recording
-from earwitness.io.scores import Scores
-from earwitness.io.trials import EnrolmentLike, Trials, TrialsLike, read_enrolment, read_trials
-from earwitness.progress import log, stage
-from earwitness.recipe import load_recipe
+from earwitness.backend.back_end import ScoringSettings
+from earwitness.backend.calibration import LabelledScores, train_calibrator
+from earwitness.data.corpus import CorpusLike, describe_source, read_corpus
+from earwitness.data.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.data.recording import Recording
+from earwitness.data.scores import Scores
+from earwitness.data.trials import EnrolmentLike, Trials, TrialsLike, read_enrolment, read_trials
+from earwitness.model.recipe import load_recipe
+from earwitness.runtime.arrays import Flags, Floats
+from earwitness.runtime.errors import DataError, EarwitnessError, first_few
+from earwitness.runtime.progress import log, stage
 from earwitness.system.acceptance import accepted
 from earwitness.system.embedding import embed_recordings, note_no_speech
-from earwitness.system.evidence import narrow_sides, weigh
+from earwitness.system.evidence import narrow_band_sides, weigh
 from earwitness.system.gmm_ubm import score_frames
 from earwitness.system.model import System
 from earwitness.system.pairing import Pairing, pair_up
@@ -89,17 +89,17 @@ def score_trials(system: System, request: Request, calibrated: bool) -> Scores:
 
 def calibrate(system: System, request: Request) -> System:
     """The new calibration serves every band. The detector's stays as it is."""
-    from earwitness.evaluation.resampling import speaker_couples
+    from earwitness.evaluation.resampling import number_speaker_pairs
 
     scoring, trials = _chosen(system, request), read_trials(request.trials).bona_fide()
     if scoring is None:
         raise EarwitnessError("gmm-ubm scores cannot be calibrated; choose a method that scores embeddings")
     pairing, scores, heard, gallery, embeddings = _score(system, request, trials, scoring)
     assert gallery and embeddings and embeddings.seconds is not None
-    pairs, sides = pairing.pairs, narrow_sides(gallery, embeddings, pairing.tests, pairing.pairs)
+    pairs, sides = pairing.pairs, narrow_band_sides(gallery, embeddings, pairing.tests, pairing.pairs)
     seconds = gallery.seconds[pairs.models], embeddings.seconds[pairing.tests][pairs.tests]
-    couples = speaker_couples(*pairing.trial_rows(), trials.is_target)[0]
-    labelled = Labelled(scores, trials.is_target, *seconds, couples).take(heard)
+    speaker_pairs = number_speaker_pairs(*pairing.trial_rows(), trials.is_target)[0]
+    labelled = LabelledScores(scores, trials.is_target, *seconds, speaker_pairs).take(heard)
     try:
         calibrator = train_calibrator(labelled, system.recipe.calibration.prior)
     except DataError as error:
@@ -148,7 +148,7 @@ def _score(system: System, request: Request, trials: Trials, scoring: ScoringSet
         embeddings = embed_recordings(system, recordings, request.spoof_check, skip_unreadable=request.skip_unreadable)
 
     with stage("Scoring", len(trials)) as advance:
-        gallery = Gallery.of(system, embeddings, pairing.enrolment, pairing.owners, scoring)
+        gallery = Gallery.of(system, embeddings, pairing.enrolment, pairing.model_index, scoring)
         scores = gallery.scores(embeddings, pairing.tests, pairing.pairs, advance=advance)
     return _Outcome(pairing, scores, _heard(pairing, names, embeddings.has_speech), gallery, embeddings)
 

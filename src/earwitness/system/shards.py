@@ -13,19 +13,19 @@ from typing import NamedTuple
 import numpy as np
 
 from earwitness import __version__
-from earwitness.arrays import Flags, Floats, Integers
-from earwitness.errors import AudioError, DataError, EarwitnessError
+from earwitness.audio.source import Audio
+from earwitness.data.recording import Recording
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.statistics import Statistics
 from earwitness.features.clip import Clip
 from earwitness.features.front_end import FrontEnd
-from earwitness.io.audio import Audio
-from earwitness.io.recording import Recording
-from earwitness.parallel import check_not_abandoned
-from earwitness.progress import Advance, unwatched
-from earwitness.system.cache import Cache
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.cache import Cache
+from earwitness.runtime.errors import AudioError, DataError, EarwitnessError
+from earwitness.runtime.progress import Advance, no_progress
+from earwitness.runtime.threads import check_not_cancelled
+from earwitness.runtime.workers import workers
 from earwitness.system.stream import fingerprint
-from earwitness.workers import workers
 
 
 class Batch(NamedTuple):
@@ -92,13 +92,13 @@ class FeatureShard:
     def speech_frames(self, rows: Iterable[int] | None = None) -> Iterator[Floats]:
         with self._path().open("rb") as file:
             for place in self.places if rows is None else self.places[list(rows)]:
-                check_not_abandoned()
+                check_not_cancelled()
                 frames = np.empty((self.index.lengths[place], self.front_end.size), np.float32)
                 file.seek(self.index.starts[place] * frames[0].nbytes)
                 file.readinto(frames.data)
                 yield frames
 
-    def statistics(self, ubm: Gmm, pruning: float, advance: Advance = unwatched) -> Statistics:
+    def statistics(self, ubm: Gmm, pruning: float, advance: Advance = no_progress) -> Statistics:
         """Of the usable recordings, from the cache if they are there."""
         name, count = f"{fingerprint(self.key, pruning, models=[ubm])}.statistics", len(self.usable)
         statistics, path = Statistics.zeros(count, ubm), self.batch.cache.folder / name
@@ -120,7 +120,7 @@ class FeatureShard:
         """A machine that lacks the frames makes them again."""
         path = self.batch.cache.folder / f"{self.key}.frames"
         if _size(path) != _frame_bytes(self.index, self.front_end):
-            again = _index(self.batch, unwatched)
+            again = _index(self.batch, no_progress)
             if (again.key, again.lengths) != (self.index.key, self.index.lengths):
                 first, last = self.batch.recordings[0].audio, self.batch.recordings[-1].audio
                 raise DataError(f"some audio from {first} to {last} has changed, or is not alike on every machine")
@@ -168,7 +168,7 @@ def _index(batch: Batch, advance: Advance) -> Index:
     index = Index(key, [0] * count, [0] * count, [None] * count, [False] * count, [0] * count)
     with batch.cache.writing(*names) as (index_file, *files):
         for rows in versions(recordings):
-            check_not_abandoned()
+            check_not_cancelled()
             try:
                 clips = _clips([recordings[row].audio for row in rows], front_ends)
             except AudioError as error:

@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from earwitness.errors import DataError, ModelError
-from earwitness.io.audio import Audio, AudioLike
-from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
-from earwitness.io.recording import Recording
-from earwitness.progress import unwatched
+from earwitness.audio.source import Audio, AudioLike
+from earwitness.data.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.data.recording import Recording
+from earwitness.runtime.errors import DataError, ModelError
+from earwitness.runtime.progress import no_progress
 from earwitness.system.acceptance import accepted
 from earwitness.system.embedding import embed_recordings
 from earwitness.system.model import System
@@ -81,7 +81,7 @@ def hear(system: System, sources: Sequence[Source], spoof_check: bool) -> Embedd
     if not system.calibrators:
         raise ModelError(f"{system.origin}: has no calibration, so it cannot give a verdict; run calibrate")
     recordings = [Recording(str(at), each) for at, each in enumerate(sources) if isinstance(each, Audio)]
-    heard = embed_recordings(system, recordings, spoof_check, advance=unwatched) if recordings else None
+    heard = embed_recordings(system, recordings, spoof_check, advance=no_progress) if recordings else None
     if heard and len(heard) == len(sources):
         return heard
     parts = [heard] if heard else []

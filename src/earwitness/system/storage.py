@@ -7,22 +7,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from earwitness.arrays import Fitted, Floats
+from earwitness.backend.back_end import Backend, Cohort
 from earwitness.backend.calibration import Calibrator
-from earwitness.backend.chain import Backend, Cohort
 from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection
 from earwitness.backend.svm import OneClass, Svm
-from earwitness.errors import ModelError
 from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.subspace import Subspace
-from earwitness.io.atomic import PathLike, file_sha256
-from earwitness.io.model_file import read_model, write_model
-from earwitness.recipe import Recipe, validate_recipe
+from earwitness.model.file_format import read_model, write_model
+from earwitness.model.recipe import Recipe, validate_recipe
+from earwitness.runtime.arrays import Fitted, Floats
+from earwitness.runtime.errors import ModelError
+from earwitness.runtime.files import PathLike, file_sha256
 from earwitness.spoofing.detector import Detector, EmbeddingSvm, ExcitationExperts, Experts, GmmPair
 from earwitness.system import encoders
 from earwitness.system.model import Provenance, System

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from earwitness import __version__
-from earwitness.arrays import Flags, Integers
-from earwitness.backend.calibration import Labelled
-from earwitness.backend.examples import SHORTEST_WHOLE, Examples
+from earwitness.backend.calibration import LabelledScores
+from earwitness.backend.examples import SHORTEST_PARENT, TrainingExamples
 from earwitness.backend.uncertainty import diagonal_covariances
-from earwitness.errors import DataError, ModelError
-from earwitness.io.embeddings import Embeddings
-from earwitness.progress import log
-from earwitness.recipe import Recipe, load_recipe
+from earwitness.data.embeddings import Embeddings
+from earwitness.model.recipe import Recipe, load_recipe
+from earwitness.runtime.arrays import Flags, Integers
+from earwitness.runtime.errors import DataError, ModelError
+from earwitness.runtime.progress import log
 from earwitness.system import detector_training as detectors
 from earwitness.system import material
 from earwitness.system.acceptance import seconds_by_variance
@@ -47,24 +47,24 @@ def gathered(sets: Sequence[Embeddings]) -> Embeddings:
     return replace(Embeddings.joined(parts), origin=", ".join(dict.fromkeys(each.origin for each in sets)))
 
 
-def examples_of(embeddings: Embeddings) -> Examples:
+def examples_of(embeddings: Embeddings) -> TrainingExamples:
     """A version is a truncated copy if it is much shorter than its original, and otherwise through another channel."""
     rows, attacks = embeddings.original_rows, embeddings.attacks
     assert embeddings.speakers is not None and attacks is not None
     classes = np.where(attacks == "", embeddings.speakers, embeddings.speakers + material.ATTACK_MARK + attacks)
-    own = Examples.of(embeddings.vectors, classes, embeddings.seconds, embeddings.sessions, embeddings.genders)
+    own = TrainingExamples.of(embeddings.vectors, classes, embeddings.seconds, embeddings.sessions, embeddings.genders)
     is_version = rows != np.arange(len(rows))
-    is_copy = is_version & (own.seconds * SHORTEST_WHOLE <= own.seconds[rows])
+    is_crop = is_version & (own.seconds * SHORTEST_PARENT <= own.seconds[rows])
     return replace(
         own,
         people=embeddings.speakers,
         sessions=own.sessions[rows],
-        takes=own.takes[rows],
-        is_recording=~is_copy,
-        is_take=np.where(is_version, ~is_copy, np.isin(np.arange(len(rows)), _firsts(own.takes, ~is_version))),
-        is_altered=is_version & ~is_copy,
+        groups=own.groups[rows],
+        is_recording=~is_crop,
+        is_joined=np.where(is_version, ~is_crop, np.isin(np.arange(len(rows)), _firsts(own.groups, ~is_version))),
+        is_augmented=is_version & ~is_crop,
         is_spoof=attacks != "",
-        narrow=own.narrow if embeddings.narrow is None else embeddings.narrow > 0,
+        is_narrow_band=own.is_narrow_band if embeddings.narrow is None else embeddings.narrow > 0,
         traces=own.traces if embeddings.variances is None else embeddings.variances.sum(axis=1, dtype=np.float64),
     )
 
@@ -77,12 +77,16 @@ def train_on_embeddings(sets: Sequence[Embeddings], recipe: Recipe) -> System:
         timed = replace(timed, seconds=seconds_by_variance(embeddings.variances, variance) if variance else None)
     examples, where = examples_of(timed), embeddings.origin
     recipe, variances = _fitted(recipe, embeddings, int(examples.is_spoof.sum())), embeddings.variances
-    plain = examples[examples.is_recording & ~examples.is_altered & ~examples.is_spoof]
+    plain = examples[examples.is_recording & ~examples.is_augmented & ~examples.is_spoof]
     material.check_variety(plain.speakers.tolist(), where)
 
     embedded = Embedded(examples, None if variances is None else diagonal_covariances(variances.astype(np.float32)))
     (backend,), _, folds = train_and_validate([embedded], recipe)
-    trials, narrow_band, detector = Labelled.joined(folds) if folds else None, bool(plain.narrow.mean() > 0.5), None
+    trials, narrow_band, detector = (
+        LabelledScores.joined(folds) if folds else None,
+        bool(plain.is_narrow_band.mean() > 0.5),
+        None,
+    )
     if recipe.spoofing.detector == "svm" and examples.is_spoof.any():
         try:
             joint = backend.projection if recipe.spoofing.verifier == "joint" else None

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from earwitness.arrays import Fitted
-from earwitness.backend.chain import Backend
+from earwitness.backend.back_end import Backend
 from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.features.front_end import FrontEnd
+from earwitness.runtime.arrays import Fitted
 
 
 class Embedder(NamedTuple):

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Floats
-from earwitness.backend.calibration import Calibrator, Labelled, stream_shares, train_calibrator
-from earwitness.backend.chain import Backend
-from earwitness.backend.cross_validation import deal_speakers, find_strangers, held_out_trials
+from earwitness.backend.back_end import Backend
+from earwitness.backend.calibration import Calibrator, LabelledScores, subsystem_shares, train_calibrator
+from earwitness.backend.cross_validation import held_out_trials, out_of_domain_clusters, speaker_folds
 from earwitness.backend.training import train_backend
-from earwitness.errors import DataError
-from earwitness.progress import log, stage, withheld
-from earwitness.recipe import Recipe
+from earwitness.model.recipe import Recipe
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.progress import captured_notes, log, stage
 from earwitness.system.extractor_training import Embedded
 
 _LEAST_BAND_TRIALS = 30  # of each kind, for narrow-band speech to be calibrated on its own
@@ -26,7 +26,7 @@ class Validated(NamedTuple):
 
     backends: list[Backend]
     shares: Floats
-    folds: list[Labelled]
+    folds: list[LabelledScores]
 
 
 def train_and_validate(
@@ -38,12 +38,14 @@ def train_and_validate(
         backends = [
             train_backend(each.for_back_end(recipe).examples, own) for each, own in zip(streams, settings, strict=True)
         ]
-    dealt, folds = deal_speakers(streams[0].examples, recipe.calibration.folds, recipe.seed), []
+    dealt, folds = speaker_folds(streams[0].examples, recipe.calibration.folds, recipe.seed), []
     strangers = (
-        find_strangers(streams[0].examples, dealt, recipe.seed) if dealt and recipe.calibration.strangers else []
+        out_of_domain_clusters(streams[0].examples, dealt, recipe.seed)
+        if dealt and recipe.calibration.strangers
+        else []
     )
     for number, fold in enumerate(dealt, 1):
-        with withheld(), suppress(DataError):
+        with captured_notes(), suppress(DataError):
             crowds = [fold, *strangers[number - 1 :: len(dealt)]]
             unacquainted = retrain(set(np.concatenate(crowds))) if retrain else streams
             with stage(f"Trials for calibration, fold {number}", 1):
@@ -54,16 +56,20 @@ def train_and_validate(
             folds.append(trials[0]._replace(scores=np.column_stack([each.scores for each in trials])))
     shares = np.full(len(streams), 1 / len(streams))
     if folds and len(streams) > 1 and recipe.calibration.weigh_streams:
-        shares = stream_shares(Labelled.joined(folds))
+        shares = subsystem_shares(LabelledScores.joined(folds))
     return Validated(backends, shares, [fold._replace(scores=fold.scores @ shares) for fold in folds])
 
 
 def calibrators_from(
-    trials: Labelled | None, recipe: Recipe, narrow_band: bool
+    trials: LabelledScores | None, recipe: Recipe, narrow_band: bool
 ) -> tuple[dict[int, Calibrator], str | None]:
     """One for each number of narrow-band sides that has trials enough. The first serves the rest."""
     if trials is not None:
-        sides = np.zeros(len(trials.scores)) if narrow_band or trials.narrow_sides is None else trials.narrow_sides
+        sides = (
+            np.zeros(len(trials.scores))
+            if narrow_band or trials.narrow_band_sides is None
+            else trials.narrow_band_sides
+        )
         calibrators = {}
         for count in range(3):
             own = trials.take(sides == count)

@@ -4,21 +4,22 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from earwitness import __version__
-from earwitness.backend.calibration import Labelled
-from earwitness.backend.examples import Examples
-from earwitness.errors import DataError
+from earwitness.augmentation.corpus import augmented, forged
+from earwitness.backend.calibration import LabelledScores
+from earwitness.backend.examples import TrainingExamples
+from earwitness.data.corpus import CorpusLike, describe_source
+from earwitness.data.embeddings import Embeddings, is_embeddings_file, read_embeddings
+from earwitness.data.recording import Recording
 from earwitness.extractors.encoder import Encoder
-from earwitness.features.augmentation import augmented, forged
-from earwitness.io.atomic import PathLike
-from earwitness.io.corpus import CorpusLike, describe_source
-from earwitness.io.embeddings import Embeddings, is_embeddings_file, read_embeddings
-from earwitness.io.recording import Recording
-from earwitness.progress import log
-from earwitness.recipe import Recipe, RecipeLike, load_recipe
+from earwitness.model.recipe import Recipe, RecipeLike, load_recipe
+from earwitness.runtime.cache import Cache, open_cache
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import log
+from earwitness.runtime.workers import ClusterLike, running_on
 from earwitness.spoofing.detector import Detector
 from earwitness.system import detector_training as detectors
 from earwitness.system import material
-from earwitness.system.cache import Cache, open_cache
 from earwitness.system.encoders import ExtractorLike, opened
 from earwitness.system.extractor_training import Embedded, embed_without, encode
 from earwitness.system.gate import train_gate
@@ -28,7 +29,6 @@ from earwitness.system.storage import extractor_fingerprint
 from earwitness.system.stored_training import train_on_embeddings
 from earwitness.system.stream import Embedder, Stream, stream_name
 from earwitness.system.stream_training import calibrators_from, train_and_validate
-from earwitness.workers import ClusterLike, running_on
 
 
 def train(
@@ -75,9 +75,9 @@ class _Verifier(NamedTuple):
     """``shards`` and ``examples`` are the first stream's."""
 
     streams: dict[str, Stream]
-    folds: list[Labelled]
+    folds: list[LabelledScores]
     shards: list[FeatureShard]
-    examples: Examples | None = None
+    examples: TrainingExamples | None = None
 
 
 def train_on_recordings(
@@ -98,7 +98,7 @@ def train_on_recordings(
             log.warning(f"{where}: gives no genders, so one UBM serves everyone")
             recipe = load_recipe(recipe, {"ubm.per_gender": False})
         verifier = _train_verifier(heard, recipe, cache, where, encoders)
-    trials = Labelled.joined(verifier.folds) if verifier.folds else None
+    trials = LabelledScores.joined(verifier.folds) if verifier.folds else None
     detector = _train_detector(both_kinds, verifier, trials, recipe, cache, where) if wants_detector else None
 
     sounds = recipe.augmentation.sounds
@@ -194,7 +194,12 @@ def _train_group(
 
 
 def _train_detector(
-    recordings: list[Recording], verifier: _Verifier, trials: Labelled | None, recipe: Recipe, cache: Cache, where: str
+    recordings: list[Recording],
+    verifier: _Verifier,
+    trials: LabelledScores | None,
+    recipe: Recipe,
+    cache: Cache,
+    where: str,
 ) -> Detector | None:
     try:
         if recipe.spoofing.detector == "gmm":

@@ -7,9 +7,9 @@ from itertools import compress
 import numpy as np
 
 from earwitness.backend.scoring import Pairs
-from earwitness.errors import DataError, StoreError, first_few
-from earwitness.io.embeddings import Embeddings
-from earwitness.progress import log
+from earwitness.data.embeddings import Embeddings
+from earwitness.runtime.errors import DataError, StoreError, first_few
+from earwitness.runtime.progress import log
 from earwitness.system.embedding import no_speech_in
 from earwitness.system.evidence import weigh
 from earwitness.system.model import System

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Integers
-from earwitness.errors import DataError, StoreError
+from earwitness.data.embeddings import Embeddings, read_embeddings
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs
-from earwitness.io.atomic import PathLike
-from earwitness.io.embeddings import Embeddings, read_embeddings
+from earwitness.runtime.arrays import Integers
+from earwitness.runtime.errors import DataError, StoreError
+from earwitness.runtime.files import PathLike
 from earwitness.system.acceptance import accepted
 from earwitness.system.model import System
 from earwitness.system.routing import Gallery
@@ -87,7 +87,7 @@ class Voiceprints:
         with transaction(self.path, writes=True) as store:
             store.check_model(self.system.fingerprint, self.system.origin)
             if not replace and (earlier := store.read(name)):
-                labels = [f"enrolled recording {row + 1}" for row in range(len(earlier.owners))] + labels
+                labels = [f"enrolled recording {row + 1}" for row in range(len(earlier.model_index))] + labels
                 embeddings = _joined(earlier.embeddings, embeddings)
             rows = _distinct(embeddings)
             if len(rows) > MOST_RECORDINGS:
@@ -105,11 +105,11 @@ class Voiceprints:
         system, given = self.system, trusted(self.system, read_embeddings(embeddings), spoof_check=True)
         check_speech(given, given.ids.tolist(), force=False)
         labels = given.ids if given.speakers is None else given.speakers
-        names, owners = np.unique([plain_name(label) for label in labels.tolist()], return_inverse=True)
+        names, model_index = np.unique([plain_name(label) for label in labels.tolist()], return_inverse=True)
         assert given.seconds is not None
-        for name, seconds in zip(names, np.bincount(owners, given.seconds), strict=True):
+        for name, seconds in zip(names, np.bincount(model_index, given.seconds), strict=True):
             check_enough(f"{given.origin}: {name}", seconds)
-        prints = self._prints(names.tolist(), self._kept(given), owners)
+        prints = self._prints(names.tolist(), self._kept(given), model_index)
         with transaction(self.path, writes=True) as store:
             store.check_model(system.fingerprint, system.origin)
             store.write(prints, system.fingerprint)
@@ -166,14 +166,16 @@ class Voiceprints:
             kept += ["variances"] if "counts" not in kept else []
         return Embeddings(embeddings.ids, embeddings.vectors, **{name: getattr(embeddings, name) for name in kept})
 
-    def _prints(self, names: list[str], embeddings: Embeddings, owners: Integers) -> Prints:
-        gallery = Gallery.of(self.system, embeddings, np.arange(len(owners)), owners, self.system.recipe.scoring)
-        return Prints(names, embeddings, owners, gallery.moments)
+    def _prints(self, names: list[str], embeddings: Embeddings, model_index: Integers) -> Prints:
+        gallery = Gallery.of(
+            self.system, embeddings, np.arange(len(model_index)), model_index, self.system.recipe.scoring
+        )
+        return Prints(names, embeddings, model_index, gallery.moments)
 
     def _gallery(self, prints: Prints) -> Gallery:
-        system, rows = self.system, np.arange(len(prints.owners))
+        system, rows = self.system, np.arange(len(prints.model_index))
         embeddings = accepted(system, prints.embeddings, system.recipe.scoring)
-        return Gallery.of(system, embeddings, rows, prints.owners, system.recipe.scoring, prints.moments)
+        return Gallery.of(system, embeddings, rows, prints.model_index, system.recipe.scoring, prints.moments)
 
 
 def _joined(earlier: Embeddings, later: Embeddings) -> Embeddings:

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.arrays import Floats, Integers
-from earwitness.errors import StoreError
-from earwitness.io.embeddings import Embeddings
+from earwitness.data.embeddings import Embeddings
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.errors import StoreError
 
 SCHEMA_VERSION = 1
 _APPLICATION = int.from_bytes(b"EarW")
@@ -45,11 +45,11 @@ class Speaker(NamedTuple):
 
 
 class Prints(NamedTuple):
-    """M speakers. Row i of the ``embeddings`` belongs to ``names[owners[i]]``. ``moments`` (M, S, 2) are for s-norm."""
+    """The voiceprints of M speakers."""
 
     names: list[str]
     embeddings: Embeddings
-    owners: Integers
+    model_index: Integers
     moments: Floats
 
 
@@ -98,14 +98,14 @@ class Transaction:
 
     def write(self, prints: Prints, fingerprint: str) -> None:
         """Put these voiceprints in place of any under the same names."""
-        names, embeddings, owners, moments = prints
+        names, embeddings, model_index, moments = prints
         assert embeddings.seconds is not None and embeddings.narrow is not None and embeddings.fit is not None
-        now, nothing = datetime.now(UTC).isoformat(timespec="seconds"), [None] * len(owners)
+        now, nothing = datetime.now(UTC).isoformat(timespec="seconds"), [None] * len(model_index)
         self.connection.executemany("DELETE FROM speakers WHERE name = ?", [[name] for name in names])
         speakers = ((name, now, blob) for name, blob in zip(names, _blobs(moments), strict=True))
         self.connection.executemany("INSERT INTO speakers VALUES (?, ?, ?)", speakers)
         columns = (
-            [names[owner] for owner in owners],
+            [names[owner] for owner in model_index],
             embeddings.seconds.tolist(),
             embeddings.narrow.tolist(),
             nothing if embeddings.genuine is None else embeddings.genuine.tolist(),

@@ -1,0 +1,1 @@
+"""From a path, bytes or samples in memory to blocks of mono samples."""

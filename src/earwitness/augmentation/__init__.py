@@ -1,0 +1,1 @@
+"""Simulated channels, attacks, sounds and voices."""

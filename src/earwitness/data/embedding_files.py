@@ -1,0 +1,123 @@
+"""The containers of embeddings: .npz, Parquet and Kaldi's archives. Each gives and takes named arrays."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from earwitness.runtime.errors import ModelError
+from earwitness.runtime.files import PathLike, atomic_write
+from earwitness.runtime.progress import log
+
+if TYPE_CHECKING:
+    from earwitness.data.kaldi.matrices import Encoding
+
+MOST_BYTES = 64 << 30
+MOST_ROWS = 100_000_000
+_SCALARS = ("extractor", "format_version")
+TEXT = ("ids", "speakers", "sessions", "genders", "attacks", "originals", "conditions")
+_COLUMNS = {name: name.removesuffix("s") for name in (*TEXT, "embeddings", "durations", "variances")}
+
+
+def read_npz(path: PathLike, known: Collection[str]) -> dict[str, Any]:
+    try:
+        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            assert archive.zip
+            if sum(member.file_size for member in archive.zip.infolist()) > MOST_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MOST_BYTES >> 30} GB")
+            return {name: archive[name] for name in known if name in archive}
+    except OSError as error:
+        raise ModelError(f"{path}: {str(error.strerror or error).lower()}") from error
+    except (
+        ValueError,
+        TypeError,
+        EOFError,
+        MemoryError,
+        OverflowError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise ModelError(f"{path}: is not a whole .npz file of numbers and text ({error})") from error
+
+
+def write_npz(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, **arrays)
+
+
+def read_parquet(path: PathLike, known: Collection[str]) -> dict[str, Any]:
+    """A row for each recording, under the arrays' names or their singulars. The scalars are in the metadata."""
+    import polars as pl
+
+    try:
+        with Path(path).open("rb") as file:
+            metadata = pl.read_parquet_metadata(file)
+        rows = pl.scan_parquet(Path(path).absolute(), glob=False, hive_partitioning=False)
+        if rows.select(pl.len()).collect().item() > MOST_ROWS:
+            raise ModelError(f"{path}: claims more than the limit of {MOST_ROWS:,} rows")
+        table = rows.collect().rename(str.lower)
+        arrays: dict[str, Any] = {name: metadata[name] for name in _SCALARS if name in metadata}
+        for name in set(known) - set(_SCALARS):
+            if (heading := next((each for each in (name, _COLUMNS.get(name)) if each in table.columns), None)) is None:
+                continue
+            column = table[heading]
+            if column.dtype == pl.List:
+                column = column.list.to_array(column.list.len().max())  # type: ignore[arg-type]
+            if name == "ids" and column.has_nulls():
+                raise ModelError(f"{path}: some rows have no id")
+            arrays[name] = (column.cast(pl.String).fill_null("") if name in TEXT else column).to_numpy()
+        return arrays
+    except OSError as error:
+        raise ModelError(f"{path}: {str(error.strerror or error).lower()}") from error
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"{path}: is not a whole Parquet file with vectors of one length ({cause})") from error
+
+
+def write_parquet(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    import polars as pl
+
+    table = pl.DataFrame(
+        [pl.Series(_COLUMNS.get(name, name), array) for name, array in arrays.items() if name not in _SCALARS]
+    )
+    whole = io.BytesIO()  # writing to a full disk, Polars would blame the format
+    table.write_parquet(whole, metadata={name: str(arrays[name]) for name in _SCALARS if name in arrays})
+    with atomic_write(path) as file:
+        file.write(whole.getbuffer())
+
+
+def read_kaldi(path: PathLike) -> dict[str, Any]:
+    """Speakers, genders and seconds come from the ``utt2spk``, ``spk2gender`` and ``utt2dur`` beside it, if any."""
+    from earwitness.data.kaldi.archives import entries_of, read_entries
+    from earwitness.data.kaldi.directory import mapping, speakers_in
+
+    entries, folder = list(entries_of(path)), Path(path).parent
+    ids, vectors = [key for key, _ in entries], list(read_entries(entry for _, entry in entries))
+    if len({vector.shape for vector in vectors}) != 1 or vectors[0].ndim != 1:
+        raise ModelError(f"{path}: does not hold vectors of one length")
+    arrays: dict[str, Any] = {"ids": ids, "embeddings": np.stack(vectors)}
+    speakers, genders, seconds = speakers_in(folder), mapping(folder / "spk2gender"), mapping(folder / "utt2dur")
+    if speakers.keys() & ids:
+        arrays["speakers"] = [speakers.get(key, "") for key in ids]
+        arrays["genders"] = [genders.get(speaker, "") for speaker in arrays["speakers"]]
+    if seconds.keys() >= set(ids):
+        try:
+            arrays["seconds"] = np.array([seconds[key] for key in ids], float)
+        except ValueError:
+            raise ModelError(f"{folder / 'utt2dur'}: has a duration that is not a number") from None
+    return arrays
+
+
+def write_kaldi(path: PathLike, arrays: Mapping[str, Any], encoding: "Encoding") -> None:
+    """An archive holds vectors alone. It has no way to mark those with no speech, so they are left out."""
+    from earwitness.data.kaldi.archives import write_archive
+
+    heard = arrays.get("seconds", np.ones(len(arrays["ids"]))) > 0
+    if not heard.all():
+        log.warning(f"{path}: leaves out {np.sum(~heard):,} recordings that have no speech")
+    write_archive(path, zip(arrays["ids"][heard].tolist(), arrays["embeddings"][heard], strict=True), encoding)

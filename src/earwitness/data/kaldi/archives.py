@@ -1,0 +1,141 @@
+"""Kaldi's archives, and the scp lists that point into them. A name in a list is only ever opened as a file."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import BinaryIO
+
+from earwitness.data.kaldi import archive_of, is_scp
+from earwitness.data.kaldi.matrices import Encoding, encoded, read_array, read_token
+from earwitness.data.tables import decode, read_bytes
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import FormatError, ListError
+from earwitness.runtime.files import PathLike, atomic_write
+
+_RANGE = r"(?:(\d{1,10}):(\d{1,10})|:?)"
+_PLACE = re.compile(rf"(.+?)(?::([0-9]{{1,18}}))?(?:\[{_RANGE}(?:,{_RANGE})?\])?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where an array is. ``part`` holds the start and stop of its rows, and then of its columns."""
+
+    path: Path
+    offset: int = 0
+    part: tuple[int | None, ...] = (None,) * 4
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.offset}" if self.offset else str(self.path)
+
+    def read(self) -> Floats:
+        return next(read_entries([self]))
+
+
+@contextmanager
+def opened(path: PathLike) -> Iterator[BinaryIO]:
+    """Any fault in the block is given the file's name, and how far it was read."""
+    if not Path(path).is_file():
+        raise FormatError(f"{path}: no such file")
+    try:
+        with Path(path).open("rb") as file:
+            try:
+                yield file
+            except FormatError as error:
+                raise FormatError(f"{path}, near byte {file.tell():,}: {error}") from None
+    except OSError as error:
+        raise FormatError(f"{path}: {str(error.strerror or error).lower()}") from error
+
+
+def read_entries(entries: Iterable[Entry]) -> Iterator[Floats]:
+    for path, run in groupby(entries, key=lambda entry: entry.path):
+        with opened(path) as file:
+            for entry in run:
+                file.seek(entry.offset)
+                array = read_array(file)
+                yield array[(slice(*entry.part[:2]), slice(*entry.part[2:]))[: array.ndim]]
+
+
+def entries_of(path: PathLike) -> Iterator[tuple[str, Entry]]:
+    """Each key of an ark or an scp, and where its array is."""
+    if is_scp(path):
+        locate = locator(path)
+        yield from ((key, _entry(place, locate, where)) for key, place, where in keyed_lines(path))
+        return
+    with opened(path) as file:
+        while key := read_token(file):
+            if not (name := key.decode(errors="replace")).isprintable() or "\ufffd" in name:
+                raise FormatError("is not a Kaldi archive with keys in UTF-8")
+            yield name, Entry(Path(path), file.tell())
+            read_array(file, skip=True)
+
+
+def holds_arrays(path: PathLike) -> bool:
+    """Whether an scp points at Kaldi's arrays, and not at audio. An ark always does."""
+    if not is_scp(path):
+        return True
+    place = next(keyed_lines(path))[1]
+    return bool(re.search(r"(:\d+(\[.*\])?|\.(mat|vec))$|^\S*copy-(feats|vector|matrix)\b", place))
+
+
+def holds_vectors(path: PathLike) -> bool:
+    if not holds_arrays(path):
+        return False
+    if (first := next(entries_of(path), None)) is None:
+        raise FormatError(f"{path}: is empty")
+    return first[1].read().ndim == 1
+
+
+def keyed_lines(path: PathLike) -> Iterator[tuple[str, str, str]]:
+    """Each line's first word, the rest of it, and how to name the line in an error."""
+    seen: dict[str, str] = {}
+    for number, line in enumerate(re.split(r"\r\n?|\n", decode(read_bytes(path), path)), 1):
+        if words := line.split(maxsplit=1):
+            where = f"{path}, line {number}"
+            if len(words) < 2 or "\0" in line:
+                raise ListError(f"{where}: expected a key and its value")
+            if words[0] not in seen:
+                seen[words[0]] = words[1].rstrip()
+                yield words[0], seen[words[0]], where
+            elif seen[words[0]] != words[1].rstrip():
+                raise ListError(f"{where}: the key {words[0]!r} stands twice with different values")
+    if not seen:
+        raise ListError(f"{path}: is empty")
+
+
+def locator(listing: PathLike) -> Callable[[str], Path]:
+    """Kaldi takes a path from the working folder. Failing that, try the list's own folder and the three above it."""
+    roots = [Path(), *Path(listing).absolute().parents[:4]]
+
+    @cache
+    def locate(name: str) -> Path:
+        places = [] if Path(name).is_absolute() else [root / name for root in roots]
+        return next(filter(os.path.isfile, places), Path(name))
+
+    return locate
+
+
+def write_archive(path: PathLike, arrays: Iterable[tuple[str, Floats]], encoding: Encoding = "binary") -> None:
+    """Write an ark. If the name ends in ``.scp``, write that list too, which points into the ark beside it."""
+    archive = archive_of(path)
+    with ExitStack() as stack:
+        listing = None if archive == Path(path) else stack.enter_context(atomic_write(path))
+        file = stack.enter_context(atomic_write(archive))
+        for key, array in arrays:
+            if key.split() != [key] or not key.isprintable():
+                raise FormatError(f"{path}: the id {key!r} has a blank in it, which a Kaldi key cannot")
+            file.write(f"{key} ".encode())
+            if listing:
+                listing.write(f"{key} {archive.absolute()}:{file.tell()}\n".encode())
+            file.write(encoded(array, encoding))
+
+
+def _entry(place: str, locate: Callable[[str], Path], where: str) -> Entry:
+    if place.endswith("|") or place.startswith("|") or not (match := _PLACE.fullmatch(place)):
+        raise ListError(f"{where}: is a command; write its output to an archive first")
+    name, offset, *ends = match.groups()
+    return Entry(locate(name), int(offset or 0), tuple(end and int(end) + at % 2 for at, end in enumerate(ends)))  # type: ignore[misc]

@@ -1,0 +1,74 @@
+"""Kaldi's data directories, and its lists and archives of audio or features taken alone."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from earwitness.audio.source import OVERSHOOT_SECONDS, Audio
+from earwitness.audio.stored_features import StoredFeatures, source_of
+from earwitness.data.kaldi import LISTS, list_in
+from earwitness.data.kaldi.archives import entries_of, holds_arrays, keyed_lines, locator
+from earwitness.data.kaldi.pipes import audio_of
+from earwitness.data.recording import Recording
+from earwitness.runtime.errors import ListError
+
+
+def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
+    """A directory stands for its ``wav.scp``, or else its ``feats.scp``. Labels come from the files beside the list."""
+    listing = list_in(path) or path
+    folder, sessions = listing.parent, dict[str, str]()
+    if holds_arrays(listing):
+        decisions = dict(entries_of(folder / "vad.scp")) if (folder / "vad.scp").is_file() else {}
+        sources = [(key, Audio(StoredFeatures(entry, decisions.get(key)))) for key, entry in entries_of(listing)]
+    else:
+        locate = locator(listing)
+        sources = [
+            (
+                key,
+                audio_of(place, locate, allow_commands, where)
+                if place.endswith("|")
+                else Audio(source_of(locate(place))),
+            )
+            for key, place, where in keyed_lines(listing)
+        ]
+    if (segments := folder / "segments").is_file() and listing.name in LISTS:
+        rows, whole = [(key, rest.split(), where) for key, rest, where in keyed_lines(segments)], dict(sources)
+        sessions = {key: fields[0] for key, fields, _ in rows}
+        if listing.name == "wav.scp":
+            sources = [(key, _segment(whole, fields, where)) for key, fields, where in rows]
+
+    speakers, genders = speakers_in(folder), mapping(folder / "spk2gender")
+    return [
+        Recording(
+            key, audio, speakers.get(key), sessions.get(key), genders.get(speakers.get(key, ""), "").lower()[:1] or None
+        )
+        for key, audio in sources
+    ]
+
+
+def speakers_in(folder: Path) -> dict[str, str]:
+    """Each utterance's speaker, from ``utt2spk`` or else ``spk2utt``."""
+    by_speaker = () if (folder / "utt2spk").is_file() else mapping(folder / "spk2utt").items()
+    return mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
+
+
+def mapping(path: Path) -> dict[str, str]:
+    """Empty if the file is missing or is."""
+    return {key: value for key, value, _ in keyed_lines(path)} if path.is_file() and path.stat().st_size else {}
+
+
+def _segment(whole: dict[str, Audio], fields: list[str], where: str) -> Audio:
+    """``recording start end [channel]``, where an end of −1 is the recording's and channels count from 0."""
+    try:
+        name, start, end, *channels = fields[0], float(fields[1]), float(fields[2]), *map(int, fields[3:])
+    except (ValueError, IndexError):
+        raise ListError(f"{where}: expected `utterance recording start end`, in seconds") from None
+    if name not in whole:
+        raise ListError(f"{where}: the recording {name!r} is not in wav.scp")
+    if not (0 <= start < math.inf and (end == -1 or start < end < math.inf)):
+        raise ListError(f"{where}: a segment must start at 0 or later, and end after its start")
+    audio = whole[name]
+    origin, channel = audio.start or 0, audio.channel or (channels[0] + 1 if channels else None)
+    if audio.end is not None and origin + max(start, end) > audio.end + OVERSHOOT_SECONDS:
+        raise ListError(f"{where}: runs past the part of {name!r} that wav.scp takes")
+    return replace(audio, start=origin + start, end=audio.end if end == -1 else origin + end, channel=channel)

@@ -1,0 +1,214 @@
+"""Score files, and joining them to a key."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from earwitness.data.manifest import ID_HEADINGS
+from earwitness.data.tables import FORMULA, Table, as_text, plain_name, read_table
+from earwitness.data.trials import KEY, KEY_HEADINGS, MODEL_HEADINGS, TEST_HEADINGS, Trials, split_labels, with_side
+from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.errors import ListError, first_few
+from earwitness.runtime.files import PathLike, atomic_write
+from earwitness.runtime.threads import map_shards
+
+Layout: TypeAlias = Literal["plain", "voxsrc", "asvspoof5"]
+
+SCORE_HEADINGS = ("score", "llr", "sasvscore", "cmscore")
+_PAIR = ["model", "test"]
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """``table`` has ``score`` and, where they are known, ``model``, ``test``, ``key`` and ``attack``.
+
+    A detector's scores are of recordings and not of trials, so they have a ``test`` but no ``model``. Joint
+    scores come with their parts, ``speaker_llr`` and ``spoof_llr``.
+    """
+
+    table: pl.DataFrame
+    origin: str = "the scores"
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def values(self) -> Floats:
+        return self.table["score"].to_numpy()
+
+    @property
+    def ids(self) -> list[str]:
+        """The columns that say what was scored."""
+        return [name for name in _PAIR if name in self.table.columns]
+
+    def save(self, path: PathLike, layout: Layout = "plain") -> None:
+        """Write ``model test score`` or ``id score`` with no header, or what a challenge's scorer takes.
+
+        Tabs part the fields if an id would be misread. In a .csv file, an id that a spreadsheet would run as a
+        formula gets an apostrophe in front.
+        """
+        awkward = self.table.select(pl.col(self.ids).unique().str.contains(r'[\s,;"]').any()).row(0)
+        table = self._laid_out(layout, path).with_columns(pl.col(pl.Float64).round(6))
+        with atomic_write(path) as file:
+            (as_text(table) if Path(path).suffix.lower() == ".csv" else table).write_csv(
+                file,
+                include_header=layout == "asvspoof5",
+                separator="\t" if any(awkward) or layout == "asvspoof5" else " ",
+                quote_style="necessary" if any(awkward) else "never",
+                null_value="-",
+                compression="gzip" if Path(path).suffix.lower() == ".gz" else "uncompressed",
+                check_extension=False,
+            )
+
+    def _laid_out(self, layout: Layout, path: PathLike) -> pl.DataFrame:
+        match layout, self.ids:
+            case "plain", _:
+                return self.table.select(*self.ids, "score")
+            case "voxsrc", ["model", "test"]:
+                return self.table.select("score", *_PAIR)
+            case "asvspoof5", ["test"]:
+                return self.table.select(pl.col("test").alias("filename"), pl.col("score").alias("cm-score"))
+            case "asvspoof5", ["model", "test"]:
+                names = {"model": "spk", "test": "filename", "spoof_llr": "cm-score", "speaker_llr": "asv-score"}
+                columns = (pl.col(own) if own in self.table.columns else pl.lit(None, pl.Float64) for own in names)
+                named = (column.alias(name) for column, name in zip(columns, names.values(), strict=True))
+                return self.table.select(*named, pl.col("score").alias("sasv-score"))
+        raise ListError(f"{path}: these scores cannot be written in the layout {layout!r}")
+
+    def with_key(self, key: Trials) -> "Scores":
+        """Join by id, in whatever order the two come. Each must cover the other."""
+        if "key" not in key.table.columns:
+            raise ListError(f"{key.origin}: has no column that says which trials are targets")
+        if not (ids := self.ids):
+            raise ListError(f"{self.origin}: has no model and test ids to join with {key.origin}")
+        labels = key.table
+        if ids != _PAIR:
+            real = pl.when(pl.col("key") == "spoof").then("key").otherwise(pl.lit("bonafide", KEY))
+            labels = labels.drop("model", strict=False).with_columns(key=real)
+        # Selecting from a long table would copy its columns into one piece each, so they are taken one by one.
+        scored, listed = ([table[name] for name in ids] for table in (self.table, labels))
+        kept, marks = [*scored, self.table["score"]], pl.DataFrame([each for each in labels if each.name not in ids])
+        if all(own.equals(theirs) for own, theirs in zip(scored, listed, strict=True)):
+            return Scores(pl.DataFrame([*kept, *marks]), self.origin)
+
+        # Joining on integers takes a fraction of the memory that joining on millions of names does.
+        (own, rising), (theirs, order) = _numbered(scored, listed)
+        first, second = _repeats(theirs, order)
+        differs = (marks[first].hash_rows() != marks[second].hash_rows()).to_numpy()
+        refuse_rows(_rows(listed, first[differs]), f"{key.origin}: has two different keys for")
+        first, second = _repeats(own, rising)
+        differs = ~np.isclose(self.values[first], self.values[second], atol=1e-3)
+        refuse_rows(_rows(scored, first[differs]), f"{self.origin}: has two different scores for")
+        places = theirs.searchsorted(own).clip(max=len(theirs) - 1).astype(np.uint32)
+        unlisted = np.sort(rising[theirs[places] != own])
+        refuse_rows(_rows(scored, unlisted), f"{key.origin}: lacks trials scored in {self.origin}:")
+        unscored = np.r_[True, theirs[1:] != theirs[:-1]]
+        unscored[places] = False
+        refuse_rows(_rows(listed, np.sort(order[unscored])), f"{self.origin}: lacks trials listed in {key.origin}:")
+        rows = np.empty_like(rising)
+        rows[rising] = order[places]
+        return Scores(pl.DataFrame([*kept, *marks[rows]]), self.origin)
+
+
+def _rows(columns: list[pl.Series], rows: Integers) -> pl.DataFrame:
+    return pl.DataFrame([column.gather(rows) if len(rows) else column.clear() for column in columns])
+
+
+def _numbered(*tables: list[pl.Series]) -> list[tuple[Integers, Integers]]:
+    """For each table, rising numbers that are the same where rows are, and the row of each."""
+    kinds = {column.name: pl.Categorical(pl.Categories.random()) for column in tables[0]}
+
+    def number(coded: list[pl.Series]) -> tuple[Integers, Integers]:
+        numbers = np.zeros(len(coded[0]), np.int64)
+        for column in coded:
+            numbers <<= 32
+            numbers += column.to_physical().to_numpy()
+        order = np.argsort(numbers).astype(np.uint32)
+        numbers.sort()
+        return numbers, order
+
+    # Every table is coded before any is let go, since Polars forgets categories that no column uses.
+    return list(
+        map_shards(number, list(map_shards(lambda table: [each.cast(kinds[each.name]) for each in table], tables)))
+    )
+
+
+def _repeats(ordered: Integers, order: Integers) -> tuple[Integers, Integers]:
+    """The pairs of rows that have the same number, from ``_numbered``."""
+    places = np.flatnonzero(ordered[1:] == ordered[:-1])
+    return order[places], order[places + 1]
+
+
+def refuse_rows(ids: pl.DataFrame, cause: str) -> None:
+    """Raise, naming the first few of these rows, if there are any."""
+    if len(ids):
+        names = ids.select(pl.concat_str(pl.all(), separator=" ").unique(maintain_order=True))
+        raise ListError(f"{cause} {first_few(names.to_series().to_list())}")
+
+
+def read_scores(path: PathLike, column: str | None = None) -> Scores:
+    """Read ``model test score`` or ``id score``, with or without a key. ``column`` names one of several scores."""
+    headings = MODEL_HEADINGS + TEST_HEADINGS + KEY_HEADINGS + SCORE_HEADINGS + ID_HEADINGS
+    table = read_table(path, headings, least_headings=2)
+    only_scores = table.names is None and len(table.columns) == 3 and _is_numeric(table.columns[2])
+    labels, others = ({}, table.columns) if only_scores and not _has_words(table) else split_labels(table)
+
+    score = table.named(plain_name(column), f"{plain_name(column)}score") if column else table.named(*SCORE_HEADINGS)
+    if score is None:
+        if column:
+            raise ListError(f"{path}: has no column named {column}")
+        score = _guess_score(table, others)
+    columns = {"score": table.numbers(table.filled(score, "score"), "score")}
+
+    model, test = table.named(*MODEL_HEADINGS), table.named(*TEST_HEADINGS)
+    ids = [other for other in others if other.name != score.name] if model is None or test is None else [model, test]
+    if model is None and (alone := table.named(*ID_HEADINGS, *TEST_HEADINGS)) is not None:
+        ids = [alone] if table.named(*TEST_HEADINGS) is None or len(ids) < 2 else ids
+    if len(ids) >= 2:
+        sides = (
+            ids[2:] if table.names is None else [each for each in [table.named("side", "channel")] if each is not None]
+        )
+        columns = {
+            "model": table.filled(ids[0], "model"),
+            "test": with_side(table.filled(ids[1], "test"), sides),
+            **columns,
+        }
+    elif ids:
+        columns = {"test": table.filled(ids[0], "id"), **columns}
+    scores = pl.DataFrame(columns | labels)
+    if Path(path).suffix.lower() == ".csv":
+        scores = scores.with_columns(pl.col(pl.String).str.replace(f"^'({FORMULA})", "$1"))
+    return Scores(scores, str(path))
+
+
+def _is_numeric(column: pl.Series) -> bool:
+    sample = column.head(20).str.replace(",", ".").str.replace("−", "-")
+    return sample.cast(pl.Float64, strict=False).is_not_null().any()
+
+
+def _has_words(table: Table) -> bool:
+    return any(
+        column.head(1).str.contains("(?i)^(non-?target|target|bonafide|spoof)$").any() for column in table.columns
+    )
+
+
+def _guess_score(table: Table, columns: list[pl.Series]) -> pl.Series:
+    """Ids come first and may look like numbers, so the only column with fractions wins, or else one after them."""
+    fractional = [
+        column for column in columns if _is_numeric(column) and column.head(100).str.contains(r"[.,]\d").any()
+    ]
+    if len(fractional) == 1:
+        return fractional[0]
+    numeric = [column for column in columns[2:] if _is_numeric(column)] or [
+        column for column in columns[:2] if _is_numeric(column)
+    ]
+    if not numeric:
+        raise ListError(f"{table.path}: has no column of scores; each line should be `model test score`")
+    if len(table.columns) == 2:
+        return numeric[-1]
+    if len(numeric) > 1:
+        raise ListError(f"{table.path}: several columns may be the scores; name one, by its header, with --column")
+    return numeric[0]

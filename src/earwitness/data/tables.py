@@ -1,0 +1,249 @@
+"""Text tables as programs, spreadsheets and people write them. Every field stays text until asked for."""
+
+import codecs
+import csv
+import gzip
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from earwitness.runtime.errors import ListError
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.threads import map_shards
+
+MOST_BYTES = 8 << 30
+MOST_COLUMNS = 10_000
+SEPARATORS = "\t;, "
+COMMENT = r"#+(\s|$)"  # an id may start with the mark, so a blank must follow it
+LINE = "line"  # the column that holds each row's line number
+FORMULA = r"[=+\-@\t\r]"  # what starts one, to a spreadsheet
+_MALFORMED = "is not a well-formed table; look for a stray quotation mark"
+_CHUNK_BYTES = 1 << 24
+_SAMPLED_BYTES, _SAMPLED_LINES = 1 << 16, 50
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """The content of a text file, unpacked if its name ends in ``.gz``."""
+    return b"".join(_blocks(path))
+
+
+def _blocks(path: PathLike) -> Iterator[bytes]:
+    try:
+        size = Path(path).stat().st_size
+        with (gzip.open if Path(path).suffix.lower() == ".gz" else open)(path, "rb") as file:
+            read = 0
+            while max(size, read) <= MOST_BYTES and (block := file.read(_CHUNK_BYTES)):
+                read += len(block)
+                yield block + (tail := file.readline(_SAMPLED_BYTES))  # so that most need no second cut
+                read += len(tail)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ListError(f"{path}: {str(getattr(error, 'strerror', None) or error).lower()}") from error
+    if max(size, read) > MOST_BYTES:
+        raise ListError(f"{path}: is larger than the limit of {MOST_BYTES >> 30} GB")
+
+
+def _chunks(path: PathLike) -> Iterator[bytes]:
+    """Blocks cut between lines, and outside quotation marks if they can be."""
+    rest, returns = b"", None
+    for block in _blocks(path):
+        returns = b"\n" not in block[:_SAMPLED_BYTES] if returns is None else returns
+        text, is_last = rest + (block.replace(b"\r", b"\n") if returns else block), len(block) < _CHUNK_BYTES
+        end = len(text) if is_last else text.rfind(b"\n") + 1
+        if not end or len(rest) > 2 * _CHUNK_BYTES:
+            raise ListError(f"{path}: has a line longer than the limit of {_CHUNK_BYTES >> 20} MB")
+        if not is_last and b'"' in text and text.count(b'"', 0, end) % 2:
+            end = text.rfind(b"\n", 0, text.rfind(b'"', 0, end)) + 1 or end
+        rest = text[end:]
+        yield text[:end]
+    if rest:
+        yield rest
+
+
+def decode(content: bytes, path: PathLike, first_line: int = 1) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + first_line
+        raise ListError(f"{path}, line {line}: is not UTF-8 text; save the file as UTF-8") from error
+
+
+def as_text(table: pl.DataFrame) -> pl.DataFrame:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    return table.with_columns(pl.col(pl.String).str.replace(f"^{FORMULA}", "'$0"))
+
+
+def plain_name(heading: str) -> str:
+    """``" Speaker ID "`` and ``"speaker_id"`` both give ``"speakerid"``."""
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text, with null for an empty field. ``names`` are the plain headings, if there is a header."""
+
+    path: PathLike
+    rows: pl.DataFrame
+    names: list[str] | None
+    separator: str
+
+    @property
+    def columns(self) -> list[pl.Series]:
+        return [column for column in self.rows.get_columns() if column.name != LINE]
+
+    def named(self, *headings: str) -> pl.Series | None:
+        """The column under the first of these headings that the table has."""
+        for heading in headings:
+            if self.names and heading in self.names:
+                if self.names.count(heading) > 1:
+                    raise ListError(f"{self.path}: has two columns named {heading}")
+                return self.columns[self.names.index(heading)]
+        return None
+
+    def refuse(self, faulty: pl.Series, column: pl.Series, cause: str) -> None:
+        """Raise for the first faulty row, if there is one. ``{}`` in the cause stands for its value."""
+        if faulty.any():
+            row = faulty.arg_true()[0]
+            raise ListError(f"{self.path}, line {self.rows[LINE][row]}: " + cause.format(repr(column[row] or "")))
+
+    def filled(self, column: pl.Series, what: str) -> pl.Series:
+        self.refuse(column.is_null(), column, f"has no {what}")
+        return column
+
+    def numbers(self, column: pl.Series, what: str) -> pl.Series:
+        """A column as float64, with a decimal point or a decimal comma."""
+        values = column.cast(pl.Float64, strict=False)
+        if values.null_count() > column.null_count():
+            commas = column.str.contains(",", literal=True)
+            grouped = column.str.contains(r"^[+-]?[1-9]\d{0,2},\d{3}$")
+            if self.separator != ";" and (grouped == commas).all():
+                self.refuse(grouped, column, f"the comma in the {what} {{}} may mark decimals or thousands")
+            values = column.str.replace(",", ".").str.replace("−", "-").cast(pl.Float64, strict=False)
+            self.refuse(values.is_null() & column.is_not_null(), column, f"the {what} {{}} is not a number")
+        self.refuse(values.is_nan(), column, f"the {what} {{}} is not a number")
+        return values
+
+
+def read_table(path: PathLike, headings: Collection[str], least_headings: int = 1) -> Table:
+    """Read a table separated by tabs, semicolons, commas or spaces.
+
+    The header is the first line that holds ``least_headings`` of ``headings``; lines above it are titles.
+    Empty rows and ``# comments`` are passed over.
+    """
+    chunks = _chunks(path)
+    content = next(chunks, b"")
+    head = content[:_SAMPLED_BYTES]
+    if len(content) > len(head):
+        head = head[: head.rfind(b"\n") + 1]
+    lines = decode(head, path).split("\n")
+    sample = [
+        (at, line) for at, line in enumerate(lines) if line.strip(SEPARATORS + '"\r') and not re.match(COMMENT, line)
+    ]
+    sample = sample[:_SAMPLED_LINES]
+    if not sample:
+        raise ListError(f"{path}: is empty")
+    if b"\0" in head:
+        raise ListError(f"{path}: is not UTF-8 text; save the file as UTF-8")
+
+    try:
+        names, separator, first = _layout(sample, headings, least_headings)
+        width = len(names) if names else len(_split(sample[0][1], separator))
+    except csv.Error as error:
+        raise ListError(f"{path}: {_MALFORMED}") from error
+    if width > MOST_COLUMNS:
+        raise ListError(f"{path}: has {width:,} columns; the limit is {MOST_COLUMNS:,}")
+
+    def rows_of(numbered: tuple[int, bytes]) -> pl.DataFrame:
+        line, chunk = numbered
+        try:
+            rows = _parse(chunk, separator, first if line == 1 else 0, width, line)
+        except (pl.exceptions.PolarsError, OSError) as error:
+            decode(chunk, path, line)
+            raise ListError(f"{path}: {_MALFORMED}") from error
+        *columns, spare = rows.get_columns()
+        Table(path, rows, names, separator).refuse(
+            spare.is_not_null(), spare, f"has more than {width} fields, from {{}} on"
+        )
+        return pl.DataFrame(list(map(_interned, columns)) if len(chunk) > _CHUNK_BYTES // 2 else columns)
+
+    if len(content) > _CHUNK_BYTES // 2:
+        rows = pl.concat(map_shards(rows_of, _numbered(chain([content], chunks)), ahead=1))
+    else:
+        rows = pl.concat(map(rows_of, _numbered(chain([content], chunks))))
+    if rows.is_empty():
+        raise ListError(f"{path}: has a header but no rows")
+    return Table(path, rows, names, separator)
+
+
+def _numbered(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each with the number of its first line."""
+    line = 1
+    for chunk in chunks:
+        yield line, chunk
+        line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
+
+
+def _interned(column: pl.Series) -> pl.Series:
+    """The same, with each long name held once. Polars keeps a short one inside its 16-byte view anyway."""
+    if column.dtype != pl.String or (column.head(100).str.len_bytes() <= 12).all():
+        return column
+    coded = column.cast(pl.Categorical(names := pl.Categories.random()))
+    distinct = names.to_series()
+    return column if 2 * len(distinct) > len(column) else distinct.gather(coded.to_physical()).alias(column.name)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return line.split() if separator == " " else next(csv.reader([line.rstrip("\r")], delimiter=separator))
+
+
+def _layout(
+    sample: list[tuple[int, str]], headings: Collection[str], least_headings: int
+) -> tuple[list[str] | None, str, int]:
+    """The header's names, the separator, and the index of the first line of data."""
+    for at, line in sample:
+        separator = next((mark for mark in SEPARATORS if mark in line.strip(" \r")), "\t")
+        names = [plain_name(field) for field in _split(line, separator)]
+        if sum(name in headings for name in names) >= least_headings:
+            return names, separator, at + 1
+    # With no header, the separator is the first that every line has, decimal commas in a last field aside.
+    lines = [re.sub(r" -?\d+,\d+$", " ", line.strip()) for _, line in sample]
+    separator = next((mark for mark in SEPARATORS if all(mark in line for line in lines)), " ")
+    return None, separator, sample[0][0]
+
+
+def _parse(content: bytes, separator: str, first: int, width: int, line: int) -> pl.DataFrame:
+    """Parse ``width`` fields and one spare, which catches rows that are too long. The content starts at ``line``."""
+    names = [str(at) for at in range(width + 1)]
+
+    def parse(text: bytes) -> pl.DataFrame:
+        rows = pl.read_csv(
+            text,
+            has_header=False,
+            separator=separator,
+            quote_char=None if separator == " " else '"',
+            schema=dict.fromkeys(names, pl.String),
+            skip_lines=first,
+            missing_columns="insert",
+            extra_columns="ignore",
+            truncate_ragged_lines=True,
+            raise_if_empty=False,
+            row_index_name=LINE,
+            row_index_offset=first + line,
+        )
+        if separator != " ":
+            rows = rows.with_columns(pl.col(names).str.strip_chars().replace("", None))
+        if b"#" in text:
+            rows = rows.filter(~pl.col("0").str.contains(f"^{COMMENT}").fill_null(False))
+        return rows.filter(pl.any_horizontal(pl.col(names).is_not_null())) if rows["0"].has_nulls() else rows
+
+    rows = parse(content)
+    if separator == " " and (any(rows[name].has_nulls() for name in names[:-1]) or b"\t" in content):
+        # Columns lined up with runs of blanks. Rewriting costs more than parsing, so only these files pay.
+        lines = content.removeprefix(codecs.BOM_UTF8).split(b"\n")
+        rows = parse(b"\n".join(b" ".join(line.split()) for line in lines))
+    return rows

@@ -1,0 +1,144 @@
+"""ASVspoof, VoxCeleb and LibriSpeech as they are unpacked: told by their files' names, labelled by their own lists.
+
+Each reader takes the files of a folder, and gives their recordings and the ids of those that are not for training.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from earwitness.audio.source import Audio
+from earwitness.audio.stored_features import source_of
+from earwitness.data.recording import Recording
+from earwitness.runtime.errors import DataError, first_few
+from earwitness.runtime.progress import log
+
+Tree: TypeAlias = tuple[list[Recording], set[str]]
+
+_ASVSPOOF = re.compile(r"(?:(?:LA|PA|DF)_([TDE])_A?\d{4,}|([TDE])(?:\d+_(?:EN)?\d{5,}|_A?\d{10}|\d{8}))\.\w+")
+_ASVSPOOF_DETECTION = (
+    r"cm_\w+\.(trn|ndx)|ASVspoof2019\..+\.cm\..+\.txt|trial_metadata\.txt|"
+    r"ASVspoof5\.(train(\.metadata)?|\w+\.track_1)\.(tsv|txt)"
+)
+_ASVSPOOF_ENROLMENT = r"ASV_\w+_enrol+ment\.ndx|ASVspoof2019\..+\.asv\..+\.trn\.txt|ASVspoof5\..+\.enroll\.(tsv|txt)"
+_ASVSPOOF_AUDIO = ("flac_*/*", "flac/*", "ASVspoof*/flac/*", "wav/*/*")
+_VOXCELEB = re.compile(r"id\d{5}/[\w-]{11}/\d{5}\.\w+")
+_LIBRISPEECH = re.compile(r"(\d+)/(\d+)/\1-\2-\d+\.\w+")
+_LIST_FOLDERS = r"(?i).*protocols?|keys|.*keys-\w+|LA|PA|DF|CM"
+
+
+def read_tree(root: Path, files: Sequence[Path]) -> Tree | None:
+    """None unless most of the files are named as one of these corpora names them. The rest get no labels."""
+    for reader, matches in (
+        (_asvspoof, lambda file, _: _ASVSPOOF.fullmatch(file.name)),
+        (_voxceleb, lambda _, tail: _VOXCELEB.fullmatch(tail)),
+        (_librispeech, lambda _, tail: _LIBRISPEECH.fullmatch(tail)),
+    ):
+        if not any(matches(file, _tail(file)) for file in files[:: -(-len(files) // 50)]):
+            continue
+        tails = [(file, _tail(file)) for file in files]
+        if 2 * len(own := [each for each in tails if matches(*each)]) > len(files):
+            recordings, held_out = reader(root, own)
+            odd = {file.relative_to(root).as_posix(): file for file, tail in tails if not matches(file, tail)}
+            if odd:
+                log.warning(
+                    f"{root}: these are not named as the corpus's files, so have no labels: {first_few([*odd])}"
+                )
+            return recordings + [Recording(name, Audio(source_of(file))) for name, file in odd.items()], held_out | set(
+                odd
+            )
+    return None
+
+
+def is_protocol(path: Path) -> bool:
+    return re.fullmatch(_ASVSPOOF_DETECTION, path.name) is not None
+
+
+def listed_in(protocol: Path) -> list[Recording]:
+    """Just the recordings of an ASVspoof detection protocol, in its order, from the tree that it is in."""
+    from earwitness.data.labels import read_protocol
+
+    labels, files = read_protocol(protocol), dict[str, Path]()
+    for top in protocol.resolve().parents[:4]:
+        found = (file for pattern in _ASVSPOOF_AUDIO for file in top.glob(pattern) if file.stem in labels)
+        if files := {file.stem: file for file in found}:
+            break
+    if missing := [name for name in labels if name not in files]:
+        raise DataError(f"{protocol}: no audio was found near it for {first_few(missing)}")
+    return [
+        Recording(name, Audio(source_of(files[name])), speaker, None, gender, attack)
+        for name, (speaker, gender, attack) in labels.items()
+    ]
+
+
+def _tail(file: Path) -> str:
+    return "/".join((file if len(file.parts) > 2 else file.absolute()).parts[-3:])
+
+
+def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
+    from earwitness.data.labels import read_protocol
+    from earwitness.data.trials import read_enrolment
+
+    labels: dict[str, tuple[str, str | None, str | None]] = {}
+    for path in _lists(root, f"{_ASVSPOOF_DETECTION}|{_ASVSPOOF_ENROLMENT}"):
+        if is_protocol(path):
+            labels |= read_protocol(path)
+        else:
+            labels |= {name: (model, None, None) for model, names in read_enrolment(path).items() for name in names}
+    recordings, held_out = [], set()
+    for file, _ in files:
+        speaker, gender, attack = labels.get(file.stem, (None, None, None))
+        recordings.append(Recording(file.stem, Audio(source_of(file)), speaker, None, gender, attack))
+        if speaker is None or "T" not in _ASVSPOOF.fullmatch(file.name).groups():  # type: ignore[union-attr]
+            held_out.add(file.stem)
+    if unlisted := sum(each.speaker is None for each in recordings):
+        log.warning(f"{root}: {unlisted:,} files are in no ASVspoof list nearby, so they have no speaker or attack")
+    return recordings, held_out
+
+
+def _voxceleb(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
+    """A row of its meta files has the id, and somewhere the gender and dev or test."""
+    facts = {
+        fields[0]: set(fields[1:])
+        for line in _lines(root, r"vox[12]_meta\.csv")
+        if (fields := line.replace(",", " ").split())
+    }
+    recordings, held_out = [], set()
+    for file, tail in files:
+        speaker, video, _ = tail.split("/")
+        own = facts.get(speaker, set())
+        recordings.append(Recording(tail, Audio(source_of(file)), speaker, video, next(iter(own & {"f", "m"}), None)))
+        if "test" in own or any("test" in part for part in file.relative_to(root).parts[:-3]):
+            held_out.add(tail)
+    return recordings, held_out
+
+
+def _librispeech(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
+    rows = (line.split("|") for line in _lines(root, r"SPEAKERS\.TXT") if not line.startswith(";"))
+    genders = {fields[0].strip(): fields[1].strip().lower() for fields in rows if len(fields) > 1}
+    recordings = []
+    for file, tail in files:
+        speaker, chapter, _ = tail.split("/")
+        recordings.append(Recording(tail, Audio(source_of(file)), speaker, chapter, genders.get(speaker)))
+    return recordings, {tail for file, tail in files if "".join(file.parts[-4:-3]).startswith(("dev-", "test-"))}
+
+
+def _lines(root: Path, pattern: str) -> Iterator[str]:
+    from earwitness.data.tables import read_bytes
+
+    for path in _lists(root, pattern):
+        yield from read_bytes(path).decode("utf-8-sig", "replace").splitlines()  # only their ASCII fields are used
+
+
+def _lists(root: Path, pattern: str) -> list[Path]:
+    """The files so named in the folder, in those just below it or the two above, and in their folders of lists."""
+    root, found = Path(os.path.abspath(root)), set[Path]()  # noqa: PTH100
+    for top in (root, *root.parents[:2]):
+        for folder, subfolders, names in os.walk(top):
+            found |= {Path(folder, name) for name in filter(re.compile(pattern).fullmatch, names)}
+            subfolders[:] = [name for name in subfolders if Path(folder) == root or re.fullmatch(_LIST_FOLDERS, name)]
+        if found:
+            break
+    return sorted(found)

@@ -1,0 +1,147 @@
+"""Looking a corpus over before training on it: what it holds, and what is wrong with it."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from earwitness.audio.stored_features import StoredFeatures
+from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.embeddings import is_embeddings_file
+from earwitness.data.recording import Recording
+from earwitness.evaluation.text import text_table
+from earwitness.features.front_end import FrontEnd
+from earwitness.runtime.errors import AudioError, DataError
+from earwitness.runtime.progress import stage
+from earwitness.runtime.threads import check_not_cancelled, map_recordings
+
+_SHOWN = 20
+
+
+class _Heard(NamedTuple):
+    """``digest`` is of the speech frames, so a copy in another lossless format has the same."""
+
+    rate: int | None = None
+    seconds: float = 0
+    speech_seconds: float = 0
+    is_narrow: bool = False
+    digest: bytes | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Counts, and lists of ids. ``duplicates`` have the same speech, and the ``shared`` are in another corpus too."""
+
+    recordings: int
+    speakers: int
+    speakers_with_several_sessions: int
+    hours: float
+    speech_hours: float
+    rates: dict[int, int]
+    narrow_band: int
+    genders: dict[str, int]
+    attacks: dict[str, int]
+    unlabelled: list[str]
+    unreadable: dict[str, str]
+    silent: list[str]
+    duplicates: list[list[str]]
+    shared_speakers: list[str]
+    shared_recordings: list[list[str]]
+
+    @property
+    def is_clean(self) -> bool:
+        return not any(self._findings().values())
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        rows = {
+            "Recordings": f"{self.recordings:,}",
+            "Speakers": f"{self.speakers:,}",
+            "  with several sessions": f"{self.speakers_with_several_sessions:,}",
+            **{f"  of gender {name}": f"{count:,}" for name, count in self.genders.items()},
+            "Hours": f"{self.hours:,.2f}",
+            "  of speech": f"{self.speech_hours:,.2f}",
+            **{f"Recordings at {rate:,} Hz": f"{count:,}" for rate, count in self.rates.items()},
+            "Narrow-band": f"{self.narrow_band:,}",
+            "With no speaker": f"{len(self.unlabelled):,}",
+            **{f"Spoofs of {name}": f"{count:,}" for name, count in self.attacks.items()},
+        }
+        parts = [text_table(list(rows.items()))]
+        for title, lines in self._findings().items():
+            rest = [f"and {len(lines) - _SHOWN:,} more, which --json lists"] * (len(lines) > _SHOWN)
+            parts += ["\n  ".join([f"{title}: {len(lines):,}", *lines[:_SHOWN], *rest])] * bool(lines)
+        return "\n\n".join(parts + ["Nothing is unreadable, silent, repeated or shared."] * self.is_clean)
+
+    def _findings(self) -> dict[str, list[str]]:
+        return {
+            "Unreadable": list(self.unreadable.values()),
+            "No speech": self.silent,
+            "Duplicates": [" = ".join(group) for group in self.duplicates],
+            "Speakers in both corpora": self.shared_speakers,
+            "Recordings in both corpora": [" = ".join(pair) for pair in self.shared_recordings],
+        }
+
+
+def check(data: CorpusLike, against: CorpusLike | None = None, *, channel: int | None = None) -> Survey:
+    """Read every recording. ``against`` is a corpus that should share no speaker's name and no recording with it."""
+    if stored := next(filter(is_embeddings_file, (data, against)), None):
+        raise DataError(f"{stored!s}: holds embeddings, and only recordings can be checked")
+    recordings, others = read_corpus(data, channel), [] if against is None else read_corpus(against, channel)
+    heard = list(_hear(recordings))
+    sessions, copies, genders = defaultdict(set), defaultdict(list), {each.speaker: each.gender for each in recordings}
+    for recording, own in zip(recordings, heard, strict=True):
+        if recording.speaker is not None:
+            sessions[recording.speaker].add(recording.session or recording.id)
+        if own.digest:
+            copies[own.digest].append(recording.id)
+    outcomes = dict(zip((each.id for each in recordings), heard, strict=True))
+    return Survey(
+        recordings=len(recordings),
+        speakers=len(sessions),
+        speakers_with_several_sessions=sum(len(own) > 1 for own in sessions.values()),
+        hours=sum(own.seconds for own in heard) / 3600,
+        speech_hours=sum(own.speech_seconds for own in heard) / 3600,
+        rates=dict(sorted(Counter(own.rate for own in heard if own.rate).items())),
+        narrow_band=sum(own.is_narrow for own in heard),
+        genders=dict(sorted(Counter(gender for name in sessions if (gender := genders[name])).items())),
+        attacks=dict(sorted(Counter(each.attack for each in recordings if each.attack).items())),
+        unlabelled=[each.id for each in recordings if each.speaker is None],
+        unreadable={name: own.error for name, own in outcomes.items() if own.error},
+        silent=[name for name, own in outcomes.items() if not (own.error or own.digest)],
+        duplicates=[group for group in copies.values() if len(group) > 1],
+        shared_speakers=sorted({each.speaker for each in others if each.speaker} & sessions.keys()),
+        shared_recordings=[
+            [copies[own.digest][0], each.id]
+            for each, own in zip(others, _hear(others), strict=True)
+            if own.digest and own.digest in copies
+        ],
+    )
+
+
+def _hear(recordings: Sequence[Recording]) -> Iterator[_Heard]:
+    front_end = FrontEnd(deltas=0)
+
+    def hear(recording: Recording) -> _Heard:
+        check_not_cancelled()
+        advance(1)
+        audio = recording.audio
+        try:
+            if isinstance(audio.source, StoredFeatures):
+                every, speech = audio.source.read()
+                rate, frames, narrow, count = None, every[speech], False, len(every)
+            else:
+                rate, statics = audio.layout[0], front_end.statics(audio)
+                frames, count = front_end.speech_in(statics), len(statics)
+                narrow = front_end.is_narrow(frames)
+        except AudioError as error:
+            return _Heard(error=str(error))
+        digest = hashlib.sha256(frames.tobytes()).digest() if len(frames) else None
+        return _Heard(rate, count * front_end.frame_seconds, len(frames) * front_end.frame_seconds, narrow, digest)
+
+    if recordings:
+        with stage("Reading", len(recordings)) as advance:
+            yield from map_recordings(hear, recordings)

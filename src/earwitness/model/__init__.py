@@ -1,0 +1,1 @@
+"""The recipe, the fitted parts as plain data, and the model file."""

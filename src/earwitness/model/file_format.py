@@ -1,0 +1,57 @@
+"""The model file: named arrays and a JSON description, in one versioned safetensors file."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import ModelError
+from earwitness.runtime.files import PathLike, atomic_write
+
+FORMAT = "earwitness-model"
+FORMAT_VERSION = 1
+
+
+def write_model(path: PathLike, arrays: Mapping[str, Floats], description: Mapping[str, Any]) -> None:
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    text = json.dumps(description)
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "description": text,
+        "crc32": _checksum(contiguous, text),
+    }
+    with atomic_write(path) as file:
+        file.write(safetensors.numpy.save(contiguous, metadata))
+
+
+def read_model(path: PathLike) -> tuple[dict[str, Floats], dict[str, Any]]:
+    if not Path(path).is_file():
+        raise ModelError(f"{path}: no such model file")
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ModelError(f"{path}: is a safetensors file, but not an earwitness model")
+            if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+                raise ModelError(f"{path}: is in model format {version}, which needs a newer earwitness")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError, TypeError) as error:
+        raise ModelError(f"{path}: is not a model file, or is cut short ({error})") from error
+    text = metadata.get("description", "")
+    if metadata.get("crc32") != _checksum(arrays, text):
+        raise ModelError(f"{path}: is damaged; its content does not match its checksum")
+    return arrays, json.loads(text)
+
+
+def _checksum(arrays: Mapping[str, Floats], text: str) -> str:
+    checksum = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].data, zlib.crc32(f"{name}{arrays[name].shape}".encode(), checksum))
+    return f"{checksum:08x}"

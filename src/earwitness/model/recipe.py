@@ -1,0 +1,158 @@
+"""Recipes: every setting of a system, read from TOML and validated."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from earwitness.augmentation.corpus import AugmentationSettings
+from earwitness.backend.back_end import ScoringSettings
+from earwitness.backend.calibration import CalibrationSettings
+from earwitness.backend.examples import CropSettings
+from earwitness.backend.training import BackendSettings
+from earwitness.extractors.encoder import EncoderSettings
+from earwitness.extractors.ivector import ExtractorSettings
+from earwitness.extractors.ubm import UbmSettings
+from earwitness.features.front_end import FrontEnd
+from earwitness.runtime.errors import RecipeError
+from earwitness.runtime.files import PathLike
+from earwitness.runtime.settings import Settings
+from earwitness.spoofing.detector import SpoofingSettings
+
+MOST_TRIANGLE_BYTES = 4 << 30
+_NAMED = Path(__file__).with_name("recipes")
+_STREAM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encoder|backend)\.\w+)"
+
+# Streams share these, so that they find the same speech and their examples match row for row.
+_SHARED = {"ubm.per_gender"} | {
+    f"features.{key}"
+    for key in ("sample_rate", "window_ms", "hop_ms", "detect_speech", "speech_range_db", "speech_margin_ms")
+}
+
+
+class Recipe(Settings):
+    """``streams`` names further streams, each by what it changes from the features to the back end."""
+
+    seed: int = Field(default=0, ge=0)
+    features: FrontEnd = Field(default_factory=FrontEnd)
+    augmentation: AugmentationSettings = Field(default_factory=AugmentationSettings)
+    ubm: UbmSettings = Field(default_factory=UbmSettings)
+    extractor: ExtractorSettings = Field(default_factory=ExtractorSettings)
+    encoder: EncoderSettings = Field(default_factory=EncoderSettings)
+    copies: CropSettings = Field(default_factory=CropSettings)
+    backend: BackendSettings = Field(default_factory=BackendSettings)
+    scoring: ScoringSettings = Field(default_factory=ScoringSettings)
+    calibration: CalibrationSettings = Field(default_factory=CalibrationSettings)
+    spoofing: SpoofingSettings = Field(default_factory=SpoofingSettings)
+    streams: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)
+
+    @field_validator("streams")
+    @classmethod
+    def _may_differ(cls, streams: dict[str, Any]) -> dict[str, Any]:
+        for key, _ in _flat(streams, "streams."):
+            if not (match := re.fullmatch(_STREAM_KEY, key)) or match[1] == "main" or match[2] in _SHARED:
+                raise ValueError(f"{key} is not a setting in which a further stream may differ")
+        return streams
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        if 2 * self.ubm.components * sum(self.extractor.ranks) ** 2 > MOST_TRIANGLE_BYTES:
+            limit = MOST_TRIANGLE_BYTES // 2
+            raise ValueError(f"ubm.components × extractor.rank² must be at most {limit:,}")
+        if self.spoofing.detector == "svm" and self.ubm.per_gender:
+            raise ValueError("the svm detector needs one extractor for everyone, so ubm.per_gender must be false")
+        if self.ubm.per_gender and all(each.encoder.source for each in self.by_stream().values()):
+            raise ValueError("a gender is picked by its UBM, which an encoder lacks, so ubm.per_gender must be false")
+        if self.encoder.source and self.features.columns:
+            raise ValueError("an encoder takes audio, and not stored features")
+        self.by_stream()
+        return self
+
+    def by_stream(self) -> dict[str, "Recipe"]:
+        """Each stream's own recipe, with this one as ``main``. An encoder is not handed down."""
+        recipes, shared = {"main": self}, self.model_dump(exclude={"streams"}) if self.streams else {}
+        shared["encoder"] = {}
+        for name, changes in self.streams.items():
+            own = shared | {group: shared[group] | values for group, values in changes.items()}
+            recipes[name] = validate_recipe(own, f"stream {name}")
+        return recipes
+
+    def toml(self) -> str:
+        import tomli_w
+
+        return tomli_w.dumps(self.model_dump() | ({} if self.streams else {"streams": "none"}))
+
+
+RecipeLike: TypeAlias = Recipe | PathLike
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _NAMED.glob("*.toml"))
+
+
+def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] | None = None) -> Recipe:
+    """Take a recipe by name or from a file, then apply ``settings`` such as ``{"ubm.components": 256}``.
+
+    A file need only hold what differs from the named recipe in its ``base`` key, which is ``default`` if unset.
+    """
+    where = "the recipe" if isinstance(recipe, Recipe) else f"recipe {recipe}"
+    values = dict(_flat(recipe.model_dump())) if isinstance(recipe, Recipe) else _read(recipe)
+    values = _changed(values, dict(_flat(settings or {})))
+
+    known = [key for key, _ in _flat(Recipe().model_dump())]
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        if (match[2] if (match := re.fullmatch(_STREAM_KEY, key)) else key) not in known:
+            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+            raise RecipeError(f"{where}: there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
+        *groups, name = key.split(".")
+        reduce(lambda branch, group: branch.setdefault(group, {}), groups, tree)[name] = value
+    return validate_recipe(tree, where)
+
+
+def validate_recipe(tree: Mapping[str, object], where: str) -> Recipe:
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        value = "" if isinstance(fault["input"], Mapping) else f" = {fault['input']!r}"
+        raise RecipeError(": ".join(filter(None, [where, key + value, cause[0].lower() + cause[1:]]))) from None
+
+
+def _read(recipe: PathLike) -> dict[str, object]:
+    named, names = recipe in recipe_names(), ", ".join(recipe_names())
+    try:
+        text = (_NAMED / f"{recipe}.toml" if named else Path(recipe)).read_text(encoding="utf-8-sig")
+        values = dict(_flat(tomllib.loads(text)))
+    except FileNotFoundError:
+        raise RecipeError(f"recipe {recipe}: is neither a file nor one of {names}") from None
+    except (OSError, ValueError) as error:
+        raise RecipeError(f"recipe {recipe}: is not readable TOML in UTF-8 ({error})") from None
+    if not values:
+        raise RecipeError(f"recipe {recipe}: is empty")
+    base = values.pop("base", None if named else "default")
+    if base is not None and base not in recipe_names():
+        raise RecipeError(f"recipe {recipe}: its base {base!r} is not one of {names}")
+    return values if base is None else _changed(_read(str(base)), values)
+
+
+def _changed(values: dict[str, object], changes: dict[str, object]) -> dict[str, object]:
+    """``streams = "none"`` drops the further streams that came before."""
+    if changes.get("streams") == "none":
+        values = {key: value for key, value in values.items() if not key.startswith("streams.")}
+        changes = {key: value for key, value in changes.items() if key != "streams"}
+    return values | changes
+
+
+def _flat(tree: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

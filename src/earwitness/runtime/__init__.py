@@ -1,0 +1,1 @@
+"""Arrays, devices, compiled code, threads and clusters, files, progress and errors."""

@@ -1,0 +1,61 @@
+"""Array types, and the bases of fitted models and of statistics."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from earwitness.runtime.devices import is_tensor
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Integers: TypeAlias = NDArray[np.integer[Any]]
+Flags: TypeAlias = NDArray[np.bool_]
+
+
+def indices_by_label(labels: Integers) -> list[Integers]:
+    """The positions of each distinct label, in the labels' rising order."""
+    if not len(labels):
+        return []
+    if labels.min() == labels.max():
+        return [np.arange(len(labels))]
+    # NumPy sorts 16-bit numbers by radix, in linear time.
+    order = np.argsort(
+        labels.astype(np.uint16) if 0 <= labels.min() <= labels.max() < 1 << 16 else labels, kind="stable"
+    )
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A model that is wholly described by its fields, all of them read-only arrays."""
+
+    def __post_init__(self) -> None:
+        for name, array in self.arrays().items():
+            if not is_tensor(array):
+                view = np.ascontiguousarray(array).view()
+                view.flags.writeable = False
+                object.__setattr__(self, name, view)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """What it has worked out and cached may be many times its size, and is not sent to a worker."""
+        return type(self), tuple(self.arrays().values())
+
+    def arrays(self) -> dict[str, Floats]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulators:
+    """Statistics that add: those of two sets of data, summed, are those of their union."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+    def __iadd__(self, other: Self) -> Self:
+        """Add without copying, since the largest sums take hundreds of megabytes."""
+        for field in fields(self):
+            total = getattr(self, field.name)
+            total += getattr(other, field.name)
+            object.__setattr__(self, field.name, total)
+        return self

@@ -1,0 +1,78 @@
+"""Files: writing one so that it appears whole or not at all, and hashing one."""
+
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from earwitness.data.kaldi import is_kaldi, is_scp, list_in
+from earwitness.runtime.errors import EarwitnessError, WriteError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_EXTENSIONS = (
+    "3gp aac aif aifc aiff amr ape au caf flac m4a mka mkv mov mp3 mp4 oga ogg opus sph w64 wav wave webm wma "
+    "wv wv1 wv2"
+)
+AUDIO_SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
+_AUDIO_START = rb"(?s)RIFF|RF64|fLaC|OggS|NIST_1A\n|FORM.{4}AIF|ID3[\2-\4]|\0\0\0.ftyp"
+_KALDI_LABELS = ("wav.scp", "vad.scp", "segments", "utt2spk", "spk2utt", "spk2gender", "utt2dur")
+
+
+def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Refuse, before any long work, a destination that cannot be written, is an input, or cannot be made again."""
+    target = Path(path).resolve()
+    if target.exists():
+        if not target.is_file():
+            raise EarwitnessError(f"{path}: is a folder or a device; give the name of a file to write")
+        with suppress(PermissionError), target.open("rb") as file:
+            if (start := file.read(16)) == b"SQLite format 3\0":
+                raise EarwitnessError(f"{path}: is a database or a voiceprint store, which writing would destroy")
+            if target.suffix.lower() in AUDIO_SUFFIXES or re.match(_AUDIO_START, start):
+                raise EarwitnessError(f"{path}: is a recording, which writing would destroy")
+        if any(source and _is_read_with(Path(source), target) for source in inputs):
+            raise EarwitnessError(f"{path}: is also an input, which writing would destroy")
+    if not target.parent.is_dir():
+        raise EarwitnessError(f"{path}: the folder {target.parent} does not exist")
+    if not os.access(target.parent, os.W_OK):
+        raise EarwitnessError(f"{path}: the folder {target.parent} is not writable")
+
+
+def _is_read_with(source: Path, target: Path) -> bool:
+    """A Kaldi list brings in the labels beside it, and the archives that it names."""
+    if not (source := list_in(source) or source).exists():
+        return False
+    if is_kaldi(source) and target.name in _KALDI_LABELS and target.parent.samefile(source.parent):
+        return True
+    if is_scp(source) and not is_scp(target):
+        return re.search(rb"[\s/]%b:\d" % re.escape(os.fsencode(target.name)), source.read_bytes()) is not None
+    return target.samefile(source)
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """Yield a temporary file beside ``path``, which replaces ``path`` if the block succeeds."""
+    check_destination(path)
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with temporary.open("xb") as file:
+            if target.exists():
+                temporary.chmod(target.stat().st_mode)
+            yield file
+        temporary.replace(target)
+    except InterruptedError:
+        raise
+    except OSError as error:
+        raise WriteError(f"{path}: cannot be written ({error.strerror or error})") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def file_sha256(path: PathLike) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
