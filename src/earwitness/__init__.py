@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from earwitness.evaluation.tandem import SpoofCosts as SpoofCosts
     from earwitness.features.export import write_features as write_features
     from earwitness.features.front_end import FrontEnd as FrontEnd
+    from earwitness.inference.verdicts import Verdict as Verdict
     from earwitness.model.recipe import Recipe as Recipe
     from earwitness.model.recipe import load_recipe as load_recipe
     from earwitness.runtime.errors import EarwitnessError as EarwitnessError
@@ -48,13 +49,12 @@ if TYPE_CHECKING:
     from earwitness.studies.spoofing_results import SpoofingStudy as SpoofingStudy
     from earwitness.studies.uncertainty import study_duration as study_duration
     from earwitness.studies.uncertainty import study_noise as study_noise
-    from earwitness.system.kaldi_import import import_plda as import_plda
-    from earwitness.system.model import System as System
-    from earwitness.system.storage import load as load
+    from earwitness.system.system import System as System
+    from earwitness.system.system import load as load
+    from earwitness.system.training import import_plda as import_plda
     from earwitness.system.training import train as train
-    from earwitness.verdicts import Verdict as Verdict
-    from earwitness.voiceprints.registry import Identification as Identification
-    from earwitness.voiceprints.registry import Voiceprints as Voiceprints
+    from earwitness.voiceprints.voiceprints import Identification as Identification
+    from earwitness.voiceprints.voiceprints import Voiceprints as Voiceprints
 
 _HOMES = {
     "Audio": "audio.source",
@@ -65,7 +65,7 @@ _HOMES = {
     "Evaluation": "evaluation.summary",
     "FrontEnd": "features.front_end",
     "Fusion": "spoofing.fusion",
-    "Identification": "voiceprints.registry",
+    "Identification": "voiceprints.voiceprints",
     "Protocol": "studies.protocol",
     "Recipe": "model.recipe",
     "Recording": "data.recording",
@@ -75,14 +75,14 @@ _HOMES = {
     "SpoofingStudy": "studies.spoofing_results",
     "Study": "studies.results",
     "Survey": "evaluation.survey",
-    "System": "system.model",
-    "Verdict": "verdicts",
-    "Voiceprints": "voiceprints.registry",
+    "System": "system.system",
+    "Verdict": "inference.verdicts",
+    "Voiceprints": "voiceprints.voiceprints",
     "check": "evaluation.survey",
     "compare_scores": "evaluation.comparison",
     "evaluate": "evaluation.summary",
-    "import_plda": "system.kaldi_import",
-    "load": "system.storage",
+    "import_plda": "system.training",
+    "load": "system.system",
     "load_recipe": "model.recipe",
     "read_corpus": "data.corpus",
     "read_embeddings": "data.embeddings",

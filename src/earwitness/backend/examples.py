@@ -5,21 +5,12 @@ A take is some of one session's recordings joined, which makes long speech out o
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import Field
 
 from earwitness.runtime.arrays import Flags, Floats, Integers
-from earwitness.runtime.settings import LISTED, Settings
-
-SHORTEST_PARENT = 1.5  # times a copy's length; a copy that is nearly its whole shows little
-
-
-class CropSettings(Settings):
-    seconds: Annotated[tuple[Annotated[float, Field(ge=0.1, le=3600)], ...], LISTED] = (1, 2, 5, 10)
-    join_seconds: float = Field(default=60, ge=0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -139,7 +139,7 @@ def list_speakers(store: Store = None, as_json: Json = False) -> None:
 
 def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":
     """A file whose own name looks like a span or a channel is taken as that file. --channel passes a mono one by."""
-    from earwitness.system.sources import stored_in
+    from earwitness.inference.sources import stored_in
 
     if stored := stored_in(text):
         return stored

@@ -1,16 +1,15 @@
 """Embeddings, in memory and as files."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from earwitness.data import embedding_files, kaldi
-from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.errors import ModelError, first_few
 from earwitness.runtime.files import PathLike, check_destination
 
@@ -18,158 +17,188 @@ if TYPE_CHECKING:
     from earwitness.data.kaldi.matrices import Encoding
 
 FORMAT_VERSION = 1
-_OWN = (".npz", ".parquet")
+_SUFFIXES = (".npz", ".parquet")
+_NUMBERS = ("seconds", "covariances", "variances", "counts", "fit", "narrow", "genuine")
+OPTIONAL_ARRAYS = (*embedding_files.TEXT[1:], *_NUMBERS)
 
 
-@dataclass(frozen=True, eq=False)
 class Embeddings:
-    """One row a recording. A model's streams lie side by side in ``vectors``.
+    """A table of embeddings with a row for each recording, as a file holds it.
 
-    ids          (N,)
-    vectors      (N, D)
-    seconds      (N,)        seconds of speech; 0 marks a recording that has none
-    speakers     (N,)        empty where unknown, as are sessions and genders
-    attacks      (N,)        empty for bona fide speech
-    genuine      (N,)        the detector's log-likelihood ratio, of bona fide against spoof
-    narrow       (N,)        whether the speech lacks the model's band above the telephone's
-    covariances  (N, D, D)   each vector's posterior covariance, if it was asked for
-    variances    (N, D)      the diagonal of one, from an extractor that gives its own; (N,) serves every dimension
-    originals    (N,)        for a truncated or noisy version of another row, that row's id; otherwise empty
-    conditions   (N,)        for such a version, a name for what was done to it
-    counts       (N, C)      frames in each UBM component, from which the model makes the covariances again
-    fit          (N, S)      mean log-likelihood of a frame under each stream's UBM
-    extractor                fingerprint of the front ends and extractors that made the vectors
+    Only ids and vectors are required. The page on formats lists the optional arrays, such as `seconds`, `speakers`
+    and `covariances`. Each is a keyword argument and an attribute under its name in the file, and is None if absent.
+
+    Args:
+        ids: A distinct name (N,) for each row.
+        vectors: The embeddings (N, D). A model's subsystems lie side by side.
+        seconds: The duration (N,) of each recording's speech. Zero marks a recording that has none.
+        speakers: Each row's speaker (N,), or an empty string where that is unknown.
+        extractor: The fingerprint of the extractor that made the vectors, if earwitness did.
+        origin: What to call the table in messages.
+        **arrays: Other optional arrays, each with N rows.
+
+    Attributes:
+        arrays: The optional arrays that the table has, by name.
+
+    Raises:
+        ModelError: An array has the wrong shape or values that are not finite, or an id is repeated.
     """
 
-    ids: NDArray[np.str_]
-    vectors: Floats
-    seconds: Floats | None = None
-    speakers: NDArray[np.str_] | None = None
-    covariances: Floats | None = None
-    counts: Floats | None = None
-    fit: Floats | None = None
-    sessions: NDArray[np.str_] | None = None
-    genders: NDArray[np.str_] | None = None
-    narrow: NDArray[np.bool_] | None = None
-    attacks: NDArray[np.str_] | None = None
-    genuine: Floats | None = None
-    variances: Floats | None = None
-    originals: NDArray[np.str_] | None = None
-    conditions: NDArray[np.str_] | None = None
-    extractor: str | None = None
-    origin: str = "the embeddings"
+    def __init__(
+        self,
+        ids: ArrayLike,
+        vectors: ArrayLike,
+        seconds: ArrayLike | None = None,
+        speakers: ArrayLike | None = None,
+        *,
+        extractor: str | None = None,
+        origin: str = "the embeddings",
+        **arrays: Any,
+    ) -> None:
+        if unknown := sorted(arrays.keys() - OPTIONAL_ARRAYS):
+            raise ModelError(f"{origin}: embeddings have no array named {first_few(unknown)}")
+        given = {"ids": ids, "vectors": vectors, "seconds": seconds, "speakers": speakers} | arrays
+        self.arrays = _checked({name: np.asarray(array) for name, array in given.items() if array is not None}, origin)
+        self.ids, self.vectors = self.arrays.pop("ids"), self.arrays.pop("vectors")
+        self.extractor, self.origin = extractor, origin
 
-    def __post_init__(self) -> None:
-        for name, array in self._rows().items():
-            array = np.asarray(array)
-            if name in embedding_files.TEXT:
-                array = array.astype(str, copy=False)
-            elif array.dtype.kind not in "fiub" or not np.isfinite(array).all():
-                raise ModelError(f"{self.origin}: the {name} hold values that are not finite numbers")
-            elif name in ("seconds", "counts", "variances") and (array < 0).any():
-                raise ModelError(f"{self.origin}: some {name} are below zero")
-            object.__setattr__(self, name, array)
-        if self.vectors.ndim != 2 or not self.vectors.size:
-            raise ModelError(f"{self.origin}: the vectors have shape {self.vectors.shape}, not (recordings, size)")
-        count, size = self.vectors.shape
-        if self.variances is not None and self.variances.shape in ((count,), (count, 1)):
-            object.__setattr__(self, "variances", np.repeat(self.variances.reshape(count, 1), size, axis=1))
-        shapes = {"vectors": (count, size), "variances": (count, size), "covariances": (count, size, size)}
-        shapes |= {name: (count, *np.shape(getattr(self, name))[-1:]) for name in ("counts", "fit")}
-        for name, array in self._rows().items():
-            if array.shape != shapes.get(name, (count,)):
-                raise ModelError(f"{self.origin}: has {count} vectors, but {name} of shape {array.shape}")
-        names, repeats = np.unique(self.ids, return_counts=True)
-        if len(names) < count:
-            raise ModelError(f"{self.origin}: these ids stand twice: {first_few(names[repeats > 1].tolist())}")
+    def __getattr__(self, name: str) -> Any:
+        return self.arrays.get(name) if name in OPTIONAL_ARRAYS else object.__getattribute__(self, name)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, name: str) -> "Embeddings":
-        """The row of this id."""
+        """Return a table of the one row with this id, or raise `ModelError` if there is none."""
         if not len(rows := np.flatnonzero(self.ids == name)):
             raise ModelError(f"{self.origin}: has no embedding with the id {name}")
         return self.take(rows)
 
+    def labels(self, name: str) -> NDArray[np.str_]:
+        """Return an optional array of text (N,), such as `speakers`. If it is absent, every label is empty."""
+        return self.arrays[name] if name in self.arrays else np.full(len(self), "")
+
     @cached_property
-    def has_speech(self) -> NDArray[np.bool_]:
-        """Zeros are what tools write for a recording that they could not embed."""
-        return np.asarray(self.vectors.any(axis=1) & (True if self.seconds is None else self.seconds > 0))
+    def has_speech(self) -> Flags:
+        """Which rows (N,) have speech. Other tools write zeros for a recording that they could not embed."""
+        return np.asarray(self.vectors.any(axis=1) & (self.arrays.get("seconds", 1) > 0))
 
     @property
     def original_rows(self) -> Integers:
-        """The row of which each is a version, or else its own."""
-        if self.originals is None:
-            return np.arange(len(self))
-        names, order = np.where(self.originals == "", self.ids, self.originals), np.argsort(self.ids)
+        """For each row (N,), the row that `originals` names as its source, or else the row itself."""
+        names, order = (
+            np.where(self.labels("originals") == "", self.ids, self.labels("originals")),
+            np.argsort(self.ids),
+        )
         rows = order[np.minimum(self.ids.searchsorted(names, sorter=order), len(self) - 1)]
-        if len(strange := np.unique(names[(self.ids[rows] != names) | (rows[rows] != rows)])):
-            raise ModelError(
-                f"{self.origin}: these originals are missing, or versions too: {first_few(strange.tolist())}"
-            )
+        if unknown := np.unique(names[(self.ids[rows] != names) | (rows[rows] != rows)]).tolist():
+            raise ModelError(f"{self.origin}: these originals are missing, or versions too: {first_few(unknown)}")
         return rows
 
-    def _rows(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if not isinstance(value, str | None)}
+    def replace(self, **changes: Any) -> "Embeddings":
+        """Return a table with some of the constructor's arguments changed. None removes an optional array."""
+        return Embeddings(**self._columns() | {"extractor": self.extractor, "origin": self.origin} | changes)
 
     def take(self, rows: Integers | slice) -> "Embeddings":
-        return replace(self, **{name: array[rows] for name, array in self._rows().items()})
+        """Return a table of these rows."""
+        return self.replace(**{name: array[rows] for name, array in self._columns().items()})
 
-    @classmethod
-    def joined(cls, parts: Sequence["Embeddings"]) -> "Embeddings":
-        """One after another. They must be from one model, and keep the arrays that they all have."""
+    @staticmethod
+    def joined(parts: Sequence["Embeddings"]) -> "Embeddings":
+        """Put tables of one model end to end, keeping the optional arrays that all of them have."""
         if len(parts) == 1:
             return parts[0]
-        each_has = ({name: [getattr(part, name) for part in parts] for name in parts[0]._rows()}).items()
-        arrays: dict[str, Any] = {
-            name: None if any(x is None for x in own) else np.concatenate(own) for name, own in each_has
+        columns = {name: [getattr(part, name) for part in parts] for name in parts[0]._columns()}
+        shared = {
+            name: np.concatenate(arrays) for name, arrays in columns.items() if all(a is not None for a in arrays)
         }
-        return replace(parts[0], **arrays)
+        return parts[0].replace(**dict.fromkeys(columns) | shared)
 
     def save(self, path: PathLike, encoding: "Encoding" = "binary") -> None:
-        """In the format that the name says. Kaldi's keep the vectors alone, and take an ``encoding``."""
+        """Write the table, whole or not at all.
+
+        Args:
+            path: A file whose name ends in `.npz`, `.parquet`, `.ark` or `.scp`. Kaldi's formats keep only the ids
+                and the vectors.
+            encoding: For Kaldi's formats, `binary`, `text` or `compressed`.
+
+        Raises:
+            EarwitnessError: The name has another ending, or the file cannot be written.
+        """
         check_embeddings_destination(path)
-        arrays = (
-            self._rows()
-            | {"format_version": FORMAT_VERSION}
-            | ({"extractor": self.extractor} if self.extractor else {})
-        )
-        arrays["embeddings"] = arrays.pop("vectors")
+        arrays = {"ids": self.ids, **self.arrays, "format_version": FORMAT_VERSION, "embeddings": self.vectors}
+        arrays |= {"extractor": self.extractor} if self.extractor else {}
         if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
             embedding_files.write_kaldi(path, arrays, encoding)
         else:
             (embedding_files.write_npz if suffix == ".npz" else embedding_files.write_parquet)(path, arrays)
 
+    def _columns(self) -> dict[str, Any]:
+        return {"ids": self.ids, "vectors": self.vectors} | self.arrays
+
+
+def _checked(arrays: dict[str, NDArray[Any]], origin: str) -> dict[str, NDArray[Any]]:
+    """Validate a table's arrays. Labels become text, and one variance for a row serves all its dimensions."""
+    for name, array in arrays.items():
+        if name in embedding_files.TEXT:
+            arrays[name] = array.astype(str, copy=False)
+        elif array.dtype.kind not in "fiub" or not np.isfinite(array).all():
+            raise ModelError(f"{origin}: the {name} hold values that are not finite numbers")
+        elif name in ("seconds", "counts", "variances") and (array < 0).any():
+            raise ModelError(f"{origin}: some {name} are below zero")
+    if arrays["vectors"].ndim != 2 or not arrays["vectors"].size:
+        raise ModelError(f"{origin}: the vectors have shape {arrays['vectors'].shape}, not (recordings, size)")
+    count, size = arrays["vectors"].shape
+    if "variances" in arrays and arrays["variances"].shape in ((count,), (count, 1)):
+        arrays["variances"] = np.repeat(arrays["variances"].reshape(count, 1), size, axis=1)
+    shapes = {"vectors": (count, size), "variances": (count, size), "covariances": (count, size, size)}
+    for name, array in arrays.items():
+        if array.shape != shapes.get(name, (count, *array.shape[-1:]) if name in ("counts", "fit") else (count,)):
+            raise ModelError(f"{origin}: has {count} vectors, but {name} of shape {array.shape}")
+    names, repeats = np.unique(arrays["ids"], return_counts=True)
+    if len(names) < count:
+        raise ModelError(f"{origin}: these ids stand twice: {first_few(names[repeats > 1].tolist())}")
+    return arrays
+
+
+def as_embeddings(data: object) -> Embeddings | None:
+    """Return the embeddings that `data` is or names, or None if it is audio."""
+    return read_embeddings(data) if isinstance(data, Embeddings) or is_embeddings_file(data) else None
+
 
 def is_embeddings_file(data: object) -> TypeGuard[PathLike]:
-    """A Kaldi archive or list is one if it starts with a vector."""
+    """Return True if `data` names a file of embeddings. A Kaldi archive is one if it starts with a vector."""
     suffix = Path(data).suffix.lower() if isinstance(data, str | Path) else ""
     if suffix in kaldi.SUFFIXES and isinstance(data, str | Path):
         from earwitness.data.kaldi.archives import holds_vectors
 
         return holds_vectors(data)
-    return suffix in _OWN
+    return suffix in _SUFFIXES
 
 
 def check_embeddings_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
-    if Path(path).suffix.lower() not in _OWN + kaldi.SUFFIXES:
+    if Path(path).suffix.lower() not in _SUFFIXES + kaldi.SUFFIXES:
         raise ModelError(f"{path}: the name of an embeddings file must end in .npz, .parquet, .ark or .scp")
-    for each in {Path(path), kaldi.archive_of(path)}:
-        check_destination(each, list(inputs))
+    for destination in {Path(path), kaldi.archive_of(path)}:
+        check_destination(destination, list(inputs))
 
 
 def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
-    """Read a Kaldi archive of vectors, or an .npz or Parquet file with ``ids`` and ``embeddings``, whoever wrote it."""
+    """Read embeddings, whichever tool wrote them.
+
+    Args:
+        path: An `.npz` or Parquet file with `ids` and `embeddings`, or a Kaldi `.ark` or `.scp` of vectors. A table
+            that is already in memory is returned as it is.
+
+    Returns:
+        The table, with whichever optional arrays the file has.
+
+    Raises:
+        EarwitnessError: The file is missing, damaged, too large, or in a newer format.
+    """
     if isinstance(path, Embeddings):
         return path
-    known = [
-        "embeddings",
-        "durations",
-        "format_version",
-        *(f.name for f in fields(Embeddings) if f.name not in ("vectors", "origin")),
-    ]
+    known = ["ids", "embeddings", "durations", "format_version", "extractor", *OPTIONAL_ARRAYS]
     if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
         arrays = embedding_files.read_kaldi(path)
     else:

@@ -2,25 +2,30 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, Self, TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Self
 
 import numpy as np
-from pydantic import Field
 
-from earwitness.audio.source import Audio
+from earwitness.augmentation.corpus import speed_of
+from earwitness.extractors.base import EmbeddingBatch, Encode, EncoderLike, Extractor
+from earwitness.extractors.crops import JoinedSegment
+from earwitness.extractors.onnx_graph import open_graph
+from earwitness.extractors.settings import EncoderSettings, ExtractorRecipe
 from earwitness.features.front_end import FrontEnd
-from earwitness.features.spoken import spoken_pieces
+from earwitness.features.pauses import Waveform, with_short_pauses
+from earwitness.features.segments import Segment
+from earwitness.features.shards import FeatureShard, rows_by_original
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.devices import to_host
 from earwitness.runtime.errors import EarwitnessError, ModelError
-from earwitness.runtime.settings import Settings
+from earwitness.runtime.parts import NamedArrays
+from earwitness.runtime.progress import Advance
 from earwitness.runtime.threads import check_not_cancelled
-
-Encode: TypeAlias = Callable[..., Any]
 
 CALLABLE = "python"  # the source of an encoder that the caller hands over
 MOST_DIMENSIONS = 4096
@@ -29,34 +34,47 @@ _TOLERANCE = 0.02  # of a vector's length, between two runs of one encoder
 _one_at_a_time = threading.RLock()
 
 
-class EncoderSettings(Settings):
-    source: str = ""
-    file: str = ""
-    revision: str = ""
-    sha256: str = Field(default="", pattern=r"^([0-9a-f]{64})?$")
-    convention: Literal["auto", "wespeaker", "3d-speaker"] = "auto"
-    seconds: float = Field(default=30, ge=1, le=600)
-    thread_safe: bool = False
-
-
 @dataclass(frozen=True, eq=False)
-class Encoder:
-    """``signature`` is its vector for a fixed synthetic voice, by which a model knows its own encoder again.
+class Encoder(Extractor):
+    """A pretrained function from samples to a vector. It gives no uncertainty of its own.
 
-    ``find`` gives the function. It is called only once there is audio to embed.
+    Attributes:
+        front_end: The front end, which only finds the speech and sets the sample rate.
+        settings: Where the function comes from, and how it may be called.
+        signature: Its vector for a fixed synthetic voice, by which a model recognises it.
+        find: Returns the function. It is called only once there is audio to embed.
     """
 
-    find: Callable[[], Encode]
+    front_end: FrontEnd
     settings: EncoderSettings
-    rate: int
     signature: Floats
+    find: Callable[[], Encode]
+
+    kind = "encoder"
+    needs_samples = True
 
     @classmethod
-    def of(cls, function: Encode, settings: EncoderSettings, rate: int) -> Self:
+    def of(cls, function: Encode, settings: EncoderSettings, front_end: FrontEnd) -> Self:
+        """Wrap a function, once it has given the same vector twice for the same sound."""
+        rate = front_end.sample_rate
         signature = _vector(function, _test_voice(rate), rate, settings)
         if not _alike(signature, _vector(function, _test_voice(rate), rate, settings)):
             raise ModelError("the extractor gives different vectors for the same sound; is its dropout still on?")
-        return cls(lambda: function, settings, rate, signature)
+        return cls(front_end, settings, signature, lambda: function)
+
+    @classmethod
+    def restore(cls, arrays: NamedArrays, recipe: ExtractorRecipe, given: EncoderLike | None, model: Path) -> Self:
+        settings = recipe.encoder
+        if callable(given) and settings.source != CALLABLE:
+            settings = settings.model_copy(update={"thread_safe": False})
+        find = partial(_find, settings, recipe.features.sample_rate, given, model.absolute())
+        return cls(recipe.features, settings, arrays["encoder/vector"], find)
+
+    def arrays(self) -> NamedArrays:
+        return {"encoder/vector": self.signature}
+
+    def describe(self) -> str:
+        return f"an encoder of {self.size} dimensions"
 
     @property
     def size(self) -> int:
@@ -64,40 +82,87 @@ class Encoder:
 
     @cached_property
     def function(self) -> Encode:
-        function = self.find()
-        if not _alike(self.signature, _vector(function, _test_voice(self.rate), self.rate, self.settings)):
+        function, rate = self.find(), self.front_end.sample_rate
+        if not _alike(self.signature, _vector(function, _test_voice(rate), rate, self.settings)):
             raise ModelError("the extractor is not the one that the model was trained with: its vectors differ")
         return function
 
     def __reduce__(self) -> tuple[object, ...]:
-        """It is found here, so that a worker needs neither the file nor a network."""
-        return Encoder.of, (self.function, self.settings, self.rate)
+        """Send the function itself, so that a worker needs neither its file nor a network."""
+        return Encoder.of, (self.function, self.settings, self.front_end)
 
-    def __call__(self, samples: Floats, name: object = "a recording") -> Floats:
+    def embed(self, segments: Sequence[Segment]) -> EmbeddingBatch:
+        return EmbeddingBatch.of(np.stack(list(map(self._encode_segment, segments))))
+
+    def embed_examples(self, shard: FeatureShard, joined: Sequence[JoinedSegment], advance: Advance) -> EmbeddingBatch:
+        """Pool a joined segment's vector from those of its recordings, and cut its crops from their samples.
+
+        Augmentations at other speeds serve only to train an extractor, so they are left as zeros.
+        """
+        recordings, rate, hop = shard.usable, self.front_end.sample_rate, self.front_end.hop
+        vectors, further = np.zeros((len(recordings), self.size), np.float32), []
+        for rows in rows_by_original(recordings):
+            original = recordings[rows[0]].audio.original.held(rate)
+            for row, segment in zip(rows, shard.segments(rows), strict=True):
+                if speed_of(recordings[row]) == 1:
+                    audio = replace(original, effect=segment.audio.effect)
+                    vectors[row] = self._encode_segment(replace(segment, audio=audio))
+            advance(len(rows))
+        for rows, crops in joined:
+            further.append(pooled(zip(vectors[rows], shard.lengths[rows], strict=True)))
+            if crops:
+                waveform = _opening(shard.segments(rows), hop * max(crop.stop for crop in crops))
+                spans = (waveform.speech_between(hop * crop.start, hop * crop.stop) for crop in crops)
+                further += [self._encode(samples, str(recordings[rows[0]].audio)) for samples in spans]
+        return EmbeddingBatch.of(np.vstack([vectors, *further]))
+
+    def _encode_segment(self, segment: Segment) -> Floats:
+        """Embed a long segment in pieces, and weight each by its amount of speech."""
+        pieces = (piece for piece in with_short_pauses(segment, self.settings.seconds) if piece.speech.any())
+        return pooled((self._encode(samples, segment.name), float(speech.sum())) for samples, speech in pieces)
+
+    def _encode(self, samples: Floats, name: str) -> Floats:
         check_not_cancelled()
         function = self.function
         try:
-            if len(vector := _vector(function, samples, self.rate, self.settings)) != self.size:
+            if len(vector := _vector(function, samples, self.front_end.sample_rate, self.settings)) != self.size:
                 raise ModelError(f"the extractor gave {len(vector)} numbers, and {self.size} before")
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from error.__cause__
         return vector
 
-    def embed(self, audio: Audio, front_end: FrontEnd, name: object = "a recording") -> Floats:
-        """A long recording is embedded in pieces, each of which weighs as its speech does."""
-        pieces = spoken_pieces(audio, front_end, self.settings.seconds)
-        return pooled((self(samples, name), float(speech.sum())) for samples, speech in pieces if speech.any())
+
+def _find(settings: EncoderSettings, rate: int, given: EncoderLike | None, model: Path) -> Encode:
+    """Return a loaded model's function: the one that the caller gave, or else its ONNX graph."""
+    if callable(given):
+        return given
+    if settings.source == CALLABLE:
+        raise ModelError(
+            f"{model}: was trained with a Python callable, so it takes embeddings, "
+            "or audio once loaded with ew.load(path, extractor=that_callable)"
+        )
+    return open_graph(settings.model_copy(update={"source": str(given or settings.source)}), rate, [model.parent])[0]
+
+
+def _opening(segments: Iterable[Segment], speech_samples: int) -> Waveform:
+    """Join the segments' samples, with short pauses, until they hold this many samples of speech."""
+    pieces = []
+    for piece in (piece for segment in segments for piece in with_short_pauses(segment, 60)):
+        pieces.append(piece)
+        if (speech_samples := speech_samples - int(piece.speech.sum())) <= 0:
+            break
+    return Waveform.joined(pieces)
 
 
 def pooled(parts: Iterable[tuple[Floats, float]]) -> Floats:
-    """The weighted mean of some vectors, at their mean length, since a plain mean would be shorter than any."""
+    """Return the weighted mean of some vectors, scaled to their mean length, which a plain mean falls short of."""
     vectors, weights = map(np.array, zip(*parts, strict=True))
-    mean, length = (np.average(each, 0, weights) for each in (vectors, np.linalg.norm(vectors, axis=1)))
+    mean, length = (np.average(values, 0, weights) for values in (vectors, np.linalg.norm(vectors, axis=1)))
     return (mean * (length / (np.linalg.norm(mean) or 1))).astype(np.float32)
 
 
 def _vector(function: Encode, samples: Floats, rate: int, settings: EncoderSettings) -> Floats:
-    """The function gets samples of its own, since it may change them."""
+    """Call the function on a copy of the samples, which it may change, and check its result."""
     arguments = (samples.copy(), rate) if _takes_rate(function) else (samples.copy(),)
     with nullcontext() if settings.thread_safe else _one_at_a_time:
         try:
@@ -128,7 +193,7 @@ def _alike(first: Floats, second: Floats) -> bool:
 
 
 def _test_voice(rate: int) -> Floats:
-    """Three seconds of a gliding pitch under moving resonances. Stored signatures depend on it never changing."""
+    """Synthesise a gliding pitch under moving resonances. Stored signatures depend on this never changing."""
     times = np.arange(3 * rate) / rate
     pitch, samples = 120 + 25 * np.sin(4 * times), np.zeros(len(times))
     resonances = [centre * (1 + 0.3 * np.sin((7 + 4 * at) * times)) for at, centre in enumerate((550, 1500, 2600))]

@@ -1,164 +1,94 @@
-"""The extractor of i-vectors or of JFA's factors, and training its subspace."""
+"""The extractor of i-vectors, or of the speaker factors of joint factor analysis (JFA)."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Self, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
-from pydantic import Field, model_validator
 
-from earwitness.extractors.accumulators import SubspaceAccumulators, Terms
+from earwitness.extractors.base import EmbeddingBatch, EncoderLike, Extractor, TrainedExtractor, TrainingSet
 from earwitness.extractors.gmm import Gmm
+from earwitness.extractors.ivector_training import train_ivectors
 from earwitness.extractors.jfa import JointSubspace
+from earwitness.extractors.settings import ExtractorRecipe, ExtractorSettings
 from earwitness.extractors.statistics import Statistics
-from earwitness.extractors.subspace import Subspace, maximise, rebased
-from earwitness.runtime import packed
+from earwitness.extractors.subspace import Subspace
+from earwitness.extractors.subspace_training import train_subspace
+from earwitness.extractors.ubm import restore_gmm
+from earwitness.features.front_end import FrontEnd
+from earwitness.features.segments import Segment
 from earwitness.runtime.arrays import Floats
-from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
-from earwitness.runtime.devices import like, to_device, to_host
-from earwitness.runtime.progress import Advance, log, no_progress, stage
-from earwitness.runtime.settings import Settings
-from earwitness.runtime.threads import even_slices, map_shards
-from earwitness.runtime.workers import workers
+from earwitness.runtime.devices import to_host
+from earwitness.runtime.parts import NamedArrays, named_arrays
+from earwitness.runtime.threads import even_slices
 
-_STARTING_SCALE = 0.03  # about the size of a trained loading
-_COMPONENTS_AT_A_TIME = 256
-_LEFT_OUT = 0.9999  # not quite all, so that rounding cannot make a sum of squares negative
+__all__ = ["ExtractorSettings", "IvectorExtractor", "train_subspace"]
 
-Shard: TypeAlias = Statistics | Callable[[], Statistics]
-
-
-class ExtractorSettings(Settings):
-    rank: int = Field(default=200, ge=1, le=2048)
-    iterations: int = Field(default=5, ge=1, le=1000)
-    ridge: float = Field(default=2000, ge=0)
-    leave_out: bool = True
-    half_precision: bool = False
-    session_rank: int = Field(default=0, ge=0, le=2048)
-    spoof_rank: int = Field(default=0, ge=0, le=2048)
-
-    @model_validator(mode="after")
-    def _nested(self) -> Self:
-        if self.spoof_rank and not self.session_rank:
-            raise ValueError("spoof_rank is JFA's third subspace, so it needs a session_rank")
-        return self
-
-    @property
-    def ranks(self) -> list[int]:
-        """One subspace for i-vectors, and two or three for JFA."""
-        return [rank for rank in (self.rank, self.spoof_rank, self.session_rank) if rank]
-
-    def subspace(self, loadings: Floats) -> Subspace:
-        return JointSubspace(loadings, np.array(self.ranks)) if self.session_rank else Subspace(loadings)
+_MOST_STATISTICS_BYTES = 1 << 26  # for each thread
 
 
 @dataclass(frozen=True, eq=False)
-class IvectorExtractor:
-    """``pruning`` is the one that the subspace was trained with."""
+class IvectorExtractor(Extractor):
+    """A UBM and a subspace. `pruning` is the least posterior, relative to a frame's best, that it was trained with."""
 
+    front_end: FrontEnd
     ubm: Gmm
     subspace: Subspace
     pruning: float
+
+    kind = "ivector"
+
+    @classmethod
+    def train(cls, data: TrainingSet, recipe: ExtractorRecipe) -> TrainedExtractor:
+        ubm, subspace, examples = train_ivectors(data, recipe)
+        return TrainedExtractor(cls(recipe.features, ubm, subspace, recipe.ubm.pruning), **examples)
+
+    @classmethod
+    def restore(cls, arrays: NamedArrays, recipe: ExtractorRecipe, given: EncoderLike | None, model: Path) -> Self:
+        ubm, loadings, settings = restore_gmm(arrays, "ubm"), arrays["subspace/loadings"], recipe.extractor
+        subspace = JointSubspace(loadings, arrays["subspace/ranks"]) if settings.session_rank else Subspace(loadings)
+        expected = (len(ubm.weights), recipe.features.size, subspace.blocks[-1].stop)
+        if loadings.shape != expected or loadings.dtype != np.float32:
+            raise ValueError("the parts of its extractor do not fit one another")
+        return cls(recipe.features, ubm, subspace, recipe.ubm.pruning)
+
+    def arrays(self) -> NamedArrays:
+        return named_arrays({"ubm": self.ubm, "subspace": self.subspace})
+
+    def describe(self) -> str:
+        return (
+            f"{self.front_end.size} {self.front_end.kind} features at {self.front_end.sample_rate} Hz, "
+            f"{len(self.ubm.weights)} {'full' if self.ubm.full else 'diagonal'} Gaussians, "
+            f"{'i-vectors' if len(self.subspace.blocks) == 1 else 'JFA factors'} of {self.size} dimensions"
+        )
 
     @property
     def size(self) -> int:
         return self.subspace.size
 
-    def statistics(self, recordings: Sequence[Floats]) -> Statistics:
-        """From each recording's frames (T, D)."""
-        return Statistics.of(recordings, self.ubm, self.pruning)
+    @property
+    def uncertainty_size(self) -> int:
+        return len(self.ubm.weights)
 
-    def extract(self, statistics: Statistics, covariances: bool = False) -> tuple[Floats, Floats | None]:
-        """The embeddings (N, size) and, if asked for, their posterior covariances (N, size, size)."""
-        posterior = self.subspace.prepared().posterior(statistics, covariances)
-        spreads = None if posterior.covariances is None else packed.unpack(posterior.covariances, self.size)
-        return to_host(posterior.means[:, : self.size]), to_host(spreads)
+    @property
+    def background_model(self) -> Gmm:
+        return self.ubm
 
+    def prepare(self) -> None:
+        self.subspace.prepared()
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """One iteration of EM, from ``before`` to ``after``."""
+    def embed(self, segments: Sequence[Segment]) -> EmbeddingBatch:
+        batches = even_slices(len(segments), max(1, _MOST_STATISTICS_BYTES // (4 * self.ubm.means.size)))
+        return EmbeddingBatch.joined([self._embed_batch(segments[batch]) for batch in batches])
 
-    before: Subspace
-    sums: SubspaceAccumulators
-    ridge: float
-    basis: Floats
-    after: Subspace
+    def covariances(self, uncertainty: Floats) -> Floats:
+        return self.subspace.covariances(uncertainty)
 
-    def without(self, statistics: Statistics) -> Subspace:
-        """What ``after`` would have been without these of its training recordings, in the same coordinates.
-
-        A subspace learns its training recordings by heart, so their i-vectors are unlike those of new speech
-        and would mislead the back end and the calibration. Under this one they are new speech.
-        """
-        before = self.before.prepared(to_train=True)
-        own, loadings = before.terms(statistics), np.empty_like(self.after.loadings)
-        for part in even_slices(len(loadings), _COMPONENTS_AT_A_TIME):
-            weighted, cross = (
-                like(each[part] / -_LEFT_OUT, own.means) for each in (self.sums.weighted, self.sums.cross)
-            )
-            own.add_to(weighted, cross, part)
-            weighted *= -_LEFT_OUT
-            cross *= -_LEFT_OUT
-            loadings[part] = to_host(rebased(maximise(weighted, cross, self.ridge), self.basis))
-        return replace(self.after, loadings=loadings)
-
-
-def train_subspace(shards: Sequence[Shard], ubm: Gmm, settings: ExtractorSettings, seed: int = 0) -> Subspace:
-    """Run EM from a random start. A shard is statistics, or a function that loads them.
-
-    For JFA, the statistics carry ``groups``, and recordings that share a factor must share a shard.
-    """
-    return last_step(shards, ubm, settings, seed).after
-
-
-def last_step(
-    shards: Sequence[Shard],
-    ubm: Gmm,
-    settings: ExtractorSettings,
-    seed: int = 0,
-    checkpoint: Checkpoint = NO_CHECKPOINT,
-) -> Step:
-    """The checkpoint holds the subspace after each iteration. Of the last, it holds the start and the sums."""
-    saved = checkpoint.load()
-    if done := int(saved.pop("iterations", 0)):
-        log.info(f"Resuming the subspace after iteration {done} of {settings.iterations}")
-        loadings = saved.pop("loadings")
-    else:
-        shape = (*ubm.means.shape, sum(settings.ranks))
-        loadings = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(_STARTING_SCALE)
-    subspace = settings.subspace(loadings)
-    with stage("Subspace", (settings.iterations - done) * len(shards)) as advance:
-        for iteration in range(done + 1, settings.iterations):
-            subspace = em_step(subspace, shards, ubm.weights, settings.ridge, advance).after
-            checkpoint.save(iterations=iteration, loadings=subspace.loadings)
-        if saved:
-            return _update(subspace, SubspaceAccumulators(**saved), ubm.weights, settings.ridge)
-        step = em_step(subspace, shards, ubm.weights, settings.ridge, advance)
-        checkpoint.save(iterations=settings.iterations, loadings=subspace.loadings, **vars(step.sums))
-        return step
-
-
-def em_step(
-    subspace: Subspace, shards: Sequence[Shard], weights: Floats, ridge: float = 0, advance: Advance = no_progress
-) -> Step:
-    """One pass over the shards, and an update. ``weights`` are the UBM's."""
-    return _update(subspace, workers().sum(partial(_expect, subspace), shards, advance), weights, ridge)
-
-
-def _expect(subspace: Subspace, shards: Sequence[Shard], advance: Advance) -> SubspaceAccumulators:
-    subspace = subspace.prepared(to_train=True)
-
-    def terms(shard: Shard) -> Terms:
-        own = subspace.terms(shard() if callable(shard) else shard)
-        advance(1)
-        return own
-
-    return SubspaceAccumulators.of(map_shards(terms, shards, ahead=1)).on_host()
-
-
-def _update(subspace: Subspace, sums: SubspaceAccumulators, weights: Floats, ridge: float) -> Step:
-    loadings = maximise(to_device(sums.weighted), to_device(sums.cross), ridge)
-    basis = subspace.basis(loadings, sums, weights)
-    return Step(subspace, sums, ridge, basis, replace(subspace, loadings=to_host(rebased(loadings, basis))))
+    def _embed_batch(self, segments: Sequence[Segment]) -> EmbeddingBatch:
+        statistics = Statistics.zeros(len(segments), self.ubm)
+        for row, segment in enumerate(segments):
+            blocks = self.front_end.normalised_blocks(segment.frames[self.front_end].values)
+            statistics.fill(row, blocks, self.ubm, self.pruning)
+        vectors, counts = to_host(self.subspace.prepared().posterior(statistics).means), statistics.counts
+        return EmbeddingBatch(vectors[:, : self.size], counts, statistics.log_likelihoods / counts.sum(axis=1))

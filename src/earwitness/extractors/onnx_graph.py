@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from earwitness.extractors.encoder import EncoderSettings
+from earwitness.extractors.settings import EncoderSettings
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.spectrum import Taper
 from earwitness.runtime.arrays import Floats

@@ -1,16 +1,16 @@
 """Training a Gaussian mixture, such as the universal background model, by splitting and EM."""
 
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from pydantic import Field
 
 from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
+from earwitness.extractors.settings import UbmSettings as UbmSettings
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
 from earwitness.runtime.errors import DataError
+from earwitness.runtime.parts import NamedArrays, restore
 from earwitness.runtime.progress import log, stage
-from earwitness.runtime.settings import Settings
 from earwitness.runtime.threads import even_slices, sum_shards
 
 AnyGmm = TypeVar("AnyGmm", bound=Gmm)
@@ -20,16 +20,6 @@ _ROUGH_FRAMES_A_COMPONENT = 150  # enough to place components that later steps w
 _STEPS_A_SPLIT = 4
 _VARIANCE_FLOOR = 1e-3  # of each feature's variance over all frames
 _SHARD = 8192
-
-
-class UbmSettings(Settings):
-    components: int = Field(default=512, ge=1, le=16_384)
-    covariance: Literal["diagonal", "full"] = "diagonal"
-    iterations: int = Field(default=10, ge=1, le=1000)
-    frames: int = Field(default=1_000_000, ge=1000)
-    pruning: float = Field(default=0.01, ge=0, lt=1)
-    per_gender: bool = False
-    relevance: float = Field(default=16, gt=0)
 
 
 def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: Checkpoint = NO_CHECKPOINT) -> Gmm:
@@ -94,3 +84,12 @@ def split(gmm: AnyGmm, components: int) -> AnyGmm:
             np.concatenate([gmm.covariances, gmm.covariances[heaviest]]),
         )
     return gmm
+
+
+def restore_gmm(arrays: NamedArrays, name: str) -> Gmm:
+    """Rebuild a stored mixture. The shape of its covariances shows whether they are full or diagonal."""
+    return (
+        restore(FullGmm, arrays, name)
+        if arrays[f"{name}/covariances"].ndim == 3
+        else restore(DiagonalGmm, arrays, name)
+    )

@@ -1,7 +1,7 @@
 """The front end: its settings, and the path from audio to normalised speech frames."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Literal, Self
 
@@ -12,6 +12,7 @@ from earwitness.audio.source import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
 from earwitness.audio.stored_features import StoredFeatures
 from earwitness.features.analysis import Analysis
 from earwitness.features.deltas import kept_with_deltas
+from earwitness.features.frames import Frames, analyse_together
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.spectrum import Taper, dct_matrix, linear_filters, log_energies, mel_filters, taper
 from earwitness.features.speech import DB, articulation, detect_speech
@@ -26,7 +27,13 @@ _FRAMES_AT_A_TIME = 1 << 16
 
 
 class FrontEnd(Settings):
-    """Call it on any audio to get the frames that extractors take: float32, (T, ``size``)."""
+    """Turn audio into the frames that extractors take.
+
+    Its keyword arguments are the settings of a recipe's `[features]` group, which the page on recipes explains.
+
+    Example:
+        `FrontEnd(normalisation="warp")("a.wav")` gives warped MFCCs with their deltas.
+    """
 
     sample_rate: int = Field(default=16_000, ge=LOWEST_RATE, le=HIGHEST_RATE)
     window_ms: float = Field(default=25, ge=2, le=500)
@@ -69,81 +76,103 @@ class FrontEnd(Settings):
 
     @property
     def is_cepstral(self) -> bool:
+        """Whether the features are cepstra, and not filter outputs or stored features."""
         return self.kind in ("mfcc", "lfcc")
 
     @property
     def size(self) -> int:
+        """The number of features in a frame, deltas included."""
         return (self.columns or (self.cepstra if self.is_cepstral else self.filters) + self.energy) * (self.deltas + 1)
 
     @property
     def hop(self) -> int:
+        """The number of samples from one frame to the next."""
         return round(self.hop_ms * self.sample_rate / 1000)
 
     @property
     def frame_seconds(self) -> float:
+        """The time from one frame to the next."""
         return self.hop / self.sample_rate
 
+    @property
+    def analysis_size(self) -> int:
+        """The number of columns that `statics` gives."""
+        return 1 + (self.cepstra if self.is_cepstral else self.filters)
+
     def __call__(self, audio: AudioLike) -> Floats:
-        return self.normalise(self.speech_frames(audio))
+        """Compute the normalised speech frames of a recording.
+
+        Args:
+            audio: A path, a file's bytes, an open binary file, `(samples, rate)` or an `Audio`.
+
+        Returns:
+            A float32 array of shape (T, `size`), which has no rows if there is no speech.
+
+        Raises:
+            AudioError: The audio cannot be read.
+        """
+        return self.normalise(self.frames(audio).values)
 
     def statics(self, audio: AudioLike) -> Floats:
-        """Every frame's log energy, then its cepstra c₁, c₂, ... or its log mel energies: (T, 1 + D)."""
-        return self.joined(list(self.static_blocks(Audio.of(audio).blocks(self.sample_rate))))
+        """Compute the static features of every frame, whether or not it is speech.
 
-    def static_blocks(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
-        """The ``statics`` of each block of samples."""
+        Args:
+            audio: A path, a file's bytes, an open binary file, `(samples, rate)` or an `Audio`.
+
+        Returns:
+            An array (T, 1 + D) of each frame's log energy, and then its cepstra c₁, c₂, ... or log mel energies.
+
+        Raises:
+            AudioError: The audio cannot be read.
+        """
+        return analyse_together(Audio.of(audio).blocks(self.sample_rate), [self])[0]
+
+    def frames(self, audio: AudioLike) -> Frames:
+        """Return the speech frames of a recording with their times, before normalisation."""
+        return self._stored_frames(Audio.of(audio)) if self.columns else self.select(self.statics(audio))
+
+    def analyse(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
+        """Yield the `statics` of each block of samples."""
         analysis, transform = _analysis(self)
         return (logs @ transform for logs in log_energies(blocks, analysis))
 
-    def joined(self, parts: Sequence[Floats]) -> Floats:
-        return parts[0] if len(parts) == 1 else np.concatenate([_analysis(self)[1][:0], *parts])
+    def select(self, statics: Floats) -> Frames:
+        """Detect speech in `statics`, which are overwritten, and add deltas to the frames that are kept.
 
-    def speech_frames(self, audio: AudioLike) -> Floats:
-        """The frames that hold speech, not yet normalised; none if they are too few, or only noise.
-
-        Energies are relative to the level of the loud speech, so no feature depends on the recording's gain.
+        No frame is kept if the speech is too short, or is only noise. Energies are made relative to the level of the
+        loud speech, so no feature depends on the recording's gain.
         """
-        return self._stored_speech(Audio.of(audio)) if self.columns else self.speech_in(self.statics(audio))
-
-    def speech_flags(self, audio: AudioLike) -> Flags:
-        """Which frames are loud enough to be speech, whether or not they then move like a voice."""
-        return self._detected(self.statics(audio))[0]
-
-    def _detected(self, statics: Floats) -> tuple[Flags, float]:
-        return detect_speech(statics[:, 0], self.speech_range_db, round(self.speech_margin_ms / self.hop_ms))
-
-    def speech_in(self, statics: Floats) -> Floats:
-        """As ``speech_frames``, from ``statics``, which are changed."""
-        speech, level = self._detected(statics)
+        speech, level = detect_speech(statics[:, 0], self.speech_range_db, round(self.speech_margin_ms / self.hop_ms))
         seconds, lag = np.count_nonzero(speech) * self.frame_seconds, math.ceil(max(self.window_ms, 25) / self.hop_ms)
         if seconds < LEAST_SPEECH_SECONDS or articulation(statics, speech, lag) < _LEAST_ARTICULATION:
-            return np.empty((0, self.size), np.float32)
+            return Frames.empty(self.size, self.frame_seconds)
         statics[:, : 1 if self.is_cepstral else None] -= level
-        kept = speech | (not self.detect_speech)
-        return kept_with_deltas(statics if self.energy else statics[:, 1:], kept, self.deltas, self.delta_width)
+        return self._with_deltas(statics if self.energy else statics[:, 1:], speech | (not self.detect_speech), speech)
 
-    def _stored_speech(self, audio: Audio) -> Floats:
+    def _stored_frames(self, audio: Audio) -> Frames:
         if not isinstance(audio.source, StoredFeatures):
             raise AudioError(f"{audio}: is not stored features, which this model takes; name a feats.scp or HTK files")
         statics, speech = audio.source.read()
         if len(statics) and statics.shape[1] != self.columns:
             raise AudioError(f"{audio}: has {statics.shape[1]} features a frame, but this model takes {self.columns}")
-        times = np.arange(len(statics)) * self.frame_seconds
-        kept = (speech | (not self.detect_speech)) & (times >= (audio.start or 0)) & (times < (audio.end or np.inf))
-        if (
-            np.count_nonzero(kept) * self.frame_seconds < LEAST_SPEECH_SECONDS
-            or not np.ptp(statics[kept], axis=0).any()
-        ):
-            return np.empty((0, self.size), np.float32)
-        return kept_with_deltas(statics, kept, self.deltas, self.delta_width)
+        times, start = np.arange(len(statics)) * self.frame_seconds, audio.start or 0
+        kept = (speech | (not self.detect_speech)) & (times >= start) & (times < (audio.end or np.inf))
+        if kept.sum() * self.frame_seconds < LEAST_SPEECH_SECONDS or not np.ptp(statics[kept], axis=0).any():
+            return Frames.empty(self.size, self.frame_seconds)
+        return self._with_deltas(statics, kept, speech, -start)
 
-    def is_narrow(self, speech_frames: Floats) -> bool:
-        """Whether speech lacks the filters' band above the telephone's, as 8 kHz audio does."""
-        if self.columns or not len(speech_frames) or (drop := _drop_above_telephone(self)) is None:
+    def _with_deltas(self, statics: Floats, kept: Flags, speech: Flags, start: float = 0) -> Frames:
+        values = kept_with_deltas(statics, kept, self.deltas, self.delta_width)
+        return Frames(values, kept, speech, self.frame_seconds, start)
+
+    def is_narrow_band(self, frames: Floats) -> bool:
+        """Return True if speech frames, before normalisation, lack the band above the telephone's."""
+        if self.columns or not len(frames) or (drop := _drop_above_telephone(self)) is None:
             return False
-        return bool((speech_frames[::8, int(self.energy) :][:, : len(drop)] @ drop).mean() > _NARROW_DROP)
+        return bool((frames[::8, int(self.energy) :][:, : len(drop)] @ drop).mean() > _NARROW_DROP)
 
     def normalise(self, frames: Floats) -> Floats:
+        """Apply the chosen `normalisation` to the speech frames (T, `size`) of one segment."""
         window = round(self.normalisation_seconds / self.frame_seconds)
         if self.normalisation == "none":
             return frames
@@ -154,7 +183,7 @@ class FrontEnd(Settings):
         return normalise_moments(frames, window, variance=True)
 
     def normalised_blocks(self, frames: Floats) -> Iterable[Floats]:
-        """``normalise(frames)`` in pieces, which spares a long recording a second copy."""
+        """Yield `normalise(frames)` in pieces, which spares a long recording a second copy."""
         window = round(self.normalisation_seconds / self.frame_seconds)
         if len(frames) <= _FRAMES_AT_A_TIME or (not window and self.normalisation != "mean"):
             return [self.normalise(frames)]
@@ -170,7 +199,7 @@ class FrontEnd(Settings):
 
 @lru_cache(maxsize=32)
 def _drop_above_telephone(settings: FrontEnd) -> Floats | None:
-    """The weights that take static features to the filters' mean level within that band, less that above it."""
+    """Return weights on the static features that give the mean level in the telephone band, less that above it."""
     analysis, transform = _analysis(settings)
     hertz = analysis.filters.argmax(axis=1) * settings.sample_rate / len(analysis.turns)
     above, within = hertz > 4500, (hertz > 300) & (hertz < 3400)
@@ -181,12 +210,12 @@ def _drop_above_telephone(settings: FrontEnd) -> Floats | None:
 
 @lru_cache(maxsize=32)
 def _analysis(settings: FrontEnd) -> tuple[Analysis, Floats]:
-    """The filter bank, and the matrix that takes its log outputs to the static features."""
+    """Return the filter bank, and the matrix that takes its log outputs to the static features."""
     rate, filters = settings.sample_rate, settings.filters
     length = round(settings.window_ms * rate / 1000)
     bank = linear_filters if settings.kind == "lfcc" else mel_filters
     weights = bank(filters, 1 << (length - 1).bit_length(), rate, settings.low_hz, settings.high_hz)
-    transform = np.eye(1 + filters, 1 + (settings.cepstra if settings.is_cepstral else filters))
+    transform = np.eye(1 + filters, settings.analysis_size)
     if settings.is_cepstral:
         transform[1:, 1:] = dct_matrix(filters, 1 + settings.cepstra)[:, 1:]
     analysis = Analysis.of(settings.hop, settings.preemphasis, taper(settings.taper, length), weights)

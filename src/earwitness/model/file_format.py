@@ -15,10 +15,12 @@ from earwitness.runtime.errors import ModelError
 from earwitness.runtime.files import PathLike, atomic_write
 
 FORMAT = "earwitness-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_KINDS = {"ubm/means": "ivector", "encoder/vector": "encoder"}
 
 
 def write_model(path: PathLike, arrays: Mapping[str, Floats], description: Mapping[str, Any]) -> None:
+    """Write a model file, whole or not at all, with a checksum of its content."""
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     text = json.dumps(description)
     metadata = {
@@ -32,6 +34,7 @@ def write_model(path: PathLike, arrays: Mapping[str, Floats], description: Mappi
 
 
 def read_model(path: PathLike) -> tuple[dict[str, Floats], dict[str, Any]]:
+    """Return a model file's arrays and its description, in today's format whichever it was written in."""
     if not Path(path).is_file():
         raise ModelError(f"{path}: no such model file")
     try:
@@ -39,7 +42,7 @@ def read_model(path: PathLike) -> tuple[dict[str, Floats], dict[str, Any]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ModelError(f"{path}: is a safetensors file, but not an earwitness model")
-            if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+            if (version := metadata.get("format_version")) not in ("1", str(FORMAT_VERSION)):
                 raise ModelError(f"{path}: is in model format {version}, which needs a newer earwitness")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError, TypeError) as error:
@@ -47,7 +50,11 @@ def read_model(path: PathLike) -> tuple[dict[str, Floats], dict[str, Any]]:
     text = metadata.get("description", "")
     if metadata.get("crc32") != _checksum(arrays, text):
         raise ModelError(f"{path}: is damaged; its content does not match its checksum")
-    return arrays, json.loads(text)
+    description = json.loads(text)
+    if version == "1":  # its arrays showed each subsystem's kind of extractor
+        kinds = {key.partition("/")[0]: _KINDS[part] for key in arrays if (part := key.partition("/")[2]) in _KINDS}
+        description["extractors"] = {name: kinds.get(name, "external") for name in description.get("streams", [])}
+    return arrays, description
 
 
 def _checksum(arrays: Mapping[str, Floats], text: str) -> str:

@@ -1,6 +1,7 @@
 """Recipes: every setting of a system, read from TOML and validated."""
 
 import difflib
+import math
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -13,50 +14,64 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from earwitness.augmentation.corpus import AugmentationSettings
 from earwitness.backend.back_end import ScoringSettings
 from earwitness.backend.calibration import CalibrationSettings
-from earwitness.backend.examples import CropSettings
 from earwitness.backend.training import BackendSettings
-from earwitness.extractors.encoder import EncoderSettings
-from earwitness.extractors.ivector import ExtractorSettings
-from earwitness.extractors.ubm import UbmSettings
-from earwitness.features.front_end import FrontEnd
+from earwitness.extractors.registry import EXTRACTORS
+from earwitness.extractors.settings import CropSettings
 from earwitness.runtime.errors import RecipeError
 from earwitness.runtime.files import PathLike
 from earwitness.runtime.settings import Settings
-from earwitness.spoofing.detector import SpoofingSettings
+from earwitness.spoofing.base import CountermeasureRecipe
+from earwitness.spoofing.registry import COUNTERMEASURES
 
 MOST_TRIANGLE_BYTES = 4 << 30
 _NAMED = Path(__file__).with_name("recipes")
-_STREAM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encoder|backend)\.\w+)"
+_SUBSYSTEM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encoder|backend)\.\w+)"
 
-# Streams share these, so that they find the same speech and their examples match row for row.
+# Subsystems share these, so that they find the same speech and their examples match row for row.
 _SHARED = {"ubm.per_gender"} | {
     f"features.{key}"
     for key in ("sample_rate", "window_ms", "hop_ms", "detect_speech", "speech_range_db", "speech_margin_ms")
 }
 
 
-class Recipe(Settings):
-    """``streams`` names further streams, each by what it changes from the features to the back end."""
+class DecisionPolicy(Settings):
+    """How much speech and evidence a verdict needs: a recipe's `[decision]` group.
 
-    seed: int = Field(default=0, ge=0)
-    features: FrontEnd = Field(default_factory=FrontEnd)
+    Attributes:
+        least_seconds: The speech that each side needs for any decision.
+        least_seconds_to_accept: The speech that each side needs for an accept. With less, two people sound alike
+            just by saying the same words.
+        ample_seconds: The speech from which weak evidence is no longer put down to having too little.
+        clearly_against: The log-likelihood ratio below which evidence counts as clearly against.
+    """
+
+    least_seconds: float = Field(default=1, gt=0)
+    least_seconds_to_accept: float = Field(default=2, gt=0)
+    ample_seconds: float = Field(default=4, gt=0)
+    clearly_against: float = Field(default=-math.log(3), le=0)
+
+
+class Recipe(CountermeasureRecipe):
+    """Every setting of a system, in the groups that the page on recipes explains.
+
+    Make one with `load_recipe`. It is immutable, and each group is an attribute, as in `recipe.ubm.components`.
+    `streams` names further subsystems, each by what it changes from the features to the back end.
+    """
+
     augmentation: AugmentationSettings = Field(default_factory=AugmentationSettings)
-    ubm: UbmSettings = Field(default_factory=UbmSettings)
-    extractor: ExtractorSettings = Field(default_factory=ExtractorSettings)
-    encoder: EncoderSettings = Field(default_factory=EncoderSettings)
     copies: CropSettings = Field(default_factory=CropSettings)
     backend: BackendSettings = Field(default_factory=BackendSettings)
     scoring: ScoringSettings = Field(default_factory=ScoringSettings)
     calibration: CalibrationSettings = Field(default_factory=CalibrationSettings)
-    spoofing: SpoofingSettings = Field(default_factory=SpoofingSettings)
+    decision: DecisionPolicy = Field(default_factory=DecisionPolicy)
     streams: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)
 
     @field_validator("streams")
     @classmethod
     def _may_differ(cls, streams: dict[str, Any]) -> dict[str, Any]:
         for key, _ in _flat(streams, "streams."):
-            if not (match := re.fullmatch(_STREAM_KEY, key)) or match[1] == "main" or match[2] in _SHARED:
-                raise ValueError(f"{key} is not a setting in which a further stream may differ")
+            if not (match := re.fullmatch(_SUBSYSTEM_KEY, key)) or match[1] == "main" or match[2] in _SHARED:
+                raise ValueError(f"{key} is not a setting in which a further subsystem may differ")
         return streams
 
     @model_validator(mode="after")
@@ -64,25 +79,35 @@ class Recipe(Settings):
         if 2 * self.ubm.components * sum(self.extractor.ranks) ** 2 > MOST_TRIANGLE_BYTES:
             limit = MOST_TRIANGLE_BYTES // 2
             raise ValueError(f"ubm.components × extractor.rank² must be at most {limit:,}")
-        if self.spoofing.detector == "svm" and self.ubm.per_gender:
-            raise ValueError("the svm detector needs one extractor for everyone, so ubm.per_gender must be false")
-        if self.ubm.per_gender and all(each.encoder.source for each in self.by_stream().values()):
+        if self.extractor.kind not in EXTRACTORS:
+            raise ValueError(f"extractor.kind must be one of {', '.join(EXTRACTORS)}")
+        if (detector := self.spoofing.detector) not in ("none", *COUNTERMEASURES):
+            raise ValueError(f"spoofing.detector must be one of none, {', '.join(COUNTERMEASURES)}")
+        if detector == self.spoofing.verifier == "none":
+            raise ValueError("a model needs a verifier or a detector")
+        if detector != "none" and COUNTERMEASURES[detector].reads_embeddings:
+            if self.spoofing.verifier not in ("shared", "joint"):
+                raise ValueError(f"the {detector} detector takes embeddings, so verifier must be shared or joint")
+            if self.ubm.per_gender:
+                raise ValueError(f"the {detector} detector needs one extractor, so ubm.per_gender must be false")
+        subsystems = self.by_subsystem().values()
+        if self.ubm.per_gender and all(subsystem.encoder.source for subsystem in subsystems):
             raise ValueError("a gender is picked by its UBM, which an encoder lacks, so ubm.per_gender must be false")
         if self.encoder.source and self.features.columns:
             raise ValueError("an encoder takes audio, and not stored features")
-        self.by_stream()
         return self
 
-    def by_stream(self) -> dict[str, "Recipe"]:
-        """Each stream's own recipe, with this one as ``main``. An encoder is not handed down."""
+    def by_subsystem(self) -> dict[str, "Recipe"]:
+        """Return each subsystem's whole recipe, with this one as `main`. Further ones do not inherit its encoder."""
         recipes, shared = {"main": self}, self.model_dump(exclude={"streams"}) if self.streams else {}
         shared["encoder"] = {}
         for name, changes in self.streams.items():
-            own = shared | {group: shared[group] | values for group, values in changes.items()}
-            recipes[name] = validate_recipe(own, f"stream {name}")
+            changed = shared | {group: shared[group] | values for group, values in changes.items()}
+            recipes[name] = validate_recipe(changed, f"subsystem {name}")
         return recipes
 
     def toml(self) -> str:
+        """Return the recipe as the text of a file that `load_recipe` reads."""
         import tomli_w
 
         return tomli_w.dumps(self.model_dump() | ({} if self.streams else {"streams": "none"}))
@@ -92,13 +117,23 @@ RecipeLike: TypeAlias = Recipe | PathLike
 
 
 def recipe_names() -> list[str]:
+    """List the built-in recipes."""
     return sorted(path.stem for path in _NAMED.glob("*.toml"))
 
 
 def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] | None = None) -> Recipe:
-    """Take a recipe by name or from a file, then apply ``settings`` such as ``{"ubm.components": 256}``.
+    """Read a recipe, and apply changes to it.
 
-    A file need only hold what differs from the named recipe in its ``base`` key, which is ``default`` if unset.
+    Args:
+        recipe: The name of a built-in recipe, a TOML file, or a `Recipe`. A file need only hold what differs from
+            the built-in recipe that its `base` key names, which is `default` if it has none.
+        settings: Changes, such as `{"ubm.components": 256}`.
+
+    Returns:
+        The validated recipe.
+
+    Raises:
+        RecipeError: The recipe cannot be found or read, or a setting is unknown or invalid.
     """
     where = "the recipe" if isinstance(recipe, Recipe) else f"recipe {recipe}"
     values = dict(_flat(recipe.model_dump())) if isinstance(recipe, Recipe) else _read(recipe)
@@ -107,7 +142,7 @@ def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] |
     known = [key for key, _ in _flat(Recipe().model_dump())]
     tree: dict[str, Any] = {}
     for key, value in values.items():
-        if (match[2] if (match := re.fullmatch(_STREAM_KEY, key)) else key) not in known:
+        if (match[2] if (match := re.fullmatch(_SUBSYSTEM_KEY, key)) else key) not in known:
             close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
             raise RecipeError(f"{where}: there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
         *groups, name = key.split(".")
@@ -116,6 +151,7 @@ def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] |
 
 
 def validate_recipe(tree: Mapping[str, object], where: str) -> Recipe:
+    """Make a recipe from nested settings, or raise a `RecipeError` that names `where` and the first fault."""
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
@@ -143,7 +179,7 @@ def _read(recipe: PathLike) -> dict[str, object]:
 
 
 def _changed(values: dict[str, object], changes: dict[str, object]) -> dict[str, object]:
-    """``streams = "none"`` drops the further streams that came before."""
+    """Apply changes to flat settings. `streams = "none"` drops the further subsystems that came before."""
     if changes.get("streams") == "none":
         values = {key: value for key, value in values.items() if not key.startswith("streams.")}
         changes = {key: value for key, value in changes.items() if key != "streams"}

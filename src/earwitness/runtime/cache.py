@@ -1,6 +1,6 @@
-"""Where training keeps features, statistics and checkpoints, so that memory does not grow with the corpus.
+"""The folder in which training keeps features, statistics and checkpoints.
 
-Every file is named by a digest of what it was made from, so none is ever stale.
+Memory then does not grow with the corpus. Every file is named by a digest of its inputs, so none is ever stale.
 """
 
 import secrets
@@ -25,9 +25,12 @@ _CHECKPOINT = ".checkpoint"
 
 @dataclass(frozen=True)
 class Cache:
-    """``place`` is a folder, or the name of one in each machine's temporary folder.
+    """A training cache.
 
-    A study gives it a ``memory``, so that its systems share their UBM and extractors as well.
+    Attributes:
+        place: A folder, or the name of one in each machine's temporary folder.
+        checkpoints: The folder for checkpoints, if they are kept.
+        memory: Results to keep in this process. A study's systems share their UBMs and extractors through it.
     """
 
     place: Path | str
@@ -39,21 +42,28 @@ class Cache:
         return self.place if isinstance(self.place, Path) else Path(tempfile.gettempdir(), self.place)
 
     def for_workers(self) -> Self:
+        """Return the cache without the parts that only the coordinating process uses."""
         return replace(self, checkpoints=None, memory=None)
 
     def checkpoint(self, key: str) -> Checkpoint:
+        """Return the checkpoint of this key, which keeps nothing if there is no folder for checkpoints."""
         return Checkpoint(self.checkpoints / f"{key}{_CHECKPOINT}") if self.checkpoints else NO_CHECKPOINT
 
     def remembered(self, key: str, make: Callable[[], Result]) -> Result:
+        """Return `make()`, calling it only once for each key if the cache has a `memory`."""
         if self.memory is None:
             return make()
         if key not in self.memory:
             self.memory[key] = make()
         return self.memory[key]
 
+    def holds(self, name: str, size: int) -> bool:
+        """Return True if the cache has this file, and it has the expected size in bytes."""
+        return (path := self.folder / name).exists() and path.stat().st_size == size
+
     @contextmanager
     def writing(self, *names: str) -> Iterator[list[BinaryIO]]:
-        """Files that appear whole or not at all, the first of them last. A new folder is private to its owner."""
+        """Open files that appear whole or not at all, the first of them last. A new folder is private."""
         check_not_cancelled()
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         try:
@@ -70,11 +80,11 @@ class Cache:
 
 @contextmanager
 def open_cache(folder: PathLike | None, resume: PathLike | None = None) -> Iterator[Cache]:
-    """Use the given folder and keep it, or else a temporary one. Checkpoints go to ``resume``, or with a kept cache."""
-    for each in (folder, resume):
-        if each is not None and Path(each).exists() and not Path(each).is_dir():
-            raise EarwitnessError(f"{each}: is a file, but training needs a folder there")
-    checkpoints = next((Path(each) for each in (resume, folder) if each is not None), None)
+    """Use and keep `folder`, or else a temporary one. Checkpoints go to `resume`, or else into a kept cache."""
+    for path in (folder, resume):
+        if path is not None and Path(path).exists() and not Path(path).is_dir():
+            raise EarwitnessError(f"{path}: is a file, but training needs a folder there")
+    checkpoints = next((Path(path) for path in (resume, folder) if path is not None), None)
     cache = Cache(f"earwitness-{secrets.token_hex(12)}" if folder is None else Path(folder), checkpoints)
     try:
         yield cache
@@ -84,7 +94,7 @@ def open_cache(folder: PathLike | None, resume: PathLike | None = None) -> Itera
 
 
 def discard_checkpoints(folder: Path) -> None:
-    """The folder goes too, unless it holds something else."""
+    """Delete a folder's checkpoints, and the folder itself unless it holds something else."""
     for path in [*folder.glob(f"*{_CHECKPOINT}"), *folder.glob(".*.partial")]:
         path.unlink()
     if folder.is_dir() and not any(folder.iterdir()):

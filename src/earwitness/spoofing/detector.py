@@ -1,119 +1,88 @@
-"""Spoof detectors. An expert gives raw scores, and a detector turns those into one log-likelihood ratio."""
+"""The spoof detector: a countermeasure, and the calibration that turns its scores into log-likelihood ratios."""
 
-from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import Field, model_validator
 
-from earwitness.backend.calibration import Calibrator
-from earwitness.backend.projection import Projection, length_normalise
+from earwitness.backend.calibration import Calibrator, LabelledScores, train_calibrator
 from earwitness.backend.scoring import Pairs
-from earwitness.backend.svm import OneClass, Svm
-from earwitness.extractors.gmm import Gmm
-from earwitness.features.clip import Clip
-from earwitness.features.front_end import FrontEnd
+from earwitness.features.segments import Segment
 from earwitness.runtime.arrays import Floats
-from earwitness.runtime.settings import Settings
-from earwitness.spoofing.excitation_features import STEADY
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.parts import NamedArrays, named_arrays
+from earwitness.spoofing.base import Countermeasure, TrainedCountermeasure
 from earwitness.spoofing.joint import against_mixture
 
 
-class SpoofingSettings(Settings):
-    verifier: Literal["bona-fide", "shared", "joint", "none"] = "bona-fide"
-    detector: Literal["none", "gmm", "svm", "excitation"] = "none"
-    fusion: Literal["none", "sum", "llr"] = "llr"
-    recordings: int = Field(default=6000, ge=40, le=50_000)
-    spoof_share: float = Field(default=0.5, gt=0, lt=1)
-    unseen_share: float = Field(default=0.2, gt=0, lt=1)
+class Timeline(NamedTuple):
+    """The raw `scores` (W, columns) of a recording's windows, and their `spans` (W, 2) in seconds."""
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.detector == "svm" and self.verifier not in ("shared", "joint"):
-            raise ValueError("the svm detector takes the verifier's embeddings, so verifier must be shared or joint")
-        if self.detector == self.verifier == "none":
-            raise ValueError("a model needs a verifier or a detector")
-        return self
-
-
-@dataclass(frozen=True, eq=False)
-class GmmPair:
-    """The mean over frames of log p(x | bona fide) − log p(x | spoof)."""
-
-    front_end: FrontEnd
-    bona_fide: Gmm
-    spoof: Gmm
-
-    def listen(self, clip: Clip) -> Floats:
-        frames = self.front_end.normalise(clip.frames[self.front_end])
-        return np.mean(self.bona_fide.log_likelihoods(frames) - self.spoof.log_likelihoods(frames), keepdims=True)
-
-
-@dataclass(frozen=True, eq=False)
-class EmbeddingSvm:
-    """An SVM on the first stream's embeddings, projected and length-normalised."""
-
-    projection: Projection
-    svm: Svm
-
-    def __call__(self, vectors: Floats) -> Floats:
-        return self.svm(length_normalise(self.projection(vectors[:, : len(self.projection.centre)])))[:, None]
-
-
-@dataclass(frozen=True, eq=False)
-class ExcitationExperts:
-    """On summaries of the glottal pulses: an SVM for the attacks that training saw, and one class for any other.
-
-    A close microphone also makes speech unusual, so the one class gives way as the SVM's score passes its margin.
-    """
-
-    svm: Svm
-    one_class: OneClass
-
-    def __call__(self, summaries: Floats) -> Floats:
-        known = self.svm(summaries)
-        return np.column_stack([known, self.one_class(summaries[:, STEADY]) + np.maximum(known - 1, 0) / 2])
-
-    def listen(self, clip: Clip) -> Floats:
-        """The mean over the more suspect half of the stretches, so that real speech added to a spoof cannot hide it."""
-        assert clip.summaries is not None
-        scores = self(clip.summaries) if len(clip.summaries) else np.zeros((1, 2))
-        return np.sort(scores, axis=0)[: max(2, -(-len(scores) // 2))].mean(axis=0)
-
-
-Experts: TypeAlias = GmmPair | EmbeddingSvm | ExcitationExperts
+    spans: Floats
+    scores: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """Each column of the experts' scores has a calibrator. A second is for unseen attacks, with ``unseen_share``,
-    and is left out if the one class could not find the known attacks.
+    """A calibrated countermeasure.
 
-    ``sum_scale`` is the paper's factor, which brings log P(bona fide) to the range of the verifier's raw scores.
+    Attributes:
+        countermeasure: Gives the raw scores.
+        calibrators: One for each column of scores. That for unseen attacks is left out if its column could not find
+            even the known attacks.
+        unseen_share: The prior share of unseen attacks among all attacks.
+        sum_scale: The paper's factor, which brings log P(bona fide) to the spread of the verifier's raw scores.
     """
 
-    experts: Experts
+    countermeasure: Countermeasure
     calibrators: tuple[Calibrator, ...]
     unseen_share: float
     sum_scale: float = 1
 
-    @property
-    def columns(self) -> int:
-        return 2 if isinstance(self.experts, ExcitationExperts) else 1
+    def arrays(self) -> NamedArrays:
+        calibrators = {f"calibrator{column}": calibrator for column, calibrator in enumerate(self.calibrators)}
+        return {**self.countermeasure.arrays(), **named_arrays(calibrators)}
 
-    def llrs(self, scores: Floats, seconds: Floats) -> Floats:
-        """Bona fide against spoof (N,), from raw ``scores`` (N, columns). With no speech it is 0."""
-        pairs = Pairs(np.zeros(len(scores), np.intp), np.arange(len(scores)))
-        known, *unseen = (
-            each(own, pairs, np.ones(1), seconds) for each, own in zip(self.calibrators, scores.T, strict=False)
-        )
+    def timeline(self, segment: Segment) -> Timeline:
+        """Score each window of a segment that has speech, with a countermeasure that reads audio."""
+        windows = self.countermeasure.windows(segment)
+        spans = np.array([(window.speech.start, window.speech.end) for window in windows])
+        return Timeline(spans, self.countermeasure.score(windows, np.empty((len(windows), 0))))
+
+    def llrs(self, segments: Sequence[Segment], embeddings: Floats, seconds: Floats) -> Floats:
+        """Return the ratios (N,) of bona fide against spoof. Stored embeddings come with no segments."""
+        if self.countermeasure.reads_embeddings:
+            return self.calibrate(self.countermeasure.score(segments, embeddings), seconds)
+        return self.calibrate(np.array([self.countermeasure.pool(self.timeline(s).scores) for s in segments]), seconds)
+
+    def calibrate(self, scores: Floats, seconds: Floats) -> Floats:
+        """Turn raw scores (N, columns) into ratios (N,), which are 0 where there is no speech."""
+        pairs, columns = Pairs(np.zeros(len(scores), np.intp), np.arange(len(scores))), iter(scores.T)
+        known, *unseen = (calibrator(next(columns), pairs, np.ones(1), seconds) for calibrator in self.calibrators)
         return np.where(seconds > 0, against_mixture(known, unseen[0], self.unseen_share) if unseen else known, 0)
 
-    def summed(self, scores: Floats, llrs: Floats) -> Floats:
-        """The paper's fusion of a verifier's raw scores with this detector's ratios."""
-        return scores + self.sum_scale * log_probabilities(llrs)
+    def added_to(self, verifier_scores: Floats, llrs: Floats) -> Floats:
+        """Fuse a verifier's raw scores with this detector's ratios by the paper's scaled sum."""
+        return verifier_scores + self.sum_scale * log_probabilities(llrs)
+
+
+def calibrate_detector(trained: TrainedCountermeasure, unseen_share: float, verifier_spread: float | None) -> Detector:
+    """Calibrate each column of held-out scores. `verifier_spread` is the deviation of the verifier's raw scores."""
+    countermeasure, scores, is_bona_fide, seconds, calibrates = trained
+    seconds, calibrators = np.ones(len(scores)) if seconds is None else seconds, []
+    for column in range(countermeasure.columns):
+        trials = LabelledScores(scores[:, column], is_bona_fide, np.ones(len(scores)), seconds)
+        try:
+            calibrators.append(train_calibrator(trials if calibrates is None else trials.take(calibrates[:, column])))
+        except DataError:
+            if not column:
+                raise DataError("the detector cannot tell these spoofs from the bona fide speech") from None
+    detector = Detector(countermeasure, tuple(calibrators), unseen_share)
+    spread = log_probabilities(detector.calibrate(scores, seconds)).std()
+    return detector if verifier_spread is None else replace(detector, sum_scale=float(verifier_spread / spread))
 
 
 def log_probabilities(llrs: Floats) -> Floats:
-    """log P(bona fide), at even priors."""
+    """Return log P(bona fide) at even priors."""
     return -np.logaddexp(0, -llrs)

@@ -1,17 +1,17 @@
-"""From the frames' excitation cues to one vector for each stretch of speech."""
+"""The features of the excitation countermeasure: the cues of loud frames, and one summary of them for each window."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from earwitness.audio.source import resampled_blocks
 from earwitness.features import excitation as cues
+from earwitness.features.frames import Frames
 from earwitness.features.speech import DB
 from earwitness.runtime.arrays import Flags, Floats
 from earwitness.runtime.compiled import compiled
-from earwitness.runtime.threads import even_slices
 
-STRETCH_FRAMES = 150  # three seconds
 FRAME_SECONDS = cues.HOP / cues.RATE
 _LOUD_RANGE = 26 * DB
 
@@ -19,21 +19,26 @@ _LOUD_RANGE = 26 * DB
 STEADY = np.r_[: cues.NAMED - 1, cues.CUES - 9 : cues.CUES - 1]
 
 
-def cues_of(blocks: Iterator[Floats], rate: int) -> Iterator[Floats]:
-    return cues.excitation(resampled_blocks(blocks, rate, cues.RATE))
+@dataclass(frozen=True)
+class ExcitationAnalyser:
+    """Compute the excitation cues of samples at `rate`."""
 
+    rate: int
+    analysis_size: int = cues.CUES
 
-def loud(parts: Iterable[Floats]) -> Floats:
-    """The cues of the frames near the recording's own top level, so that neither gain nor silence counts."""
-    frames = np.concatenate([np.empty((0, cues.CUES), np.float32), *parts])
-    return (
-        frames[_are_loud(energies := frames[:, cues.LOG_ENERGY].copy(), np.sort(energies))] if len(frames) else frames
-    )
+    def analyse(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
+        return cues.excitation(resampled_blocks(blocks, self.rate, cues.RATE))
+
+    def select(self, rows: Floats) -> Frames:
+        """Keep the frames near the recording's top level, so that neither its gain nor its silences count."""
+        energies = rows[:, cues.LOG_ENERGY].copy()
+        loud = _are_loud(energies, np.sort(energies)) if len(rows) else np.empty(0, bool)
+        return Frames(rows[loud], loud, loud, FRAME_SECONDS)
 
 
 @compiled
 def _are_loud(energies: Floats, ordered: Floats) -> Flags:
-    """The top level is the loud frames' own 90th percentile, which pauses of any length leave as it is."""
+    """Mark the frames near the top level. That is the loud frames' 90th percentile, which pauses do not move."""
     first = np.count_nonzero(ordered <= ordered[-1] - 1.5 * _LOUD_RANGE)
     place = first + 0.9 * (len(ordered) - 1 - first)
     below, above = ordered[int(place)], ordered[min(int(place) + 1, len(ordered) - 1)]
@@ -44,14 +49,14 @@ def _are_loud(energies: Floats, ordered: Floats) -> Flags:
 
 
 def summarise(frames: Floats) -> Floats:
-    """Each cue's mean and log variance over the voiced frames, and its mean over the others: (3 (CUES − 1),)."""
+    """Return each cue's mean and log variance over the voiced frames, and its mean over the others."""
     moments = np.zeros((3, cues.CUES))
-    _weigh(frames, moments)
+    _weighted_moments(frames, moments)
     return moments[:, cues.LOG_ENERGY + 1 :].astype(np.float32).ravel()
 
 
 @compiled
-def _weigh(frames: Floats, moments: Floats) -> None:
+def _weighted_moments(frames: Floats, moments: Floats) -> None:
     voiced_total = unvoiced_total = 0.0
     for t in range(len(frames)):
         voicing = min(max(frames[t, cues.VOICING], 0.0), 1.0)
@@ -65,8 +70,3 @@ def _weigh(frames: Floats, moments: Floats) -> None:
         moments[0, d] /= voiced_total
         moments[1, d] = np.log(max(moments[1, d] / voiced_total - moments[0, d] ** 2, 0.0) + 1e-6)
         moments[2, d] /= unvoiced_total
-
-
-def stretches(frames: Floats) -> Floats:
-    """The summaries of near-equal stretches, none longer than those that training saw."""
-    return np.array([summarise(frames[part]) for part in even_slices(len(frames), STRETCH_FRAMES)])

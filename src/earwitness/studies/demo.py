@@ -12,13 +12,13 @@ from earwitness.augmentation.voices import RATE, simulate
 from earwitness.data.recording import Recording
 from earwitness.evaluation.report import write_report
 from earwitness.evaluation.summary import Evaluation, evaluate
+from earwitness.inference.verdicts import Verdict
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.files import PathLike, atomic_write
 from earwitness.runtime.progress import stage
-from earwitness.system.model import System
+from earwitness.system.system import System
 from earwitness.system.training import train
-from earwitness.verdicts import Verdict
 
 NOTICE = "These voices are simulated: the figures show that earwitness works, not its accuracy on speech."
 SETTINGS = {"ubm.components": 64, "extractor.rank": 60, "spoofing.detector": "excitation", "augmentation.vocoded": 4}

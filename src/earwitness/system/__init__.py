@@ -1,1 +1,1 @@
-"""The parts assembled: training a system, storing it, and using it to embed and score."""
+"""What Python users call: `train`, `load` and the `System` that they return."""

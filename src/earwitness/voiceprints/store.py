@@ -6,7 +6,7 @@ Each change is one transaction under a rollback journal, so writers take turns a
 import os
 import secrets
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from earwitness.data.embeddings import Embeddings
+from earwitness.model.model import Model
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import StoreError
 
@@ -36,7 +37,7 @@ _SCHEMA = (
 
 
 class Speaker(NamedTuple):
-    """A line of the listing. ``changed`` is in ISO 8601, in UTC."""
+    """One speaker's line of a store's listing. `changed` is the time of the last change, in ISO 8601 and UTC."""
 
     name: str
     recordings: int
@@ -44,8 +45,12 @@ class Speaker(NamedTuple):
     changed: str
 
 
-class Prints(NamedTuple):
-    """The voiceprints of M speakers."""
+class Enrolments(NamedTuple):
+    """The voiceprints of M speakers.
+
+    Row i of the `embeddings` belongs to `names[model_index[i]]`. The `moments` (M, S, 2) are each speaker's against
+    each subsystem's cohort, for s-norm.
+    """
 
     names: list[str]
     embeddings: Embeddings
@@ -55,26 +60,29 @@ class Prints(NamedTuple):
 
 @dataclass(frozen=True)
 class Transaction:
+    """An open store. Its changes take effect together, or not at all."""
+
     path: Path
     connection: sqlite3.Connection
 
-    def check_model(self, fingerprint: str, origin: str) -> str:
+    def check_model(self, model: Model) -> str:
         """Refuse voiceprints of another model. Returns the revision, which every change replaces."""
-        model, revision = self.connection.execute("SELECT model, revision FROM store").fetchone()
-        if model != fingerprint and self.connection.execute("SELECT 1 FROM speakers LIMIT 1").fetchone():
+        stored, revision = self.connection.execute("SELECT model, revision FROM store").fetchone()
+        if stored != model.fingerprint and self.connection.execute("SELECT 1 FROM speakers LIMIT 1").fetchone():
             raise StoreError(
-                f"{self.path}: its voiceprints were made by the model {model}, but {origin} is {fingerprint}; "
-                "use that model, or enrol again into another store"
+                f"{self.path}: its voiceprints were made by the model {stored}, but {model.origin} is "
+                f"{model.fingerprint}; use that model, or enrol again into another store"
             )
         return str(revision)
 
     def listing(self, name: str | None = None) -> list[Speaker]:
+        """List one speaker, or everyone."""
         where, values = _only(name)
         query = f"SELECT name, count(*), sum(seconds), changed FROM speakers JOIN recordings USING (name) {where}"
         return [Speaker(*row) for row in self.connection.execute(f"{query} GROUP BY name ORDER BY name", values)]
 
-    def read(self, name: str | None = None) -> Prints | None:
-        """One speaker's voiceprint or everyone's, if there is any."""
+    def read(self, name: str | None = None) -> Enrolments | None:
+        """Read one speaker's voiceprint or everyone's. Returns None if there is none."""
         where, values = _only(name)
         speakers = self.connection.execute(f"SELECT name, moments FROM speakers {where}", values).fetchall()
         if not speakers:
@@ -94,41 +102,37 @@ class Transaction:
         )
         places = {name: place for place, (name, _) in enumerate(speakers)}
         moments = _stacked([blob for _, blob in speakers]).reshape(len(speakers), -1, 2)
-        return Prints(list(places), embeddings, np.array([places[name] for name in names]), moments)
+        return Enrolments(list(places), embeddings, np.array([places[name] for name in names]), moments)
 
-    def write(self, prints: Prints, fingerprint: str) -> None:
+    def write(self, enrolments: Enrolments, model: Model) -> None:
         """Put these voiceprints in place of any under the same names."""
-        names, embeddings, model_index, moments = prints
-        assert embeddings.seconds is not None and embeddings.narrow is not None and embeddings.fit is not None
-        now, nothing = datetime.now(UTC).isoformat(timespec="seconds"), [None] * len(model_index)
+        names, embeddings, model_index, moments = enrolments
+        now = datetime.now(UTC).isoformat(timespec="seconds")
         self.connection.executemany("DELETE FROM speakers WHERE name = ?", [[name] for name in names])
         speakers = ((name, now, blob) for name, blob in zip(names, _blobs(moments), strict=True))
         self.connection.executemany("INSERT INTO speakers VALUES (?, ?, ?)", speakers)
-        columns = (
-            [names[owner] for owner in model_index],
-            embeddings.seconds.tolist(),
-            embeddings.narrow.tolist(),
-            nothing if embeddings.genuine is None else embeddings.genuine.tolist(),
-            _blobs(embeddings.vectors),
-            _blobs(embeddings.fit),
-            nothing if embeddings.counts is None else _blobs(embeddings.counts),
-            nothing if embeddings.variances is None else _blobs(embeddings.variances),
-        )
+        arrays, absent = {"vector": embeddings.vectors} | embeddings.arrays, [None] * len(embeddings)
+        columns: list[Iterable[object]] = [[names[speaker] for speaker in model_index]]
+        columns += [arrays[name].tolist() if name in arrays else absent for name in ("seconds", "narrow", "genuine")]
+        columns += [
+            _blobs(arrays[name]) if name in arrays else absent for name in ("vector", "fit", "counts", "variances")
+        ]
         self.connection.executemany(
             "INSERT INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?, ?)", zip(*columns, strict=True)
         )
-        self.connection.execute("UPDATE store SET model = ?, revision = ?", [fingerprint, secrets.token_hex(8)])
+        self.connection.execute("UPDATE store SET model = ?, revision = ?", [model.fingerprint, secrets.token_hex(8)])
 
     def delete(self, name: str) -> bool:
+        """Delete a speaker, and return True if there was one of that name."""
         self.connection.execute("UPDATE store SET revision = ?", [secrets.token_hex(8)])
         return self.connection.execute("DELETE FROM speakers WHERE name = ?", [name]).rowcount > 0
 
 
 @contextmanager
 def transaction(path: Path, writes: bool = False, rebuilds: bool = False) -> Iterator[Transaction]:
-    """Commits if the block succeeds. A store that does not exist reads as an empty one, and writing makes it.
+    """Open a store, and commit if the block succeeds. One that does not exist reads as empty, and writing makes it.
 
-    What is deleted is overwritten with zeros. ``rebuilds`` then writes the file afresh, so that no page keeps a trace.
+    What is deleted is overwritten with zeros. `rebuilds` then writes the file afresh, so that no page keeps a trace.
     """
     try:
         if writes:

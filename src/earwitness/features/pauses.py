@@ -1,0 +1,50 @@
+"""Shortening the pauses of a segment, which is all that is done to the samples that a neural encoder is given."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from earwitness.features.segments import Segment
+from earwitness.runtime.arrays import Flags, Floats
+
+_KEPT_SECONDS = 0.5  # of a pause, at each end
+
+
+class Waveform(NamedTuple):
+    """Some `samples` (n,), and which of them are `speech` (n,)."""
+
+    samples: Floats
+    speech: Flags
+
+    @classmethod
+    def joined(cls, parts: Iterable["Waveform"]) -> "Waveform":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def part(self, samples: slice | Flags) -> "Waveform":
+        return Waveform(self.samples[samples], self.speech[samples])
+
+    def speech_between(self, start: int, stop: int) -> Floats:
+        """Return the samples from the `start`-th sample of speech to the `stop`-th, with the pauses among them."""
+        places = np.flatnonzero(self.speech)
+        return self.samples[places[min(start, len(places) - 1)] : places[min(stop, len(places)) - 1] + 1]
+
+
+def with_short_pauses(segment: Segment, seconds: float) -> Iterator[Waveform]:
+    """Yield the segment without the middle of its long pauses, in near-equal pieces of at most about `seconds`."""
+    front_end, speech = segment.front_end, segment.speech.speech
+    speech = speech if speech.any() else np.ones(len(speech) or 1, bool)
+    reach, hop = round(_KEPT_SECONDS / front_end.frame_seconds), front_end.hop
+    counts = np.cumsum(np.pad(speech, (reach + 1, reach)))
+    kept = counts[2 * reach + 1 :] > counts[: len(speech)]
+    length = np.count_nonzero(kept) * hop
+    pieces = -(-length // round(seconds * front_end.sample_rate))
+
+    waiting, position, size = Waveform(np.empty(0, np.float32), np.empty(0, bool)), 0, length // pieces
+    for block in segment.audio.blocks(front_end.sample_rate):
+        frames = np.minimum(np.arange(position, position := position + len(block)) // hop, len(speech) - 1)
+        waiting = Waveform.joined([waiting, Waveform(block, speech[frames]).part(kept[frames])])
+        while pieces > 1 and len(waiting.samples) >= size:
+            yield waiting.part(slice(size))
+            waiting, pieces = waiting.part(slice(size, None)), pieces - 1
+    yield waiting

@@ -1,0 +1,1 @@
+"""Using a model: embedding, scoring and decisions."""

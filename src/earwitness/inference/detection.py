@@ -1,0 +1,35 @@
+"""Scoring recordings as bona fide or spoofed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.embeddings import Embeddings, as_embeddings
+from earwitness.data.labels import labels_of
+from earwitness.data.recording import Recording
+from earwitness.data.scores import Scores
+from earwitness.features.segments import check_some_speech
+from earwitness.inference.embedding import Embedder
+from earwitness.inference.preparation import prepare
+from earwitness.model.model import Model
+from earwitness.runtime.errors import ModelError
+
+
+def detect(model: Model, data: CorpusLike | Embeddings, channel: int | None, skip_unreadable: bool) -> Scores:
+    """Return each recording's log-likelihood ratio of bona fide against spoof, beside its label."""
+    if model.detector is None:
+        raise ModelError(f"{model.origin}: has no spoof detector; train it on data with an attack column")
+    names: Sequence[Recording | str]
+    if table := as_embeddings(data):
+        embeddings, names = prepare(model, table, spoof_check=True), table.ids.tolist()
+        seconds, llrs = embeddings.seconds, embeddings.countermeasure_llrs
+        labels = labels_of(table.ids.tolist(), table.labels("attacks").tolist())
+    else:
+        names = recordings = read_corpus(data, channel)  # type: ignore[arg-type]
+        embedder = Embedder.of(model, True, skip_unreadable)
+        embedder = embedder if model.detector.countermeasure.reads_embeddings else replace(embedder, extractors=[])
+        columns = embedder.run(recordings, label="Detecting")
+        seconds, llrs = columns["seconds"], columns["genuine"]
+        labels = labels_of([recording.id for recording in recordings], [recording.attack for recording in recordings])
+    check_some_speech(names, seconds, "scored 0")
+    return Scores(labels.with_columns(score=llrs))

@@ -1,0 +1,176 @@
+"""From recordings to segments, and from segments to embeddings and countermeasure scores."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from earwitness.backend.svm import Svm
+from earwitness.data.embeddings import Embeddings
+from earwitness.data.recording import Recording
+from earwitness.extractors.base import Extractor
+from earwitness.features.front_end import FrontEnd
+from earwitness.features.music import movements
+from earwitness.features.segments import Segment
+from earwitness.model.model import Model
+from earwitness.runtime.devices import to_host
+from earwitness.runtime.errors import AudioError, DataError, ModelError
+from earwitness.runtime.progress import Advance, log, stage
+from earwitness.runtime.threads import check_not_cancelled, for_each, map_shards, thread_count
+from earwitness.runtime.workers import workers
+from earwitness.spoofing.detector import Detector
+
+MOST_COVARIANCE_BYTES = 8 << 30
+_RECORDINGS_A_BATCH, _FRAMES_A_BATCH = 128, 1 << 17
+
+Columns: TypeAlias = dict[str, Any]  # arrays with a row for each recording, under their names in `Embeddings`
+
+
+@dataclass(frozen=True, eq=False)
+class Embedder:
+    """The parts of a model that read audio, which are all that a cluster's workers need of it.
+
+    A recording with no speech gets zeros in every column. Music has none, and with `skip_unreadable` neither has a
+    recording that cannot be read.
+    """
+
+    front_end: FrontEnd
+    extractors: Sequence[Extractor]
+    detector: Detector | None
+    music_gate: Svm | None
+    skip_unreadable: bool = False
+
+    @classmethod
+    def of(cls, model: Model, detects: bool, skip_unreadable: bool = False) -> Self:
+        if not all(extractor.takes_audio for extractor in model.extractors):
+            raise ModelError(f"{model.origin}: was trained on embeddings, so it takes embeddings and not audio")
+        detector = model.detector if detects else None
+        return cls(model.recipe.features, model.extractors, detector, model.music_gate, skip_unreadable)
+
+    def segment(self, recording: Recording) -> Segment:
+        """Decode a recording once, and compute the frames that every extractor and the countermeasure need."""
+        check_not_cancelled()
+        audio, analysers = recording.audio, self.detector.countermeasure.analysers if self.detector else ()
+        try:
+            if any(extractor.needs_samples for extractor in self.extractors):
+                audio = audio.held(self.front_end.sample_rate)
+            segment = Segment.of(audio, self.front_end, [*(e.front_end for e in self.extractors), *analysers])
+        except AudioError as error:
+            if not self.skip_unreadable:
+                raise
+            log.warning(f"taken as having no speech: {error}")
+            return Segment.silent(audio, self.front_end)
+        gate = self.music_gate
+        if gate and segment.seconds and gate(movements(segment.speech.values, self.front_end)).mean() < 0:
+            return Segment.silent(audio, self.front_end)
+        return replace(segment, name=recording.id)
+
+    def run(self, recordings: Sequence[Recording], advance: Advance | None = None, label: str = "Embedding") -> Columns:
+        """Embed recordings on the current workers. `advance` takes the place of a progress bar."""
+        with nullcontext(advance) if advance else stage(label, len(recordings)) as shown:
+            batches = [recordings[part] for part in workers().batches(len(recordings))]
+            return joined_columns(list(workers().map(self._run_batch, batches, advance=shown)))
+
+    def embed(self, count: int, segment_of: Callable[[int], Segment], advance: Advance) -> Columns:
+        """Embed `count` segments. Several threads call `segment_of(row)`, and each holds only a batch of them."""
+        columns: Columns = {
+            "vectors": np.zeros((count, sum(extractor.size for extractor in self.extractors)), np.float32),
+            "counts": np.zeros((count, sum(extractor.uncertainty_size for extractor in self.extractors)), np.float32),
+            "fit": np.zeros((count, len(self.extractors)), np.float32),
+            "seconds": np.zeros(count),
+            "narrow": np.zeros(count, bool),
+        } | ({"genuine": np.zeros(count)} if self.detector else {})
+
+        def embed_rows(rows: range) -> None:
+            batch, frames = dict[int, Segment](), 0
+            for row in rows:
+                batch[row] = segment_of(row)
+                advance(1)
+                if (frames := frames + len(batch[row].speech)) >= _FRAMES_A_BATCH or row == rows[-1]:
+                    self._fill(columns, {row: segment for row, segment in batch.items() if segment.seconds})
+                    batch, frames = {}, 0
+
+        for extractor in self.extractors:
+            extractor.prepare()
+        for_each(embed_rows, _tapering(count))
+        return columns
+
+    def _run_batch(self, recordings: Sequence[Recording], advance: Advance) -> Columns:
+        return self.embed(len(recordings), lambda row: self.segment(recordings[row]), advance)
+
+    def _fill(self, columns: Columns, batch: dict[int, Segment]) -> None:
+        """Write the rows of these segments, all of which have speech."""
+        if not batch:
+            return
+        rows, segments = list(batch), list(batch.values())
+        columns["seconds"][rows] = [segment.seconds for segment in segments]
+        columns["narrow"][rows] = [segment.is_narrow_band for segment in segments]
+        results = map_shards(lambda extractor: extractor.embed(segments), self.extractors)
+        for name, parts in zip(("vectors", "counts", "fit"), zip(*results, strict=True), strict=False):
+            columns[name][rows] = np.column_stack(parts)
+        if self.detector:
+            columns["genuine"][rows] = self.detector.llrs(segments, columns["vectors"][rows], columns["seconds"][rows])
+
+
+def embed_recordings(
+    model: Model,
+    recordings: Sequence[Recording],
+    detects: bool = False,
+    covariances: bool = False,
+    skip_unreadable: bool = False,
+    advance: Advance | None = None,
+) -> Embeddings:
+    """Embed recordings and keep their labels. `detects` adds the ratios of the model's spoof detector, if it has one."""
+    model.check_verifies()
+    size = sum(extractor.size for extractor in model.extractors)
+    if covariances and len(recordings) > (most := MOST_COVARIANCE_BYTES // (4 * size**2)):
+        raise DataError(f"covariances of {size} dimensions are limited to {most:,} recordings at a time")
+    columns = Embedder.of(model, detects, skip_unreadable).run(recordings, advance)
+    for name in ("speaker", "session", "gender", "attack"):
+        if any(labels := [getattr(recording, name) or "" for recording in recordings]):
+            columns[f"{name}s"] = labels
+    if covariances and columns["counts"].size:
+        columns["covariances"] = _covariances(model.extractors, columns)
+    return as_table(model, [recording.id for recording in recordings], columns)
+
+
+def as_table(model: Model, ids: Sequence[str], columns: Columns) -> Embeddings:
+    """Make a table of the model's embeddings, leaving out `counts` if none of its extractors has any."""
+    arrays = {name: array for name, array in columns.items() if np.size(array)}
+    return Embeddings(ids, **arrays, extractor=model.provenance.extractor)
+
+
+def joined_columns(parts: Sequence[Columns]) -> Columns:
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def column_slices(sizes: Sequence[int]) -> list[slice]:
+    """Return where blocks of these widths lie when they are set side by side."""
+    return [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
+
+
+def _covariances(extractors: Sequence[Extractor], columns: Columns) -> Any:
+    """Return block-diagonal covariances (N, D, D). An extractor with no posterior has a block of zeros."""
+    covariances = np.zeros((*columns["vectors"].shape, columns["vectors"].shape[1]), np.float32)
+    blocks, counts = (
+        column_slices([e.size for e in extractors]),
+        column_slices([e.uncertainty_size for e in extractors]),
+    )
+
+    def fill(rows: range) -> None:
+        for extractor, block, part in zip(extractors, blocks, counts, strict=True):
+            if extractor.uncertainty_size:
+                covariances[rows, block, block] = to_host(extractor.covariances(columns["counts"][rows, part]))
+
+    for_each(fill, _tapering(len(covariances)))
+    return covariances
+
+
+def _tapering(count: int) -> list[range]:
+    """Cut rows into batches. Large ones use an extractor best, and small ones at the end let threads end together."""
+    threads, batches = thread_count(), [range(0)]
+    while (start := batches[-1].stop) < count:
+        batches.append(range(start, start + max(1, min(_RECORDINGS_A_BATCH, (count - start) // (2 * threads - 1)))))
+    return batches[1:]

@@ -1,0 +1,147 @@
+"""Verdicts: a decision on a pair of recordings, with its evidence and its reason in plain words."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from earwitness.backend.scoring import Pairs
+from earwitness.evaluation.metrics import Costs
+from earwitness.inference.evidence import Evidence, evidence_of
+from earwitness.inference.gallery import Gallery
+from earwitness.inference.preparation import PreparedEmbeddings, prepare
+from earwitness.inference.sources import Source, SpeechLike, embed_sources, one_source
+from earwitness.model.model import Model
+
+Decision: TypeAlias = Literal["accept", "reject", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A decision on whether two recordings are of the same person, with the evidence for it.
+
+    A verdict is true only if it is an accept, so `if system.compare(a, b):` is safe. Printing it gives a summary.
+    All ratios are natural logarithms, and higher always speaks for acceptance.
+
+    Attributes:
+        decision: `accept`, `reject` or `inconclusive`.
+        llr: The log-likelihood ratio of this speaker, bona fide, against someone else or a spoof.
+        reason: The reason for the decision, in plain words.
+        detail: Which side has too little speech, if that made the verdict inconclusive.
+        speech_seconds: The duration of the shorter side's speech.
+        threshold: The least `llr` for an accept.
+        speaker_llr: The ratio of this speaker against someone else.
+        spoof_llr: The ratio of bona fide against spoof, or None if there was no spoof check.
+        enrolment_seconds: The duration of the known speech.
+        test_seconds: The duration of the questioned speech.
+        model_sha256: The hash of the model's file, if it came from one.
+        model_fingerprint: The model's fingerprint.
+        audio_sha256: The hash of each recording.
+    """
+
+    decision: Decision
+    llr: float
+    reason: str
+    detail: str | None
+    speech_seconds: float
+    threshold: float
+    speaker_llr: float
+    spoof_llr: float | None
+    enrolment_seconds: float
+    test_seconds: float
+    model_sha256: str | None
+    model_fingerprint: str
+    audio_sha256: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.decision == "accept"
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the fields as a dictionary, which is what `--json` prints."""
+        return asdict(self)
+
+    def __str__(self) -> str:
+        spoof = "no spoof check" if self.spoof_llr is None else f"bona fide {self.spoof_llr:+.1f}"
+        return (
+            f"{self.decision}: {self.reason}\n"
+            f"  log-likelihood ratio {self.llr:+.2f} (speaker {self.speaker_llr:+.1f}, {spoof}), "
+            f"threshold {self.threshold:+.2f}\n"
+            f"  speech: {self.enrolment_seconds:.1f} s and {self.test_seconds:.1f} s"
+            + (f"\n  {self.detail}" if self.detail else "")
+        )
+
+
+def compare(model: Model, first: SpeechLike, second: SpeechLike, costs: Costs, spoof_check: bool) -> Verdict:
+    """Enrol the first recording, and decide whether the second is of the same person."""
+    sources, zero = [one_source(first), one_source(second)], np.zeros(1, np.intp)
+    embeddings = prepare(model, embed_sources(model, sources, spoof_check), spoof_check=spoof_check)
+    gallery = Gallery.of(model, embeddings, zero, zero)
+    return decide(gallery, against_everyone(gallery, embeddings, 1), 0, float(embeddings.seconds[1]), sources, costs)
+
+
+def against_everyone(gallery: Gallery, embeddings: PreparedEmbeddings, row: int) -> Evidence:
+    """Return the evidence in the trials of one recording against each speaker of a gallery."""
+    return evidence_of(gallery, embeddings, np.array([row]), Pairs.every(len(gallery.seconds), 1))
+
+
+def decide(
+    gallery: Gallery, evidence: Evidence, speaker: int, test_seconds: float, sources: Sequence[Source], costs: Costs
+) -> Verdict:
+    """Apply the model's decision policy to the trial of one `speaker`, who is the likeliest of the gallery's.
+
+    An impostor has a chance to sound like each enrolled speaker, so "someone else" counts once for each of them, in
+    the mixture of alternatives and in the threshold. A spoof has no more chances than it has against one speaker.
+    """
+    model, enrolled, among = gallery.model, float(gallery.seconds[speaker]), len(gallery.seconds)
+    trial = Evidence(*(None if column is None else column[speaker] for column in evidence))  # type: ignore[arg-type]
+    voice, policy = float(trial.speaker_llrs), model.recipe.decision
+    bona_fide = None if trial.countermeasure_llrs is None else float(trial.countermeasure_llrs)
+    share = 0 if bona_fide is None else model.recipe.spoofing.spoof_share
+    chances, seconds = among * (1 - share) + share, min(enrolled, test_seconds)
+    llr, threshold = float(trial.joint_llrs(share / chances)), costs.threshold + math.log(chances)
+
+    shorter = sources[-1] if test_seconds <= enrolled else sources[0] if len(sources) > 1 else "the voiceprint"
+    least = policy.least_seconds_to_accept
+    remedy = f"an accept needs {least:g} s at the least" if seconds < least else "more would help"
+    detail = f"{shorter}: has {seconds:.2f} s of speech; {remedy}"
+
+    decision: Decision
+    if not seconds:
+        decision, reason, llr, voice, bona_fide = "inconclusive", "no speech", 0, 0, None if bona_fide is None else 0
+    elif seconds < policy.least_seconds:
+        decision, reason, llr = "inconclusive", "too little speech", min(llr, 0)
+    elif trial.is_capped:
+        decision, reason = "inconclusive", "narrow-band speech, for which this model has no calibration"
+    elif llr >= threshold and seconds >= least:
+        decision, reason = "accept", "the same speaker"
+    elif bona_fide is not None and bona_fide < 0 and (bona_fide < policy.clearly_against or voice > 0):
+        decision, reason = "reject", "likely synthetic"
+    elif trial.both_narrow_band and llr > 0:
+        decision, reason = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
+    elif seconds < policy.ample_seconds and llr > min(policy.clearly_against, threshold):
+        decision, reason = "inconclusive", "too little speech"
+    elif among > 1 and trial.joint_llrs(share) >= costs.threshold:
+        decision, reason = "inconclusive", f"too little evidence to pick one of {among:,} speakers"
+    elif voice < 0:
+        decision, reason = "reject", "another speaker"
+    elif bona_fide is not None and bona_fide + math.log((1 - share) * among / share) < voice:
+        decision, reason = "reject", "may be synthetic"
+    else:
+        decision, reason = "reject", "may be another speaker"
+    return Verdict(
+        decision=decision,
+        llr=float(llr),
+        reason=reason,
+        detail=detail if decision == "inconclusive" and seconds < policy.ample_seconds else None,
+        speech_seconds=round(seconds, 3),
+        threshold=threshold,
+        speaker_llr=float(voice),
+        spoof_llr=bona_fide,
+        enrolment_seconds=round(enrolled, 3),
+        test_seconds=round(test_seconds, 3),
+        model_sha256=model.sha256,
+        model_fingerprint=model.fingerprint,
+        audio_sha256=tuple(source.sha256() for source in sources),
+    )

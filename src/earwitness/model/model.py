@@ -1,0 +1,159 @@
+"""A trained model as plain, immutable data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from pydantic import Field
+
+from earwitness.backend.back_end import Backend
+from earwitness.backend.calibration import Calibrator
+from earwitness.backend.svm import Svm
+from earwitness.extractors.base import Extractor
+from earwitness.model.recipe import Recipe
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import ModelError, first_few
+from earwitness.runtime.parts import fingerprint, named_arrays
+from earwitness.runtime.settings import Settings
+from earwitness.spoofing.detector import Detector
+
+CALIBRATOR_NAMES = ("calibrator", "calibrator.one-narrow", "calibrator.both-narrow")
+_BACKEND_PARTS = ("projection", "plda", "residual", "duration", "cohort", "drift")
+
+
+class Provenance(Settings):
+    """What a model was trained on.
+
+    Attributes:
+        version: The version of earwitness that trained it.
+        speakers: The number of training speakers.
+        recordings: The number of training recordings.
+        skipped: The number of further recordings that could not be read or had no speech.
+        speech_seconds: The total duration of the training speech, or 0 if that is unknown.
+        extractor: The fingerprint that its embeddings carry.
+        calibration: The trials on which it was calibrated, in words.
+        narrow_band: Whether it was calibrated mostly on narrow-band speech.
+        variance: The median total variance of the training embeddings, if they had variances and no durations.
+        attacks: The attacks that its spoof detector has seen.
+        adaptations: The data to which it has since been adapted, in words.
+    """
+
+    version: str
+    speakers: int
+    recordings: int
+    skipped: int
+    speech_seconds: float
+    extractor: str | None
+    calibration: str | None = None
+    narrow_band: bool = False
+    variance: float = 0
+    attacks: list[str] = Field(default_factory=list)
+    adaptations: list[str] = Field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Subsystem:
+    """One path from audio to scores. `share` is the weight of its score within its group, unless all weigh the same."""
+
+    extractor: Extractor
+    backend: Backend
+    share: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A recipe, and everything that was fitted under it.
+
+    Attributes:
+        recipe: Every setting, the decision policy included.
+        subsystems: The verifier's subsystems. They form one group, `main`, or one group for each gender. The first
+            of a group has the group's name, and the others are named as in `main.linear`.
+        calibrators: The calibrators, by the number of a trial's sides that are narrow-band. That for 0 serves
+            wherever there is no other.
+        provenance: What it was trained on.
+        detector: The spoof detector, if it has one.
+        music_gate: The classifier that tells speech from music, if it has one.
+        origin: What to call it in messages.
+        sha256: The hash of the file that it was loaded from, if any.
+    """
+
+    recipe: Recipe = field(repr=False)
+    subsystems: Mapping[str, Subsystem] = field(repr=False)
+    calibrators: Mapping[int, Calibrator] = field(repr=False)
+    provenance: Provenance
+    detector: Detector | None = field(default=None, repr=False)
+    music_gate: Svm | None = field(default=None, repr=False)
+    origin: str = "the model"
+    sha256: str | None = field(default=None, repr=False)
+
+    @property
+    def extractors(self) -> list[Extractor]:
+        return [subsystem.extractor for subsystem in self.subsystems.values()]
+
+    @property
+    def groups(self) -> list[str]:
+        """The name of each subsystem's group."""
+        return [name.partition(".")[0] for name in self.subsystems]
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {name: subsystem.share for name, subsystem in self.subsystems.items() if subsystem.share is not None}
+
+    @property
+    def checks_spoofs(self) -> bool:
+        """Whether its scores include the spoof countermeasure."""
+        return self.detector is not None and self.recipe.spoofing.fusion != "none"
+
+    def check_verifies(self) -> None:
+        """Raise `ModelError` if the model is a spoof detector alone."""
+        if not self.subsystems:
+            raise ModelError(f"{self.origin}: only detects spoofs, since its recipe has no verifier")
+
+    def arrays(self) -> dict[str, Floats]:
+        """Return every fitted array under its name in the model file. The `fingerprint` depends on their order."""
+        arrays = named_arrays({CALIBRATOR_NAMES[sides]: self.calibrators[sides] for sides in sorted(self.calibrators)})
+        for name, subsystem in self.subsystems.items():
+            arrays |= named_arrays({f"{name}/{part}": getattr(subsystem.backend, part) for part in _BACKEND_PARTS})
+            arrays |= {f"{name}/{key}": array for key, array in subsystem.extractor.arrays().items()}
+        if self.detector:
+            arrays |= {f"detector/{key}": array for key, array in self.detector.arrays().items()}
+        return arrays | named_arrays({"gate": self.music_gate})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what a score depends on. The extractor's fingerprint stands in for the large subspaces."""
+        arrays = [array for name, array in self.arrays().items() if "/subspace/" not in name]
+        scoring = self.recipe.scoring.model_dump(exclude_defaults=True)
+        return fingerprint(self.provenance.extractor, scoring, *self.shares.values(), arrays=arrays)
+
+    def describe(self) -> str:
+        """Return the recipe as TOML, under comments that give the sizes and the training data."""
+        facts = self.provenance
+        speech = f", {facts.speech_seconds / 3600:.2f} h of speech" if facts.speech_seconds else ""
+        detector = f"Spoof detector: {self.recipe.spoofing.detector}, trained on {first_few(facts.attacks, 20)!r}"
+        lines = [
+            f"Trained by earwitness {facts.version}",
+            f"on {facts.recordings:,} recordings of {facts.speakers:,} speakers{speech}",
+            f"Recordings skipped: {facts.skipped:,}",
+            f"Model fingerprint: {self.fingerprint}",
+            f"Extractor fingerprint: {facts.extractor or 'unknown'}",
+            f"Calibrated on {facts.calibration}" if facts.calibration else "Not calibrated",
+            detector if self.detector else "No spoof detector",
+            *(f"Adapted on {data}" for data in facts.adaptations),
+        ]
+        for name, subsystem in self.subsystems.items():
+            size, rank = subsystem.backend.plda.loadings.shape
+            share = "" if subsystem.share is None else f", and {subsystem.share:.0%} of the score"
+            lines.append(f"Subsystem {name}: {subsystem.extractor.describe()}, PLDA of rank {rank} in {size}")
+            lines.append(f"  with a cohort of {len(subsystem.backend.cohort.vectors)} speakers{share}")
+        return "".join(f"# {line}\n" for line in lines) + "\n" + self.recipe.toml()
+
+
+def subsystem_name(group: str, recipe_key: str) -> str:
+    """Name a group's subsystem after its key in `Recipe.by_subsystem`."""
+    return group if recipe_key == "main" else f"{group}.{recipe_key}"
+
+
+def recipe_key(subsystem: str) -> str:
+    """Return the key in `Recipe.by_subsystem` of the subsystem with this name."""
+    return subsystem.partition(".")[2] or "main"

@@ -1,0 +1,1 @@
+"""Making a model: the one training pipeline, calibration and adaptation."""

@@ -1,0 +1,145 @@
+"""From recordings to training data: augmentation, features, and the way to train each subsystem's extractor."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from earwitness.augmentation.corpus import augmented, forged
+from earwitness.augmentation.labels import is_original
+from earwitness.data.recording import Recording
+from earwitness.extractors.base import Extractor, TrainingSet
+from earwitness.extractors.crops import lay_out
+from earwitness.extractors.registry import EXTRACTORS
+from earwitness.features.front_end import FrontEnd
+from earwitness.features.segments import note_no_speech
+from earwitness.features.shards import Entry, FeatureShard, feature_shards, note_unreadable
+from earwitness.model.recipe import Recipe, load_recipe
+from earwitness.runtime.cache import Cache
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.progress import log
+from earwitness.spoofing.base import SpoofLabels
+from earwitness.training import corpus
+from earwitness.training.examples import Extraction
+from earwitness.training.pipeline import TrainingData, do_without_detector
+
+
+def audio_training_data(
+    recordings: list[Recording], recipe: Recipe, cache: Cache, where: str, pretrained: Mapping[str, Extractor]
+) -> TrainingData:
+    """Check the recordings, and compute their features. `pretrained` has the extractors that need no training."""
+    recipe = corpus.suited_to_features(recipe, recordings, where)
+    verifier, forgeries = recipe.spoofing.verifier, forged(recordings, recipe.augmentation, recipe.seed)
+    spoofs = [recording for recording in recordings if recording.attack is not None]
+    # With no real spoofs, the forgeries' twins are all the bona fide speech that the detector gets, so both are alike.
+    both_classes = recordings + forgeries if spoofs else forgeries
+    attacks = _attacks_to_learn(both_classes, recipe, where)
+
+    speech = corpus.without_excerpts([recording for recording in recordings if recording.attack is None])
+    speech += [] if verifier == "bona-fide" else spoofs + forgeries
+    if verifier != "none" and recipe.ubm.per_gender and not any(recording.gender for recording in speech):
+        log.warning(f"{where}: gives no genders, so one UBM serves everyone")
+        recipe = load_recipe(recipe, {"ubm.per_gender": False})
+    members = (
+        {} if verifier == "none" else corpus.by_gender(speech, where) if recipe.ubm.per_gender else {"main": speech}
+    )
+    places = {name: where if name == "main" else f"{where}, gender {name}" for name in members}
+    for name in members:
+        corpus.check_labels(members[name], places[name])
+    groups = {name: _Group.of(members[name], recipe, cache, places[name], pretrained) for name in members}
+
+    shards = [shard for group in groups.values() for shard in group.sets["main"].shards]
+    features = partial(_features, both_classes, [recipe.features], cache)
+    facts, needs_detector = _facts(shards, recordings), verifier != "bona-fide"
+    return TrainingData(
+        recipe, where, groups, facts, attacks, needs_detector, both_classes, lambda: features()[0], shards
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Group:
+    """The subsystems of one gender, or of everyone. `fixed` has the examples of the pretrained extractors."""
+
+    recipe: Recipe
+    sets: dict[str, TrainingSet]
+    fixed: dict[str, Extraction]
+
+    @classmethod
+    def of(
+        cls, recordings: list[Recording], recipe: Recipe, cache: Cache, where: str, pretrained: Mapping[str, Extractor]
+    ) -> "_Group":
+        recipes, originals = recipe.by_subsystem(), list(filter(is_original, recordings))
+        recordings = recordings + augmented(originals, recipe.augmentation, recipe.seed)
+        shards = _features(recordings, [part.features for part in recipes.values()], cache)
+        usable = [recording.speaker for shard in shards[0] for recording in shard.usable if is_original(recording)]
+        corpus.check_variety(usable, f"{where}, of which {len(usable):,} recordings can be used")
+        joined, fixed = lay_out(shards[0], recipe.copies), {}
+        sets = {
+            key: TrainingSet(features, joined, [], cache, recipe.scoring.needs_posteriors)
+            for key, features in zip(recipes, shards, strict=True)
+        }
+        for key, extractor in pretrained.items():
+            fixed[key] = Extraction.of(sets[key].embedded_by(extractor, recipes[key].encoder), sets[key])
+        return cls(recipe, sets, fixed)
+
+    def __call__(self, held_out: Collection[str]) -> list[Extraction]:
+        """Train each extractor on all but the held-out speakers, and embed everyone's examples."""
+        used = [np.array([r.speaker not in held_out for r in shard.usable]) for shard in self.sets["main"].shards]
+        if sum(map(np.count_nonzero, used)) < 2:
+            raise DataError("too few recordings remain")
+        extractions, most_iterations = [], self.recipe.calibration.iterations if held_out else 0
+        for key, recipe in self.recipe.by_subsystem().items():
+            if 0 < most_iterations < recipe.extractor.iterations:
+                recipe = load_recipe(recipe, {"extractor.iterations": most_iterations})
+            data, kind = replace(self.sets[key], used=used), EXTRACTORS[recipe.extractor_kind]
+            extractions.append(self.fixed.get(key) or Extraction.of(kind.train(data, recipe), data))
+        return extractions
+
+
+def _attacks_to_learn(recordings: Sequence[Recording], recipe: Recipe, where: str) -> list[str]:
+    """Return the attacks on which to train a detector, or none. This is settled before any long work."""
+    attacks, spoofing = [recording.attack for recording in recordings if recording.attack], recipe.spoofing
+    if not attacks and spoofing.verifier != "bona-fide":
+        remedy = "give a manifest an attack column, or set augmentation.vocoded"
+        raise DataError(f"{where}: this recipe needs spoofs; {remedy}")
+    if attacks and spoofing.detector == "none" and spoofing.verifier == "bona-fide":
+        log.warning(f"left out {len(attacks):,} spoofed recordings: this recipe has no spoofing.detector")
+    if not attacks or spoofing.detector == "none":
+        return []
+    try:
+        SpoofLabels.of(recordings).check()
+    except DataError as error:
+        do_without_detector(error, spoofing.verifier != "bona-fide", where)
+        return []
+    return sorted(set(attacks))
+
+
+def _features(recordings: Sequence[Recording], front_ends: list[FrontEnd], cache: Cache) -> list[list[FeatureShard]]:
+    """Return each front end's shards, and name the recordings that cannot be read or have no speech."""
+    shards = feature_shards(corpus.into_shards(recordings), front_ends, cache)
+    given = _given(shards[front_ends[0]])
+    note_unreadable([entry.error for _, entry in given if entry.error], len(given))
+    note_no_speech([recording for recording, entry in given if not (entry.length or entry.error)], "skipped")
+    return [[shard for shard in shards[front_end] if shard.usable] for front_end in front_ends]
+
+
+def _given(shards: Sequence[FeatureShard]) -> list[tuple[Recording, Entry]]:
+    """List the recordings that the user gave, as opposed to augmentations, with their entries in the cache."""
+    rows = (row for shard in shards for row in zip(shard.shard.recordings, shard.entries, strict=True))
+    return [(recording, entry) for recording, entry in rows if recording.audio.effect is None]
+
+
+def _facts(shards: Sequence[FeatureShard], recordings: Sequence[Recording]) -> dict[str, Any]:
+    """Describe the verifier's speech or, for a model with no verifier, the recordings."""
+    given = _given(shards)
+    usable = [recording for recording, entry in given if entry.length] or recordings
+    return {
+        "speakers": len({recording.speaker for recording in usable} - {None}),
+        "recordings": len(usable),
+        "skipped": sum(not entry.length for _, entry in given),
+        "speech_seconds": sum(entry.length for _, entry in given)
+        * (shards[0].front_end.frame_seconds if shards else 0),
+        "narrow_band": 2 * sum(entry.is_narrow_band for _, entry in given) > len(usable),
+    }

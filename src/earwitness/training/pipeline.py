@@ -1,0 +1,97 @@
+"""The one training pipeline, which audio and stored embeddings both go through."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from earwitness import __version__
+from earwitness.backend.calibration import LabelledScores
+from earwitness.data.recording import Recording
+from earwitness.features.shards import FeatureShard
+from earwitness.model.model import Model, Provenance, Subsystem, subsystem_name
+from earwitness.model.recipe import Recipe
+from earwitness.runtime.errors import DataError
+from earwitness.runtime.parts import fingerprint
+from earwitness.runtime.progress import log
+from earwitness.spoofing.base import SpoofTrainingSet
+from earwitness.spoofing.detector import Detector, calibrate_detector
+from earwitness.spoofing.registry import COUNTERMEASURES
+from earwitness.training.back_ends import Extract, train_group
+from earwitness.training.calibration import calibrators_by_band
+from earwitness.training.music_gate import train_music_gate
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingData:
+    """Training data that have been checked, whether they began as audio or as embeddings.
+
+    Attributes:
+        recipe: The recipe, as it has been suited to the data.
+        origin: What to call the data in messages.
+        groups: For each group of subsystems, the function that trains its extractors and embeds its examples.
+        facts: The fields of the model's `Provenance` that describe the data.
+        attacks: The attacks that a spoof detector is to learn, or none if there is to be no detector.
+        needs_detector: Whether it is an error if that detector cannot be trained.
+        spoof_recordings: The bona fide and the spoofed audio for the detector.
+        spoof_features: Computes and caches their features.
+        shards: The first subsystem's features, on which the music gate is trained.
+    """
+
+    recipe: Recipe
+    origin: str
+    groups: Mapping[str, Extract]
+    facts: Mapping[str, Any]
+    attacks: Sequence[str]
+    needs_detector: bool
+    spoof_recordings: Sequence[Recording] = ()
+    spoof_features: Callable[[], list[FeatureShard]] = list
+    shards: Sequence[FeatureShard] = ()
+
+
+def train_model(data: TrainingData) -> Model:
+    """Train each group of subsystems, then the spoof detector and the music gate, and calibrate the verifier."""
+    recipe, subsystems, verifier, folds = data.recipe, dict[str, Subsystem](), [], []
+    for name, extract in data.groups.items():
+        group = train_group(extract, recipe)
+        subsystems |= zip((subsystem_name(name, key) for key in recipe.by_subsystem()), group.subsystems, strict=True)
+        verifier += zip(group.examples, (subsystem.backend for subsystem in group.subsystems), strict=True)
+        folds += group.folds
+    trials = LabelledScores.joined(folds) if folds else None
+    spoofs = SpoofTrainingSet(data.spoof_recordings, data.spoof_features, verifier)
+    detector = _train_detector(data, spoofs, trials) if data.attacks else None
+    sounds = recipe.augmentation.sounds
+    gate = train_music_gate(data.shards, sounds, recipe.seed) if sounds and data.shards else None
+
+    calibrators = calibrators_by_band(trials, recipe.calibration.prior, data.facts["narrow_band"]) if trials else {}
+    if subsystems and recipe.calibration.folds and not calibrators:
+        log.warning("these speakers are too few to calibrate on; scores will be raw until you run calibrate")
+    provenance = Provenance(
+        version=__version__,
+        calibration=trials.describe("cross-validated") if trials and calibrators else None,
+        attacks=list(data.attacks) if detector else [],
+        **{"extractor": _extractor_fingerprint(subsystems, detector), **data.facts},
+    )
+    return Model(recipe, subsystems, calibrators, provenance, detector, gate)
+
+
+def do_without_detector(cause: DataError, needs_detector: bool, where: str) -> None:
+    """Note that there will be no spoof detector, or raise `DataError` if the recipe has no point without one."""
+    if needs_detector:
+        raise DataError(f"{where}: {cause}") from None
+    log.warning(f"{where}: {cause}, so this model has no spoof check")
+
+
+def _train_detector(data: TrainingData, spoofs: SpoofTrainingSet, trials: LabelledScores | None) -> Detector | None:
+    try:
+        trained = COUNTERMEASURES[data.recipe.spoofing.detector].train(spoofs, data.recipe)
+        return calibrate_detector(trained, data.recipe.spoofing.unseen_share, trials.scores.std() if trials else None)
+    except DataError as error:
+        do_without_detector(error, data.needs_detector, data.origin)
+        return None
+
+
+def _extractor_fingerprint(subsystems: Mapping[str, Subsystem], detector: Detector | None) -> str:
+    """Return a digest of everything that goes into stored embeddings."""
+    extractors = [subsystem.extractor for subsystem in subsystems.values()]
+    arrays = [array for part in (*extractors, detector) if part for array in part.arrays().values()]
+    return fingerprint([extractor.front_end for extractor in extractors], arrays=arrays)
