@@ -41,7 +41,7 @@ def npz():
     return file.getvalue()
 
 
-# The file's name, its reader, and sound content to spoil.
+# The file's name, its reader, and valid content to spoil.
 CASES = {
     "manifest": (
         "m.csv",
@@ -77,7 +77,7 @@ CASES = {
 
 @st.composite
 def spoiled(draw, content):
-    """Some stretches replaced by pieces of these formats, or by any bytes."""
+    """Replace some ranges of `content` by tokens of these formats, or by arbitrary bytes."""
     for _ in range(draw(st.integers(0, 4))):
         start = draw(st.integers(0, len(content)))
         piece = draw(st.sampled_from(PIECES) | st.binary(max_size=6))
@@ -90,14 +90,14 @@ def spoiled(draw, content):
 @settings(max_examples=120)
 @given(st.data())
 def test_any_content_gives_a_value_or_our_own_error(tmp_path, case, data):
-    name, read, sound = CASES[case]
-    content = data.draw(spoiled(sound))
+    name, read, valid = CASES[case]
+    content = data.draw(spoiled(valid))
     (tmp_path / name).write_bytes(content)
     (tmp_path / "m.ark").write_bytes(b"a " + encoded(MATRIX, "binary"))
     try:
         assert read(tmp_path / name) is not None
     except ew.EarwitnessError as error:
-        assert content != sound and (str(tmp_path) in str(error) or case == "scp")
+        assert content != valid and (str(tmp_path) in str(error) or case == "scp")
 
 
 @given(st.text("ab.@-:019 ", max_size=12))

@@ -20,8 +20,8 @@ def encode(path, samples, codec, rate=RATE, container=None):
     return path
 
 
-def likeness(a, b, step=400):
-    """The correlation of two loudness contours, which lossy codecs keep."""
+def envelope_correlation(a, b, step=400):
+    """Return the correlation of two loudness contours, which lossy codecs preserve."""
     length = min(len(a), len(b)) // step * step
     return np.corrcoef([x[:length].reshape(-1, step).std(axis=1) for x in (a, b)])[0, 1]
 
@@ -52,8 +52,8 @@ def test_formats_are_told_by_content_and_spans_are_exact(tmp_path, speech, conta
 )
 def test_lossy_formats_of_libsndfile(tmp_path, speech, container, subtype):
     soundfile.write(tmp_path / "a", speech, RATE, subtype, format=container)
-    assert likeness(Audio(tmp_path / "a").read(RATE), speech) > 0.95
-    assert likeness(Audio(tmp_path / "a", 3, 5).read(RATE), speech[3 * RATE :]) > 0.95
+    assert envelope_correlation(Audio(tmp_path / "a").read(RATE), speech) > 0.95
+    assert envelope_correlation(Audio(tmp_path / "a", 3, 5).read(RATE), speech[3 * RATE :]) > 0.95
 
 
 @pytest.mark.parametrize(
@@ -63,10 +63,10 @@ def test_lossy_formats_of_libsndfile(tmp_path, speech, container, subtype):
 def test_formats_of_ffmpeg_and_spans_within_them(tmp_path, speech, name, codec, rate, start):
     samples = np.r_[speech, speech[::-1]]
     path = encode(tmp_path / name, samples, codec, rate)
-    assert likeness(Audio(path).read(RATE), samples) > 0.95
+    assert envelope_correlation(Audio(path).read(RATE), samples) > 0.95
     span = Audio(path, start, start + 2).read(RATE)
     assert len(span) == 2 * RATE
-    assert likeness(span, samples[start * RATE :]) > 0.95
+    assert envelope_correlation(span, samples[start * RATE :]) > 0.95
 
 
 def test_mp3s_joined_end_to_end_are_read_whole(tmp_path, speech):
@@ -90,7 +90,7 @@ def test_bytes_open_files_and_arrays_of_every_shape(speech):
 def test_one_voice_on_unequal_channels_is_mixed(speech, rng):
     hiss = rng.normal(0, 0.002, len(speech))
     for other in (0.3 * np.roll(speech, 25) + hiss, hiss, np.zeros_like(speech)):
-        assert likeness(Audio.of((np.c_[other, speech], RATE)).read(RATE), speech) > 0.95
+        assert envelope_correlation(Audio.of((np.c_[other, speech], RATE)).read(RATE), speech) > 0.95
 
 
 def test_a_call_asks_for_its_channel(tmp_path, testing):

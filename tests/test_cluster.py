@@ -1,4 +1,4 @@
-"""A real scheduler and workers on loopback. Each worker has a temporary folder of its own, as if on its own machine."""
+"""Run a real scheduler and workers on loopback, with a temporary folder for each worker as if on its own machine."""
 
 import ipaddress
 import os
@@ -8,19 +8,19 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import dask
 import numpy as np
 import psutil
 import pytest
 from conftest import SMALL
-from distributed import Client, LocalCluster, WorkerPlugin, get_worker
+from distributed import Client, Future, LocalCluster, WorkerPlugin, get_worker
 from test_encoders import NEURAL, spectrum
 
 import earwitness as ew
-from earwitness.runtime.cluster import Cluster
 from earwitness.runtime.workers import running_on, workers
 
 
-class OwnDisk(WorkerPlugin):
+class SeparateDisk(WorkerPlugin):
     def __init__(self, root):
         self.root = root
 
@@ -41,7 +41,7 @@ def client(disks, tmp_path_factory):
         "env": {"PYTHONPATH": str(Path(__file__).parent)},
     }
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
-        client.register_plugin(OwnDisk(str(disks)))
+        client.register_plugin(SeparateDisk(str(disks)))
         yield client
 
 
@@ -55,7 +55,7 @@ def clustered(files, client):
 
 
 def test_two_workers_give_the_one_process_model(files, clustered, testing, protocol, disks):
-    ours, alone = (each.score(testing, *protocol) for each in (clustered, trained(files, None)))
+    ours, alone = (model.score(testing, *protocol) for model in (clustered, trained(files, None)))
     np.testing.assert_allclose(ours.values, alone.values, atol=0.01)
     assert ew.evaluate(ours).eer == pytest.approx(ew.evaluate(alone).eer)
     assert not list(disks.glob("*/*"))
@@ -65,25 +65,26 @@ def test_files_stay_with_the_workers_and_a_killed_one_changes_nothing(
     files, client, clustered, disks, monkeypatch, tmp_path
 ):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    submit, sums, held = Cluster._submit, [], []
+    submit, reductions, file_counts = client.submit, [], []
 
-    def submit_and_kill(self, shared, arguments, number, threads):
-        future = submit(self, shared, arguments, number, threads)
-        sums.extend([future] * (not threads))
-        if len(sums) == 4 and not held:  # in the second iteration of the subspace
-            held.extend(len(list(disk.glob("*/*.statistics"))) for disk in disks.iterdir())
-            assert not list(tmp_path.iterdir())
-            os.kill(max(client.run(os.getpid).values()), signal.SIGKILL)
+    def submit_and_kill(function, *arguments, **options):
+        future = submit(function, *arguments, **options)
+        if all(isinstance(argument, Future) for argument in arguments):  # it adds up the two workers' results
+            reductions.append(future.key)
+            if len(reductions) == 2:  # in the second iteration of the subspace
+                file_counts.extend(len(list(disk.glob("*/*.statistics"))) for disk in disks.iterdir())
+                assert not list(tmp_path.iterdir())
+                os.kill(max(client.run(os.getpid).values()), signal.SIGKILL)
         return future
 
-    monkeypatch.setattr(Cluster, "_submit", submit_and_kill)
+    monkeypatch.setattr(client, "submit", submit_and_kill)
     assert trained(files, client).fingerprint == clustered.fingerprint
-    assert len(held) == 2 and min(held) > 0
+    assert len(file_counts) == 2 and min(file_counts) > 0
     client.wait_for_workers(2, timeout=60)
 
 
 class Counted:
-    """Counts how often it reaches a worker."""
+    """This object counts how often it is unpickled on a worker."""
 
     arrivals = 0
 
@@ -120,7 +121,7 @@ def test_embedding_scoring_and_detecting_take_an_address_and_relative_paths(run,
         for out, options in (("alone", []), (name, ["--cluster", client.scheduler.address])):
             status, _, err = run(*command.split(), "--out", tmp_path / out, *options)
             assert status == 0, err
-        np.testing.assert_allclose(*(np.loadtxt(tmp_path / each, usecols=-1) for each in ("alone", name)), atol=1e-3)
+        np.testing.assert_allclose(*(np.loadtxt(tmp_path / out, usecols=-1) for out in ("alone", name)), atol=1e-3)
 
 
 def test_errors_and_notes_come_back(system, client, testing, tmp_path, caplog):
@@ -154,18 +155,29 @@ def test_a_local_cluster_listens_on_loopback_alone_and_is_closed(monkeypatch):
 
     def listening():
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return {each.laddr for own in processes for each in own.net_connections() if each.status == "LISTEN"}
+        return {link.laddr for process in processes for link in process.net_connections() if link.status == "LISTEN"}
 
     before = listening()
     with running_on("local"):
         ports = listening() - before
-    assert len(ports) >= 3 and all(ipaddress.ip_address(each.ip).is_loopback for each in ports)
+    assert len(ports) >= 3 and all(ipaddress.ip_address(port.ip).is_loopback for port in ports)
     assert listening() == before
 
 
-def test_no_scheduler_is_one_line(run, files, tmp_path, monkeypatch):
-    monkeypatch.setattr("earwitness.runtime.cluster._CONNECT_SECONDS", 0.2)
-    with socket.socket() as closed:
+def trim_threshold(shard, advance):
+    return os.environ.get("MALLOC_TRIM_THRESHOLD_")
+
+
+def test_local_workers_leave_the_allocator_at_its_defaults(monkeypatch):
+    monkeypatch.setenv("EARWITNESS_THREADS", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)  # any other Dask cluster leaves it in this process
+    with running_on("local"):
+        assert list(workers().map(trim_threshold, [0], advance=int)) == [None]
+
+
+def test_no_scheduler_is_one_line(run, files, tmp_path):
+    with dask.config.set({"distributed.comm.timeouts.connect": "200ms"}), socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         status, _, err = run("embed", files / "eval", "--out", tmp_path / "a.npz", "--cluster", address)

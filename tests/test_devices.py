@@ -1,4 +1,4 @@
-"""The GPU's code on PyTorch's CPU tensors, against NumPy. With a GPU at hand, the same tests run on it too."""
+"""Compare the tensor code with NumPy on PyTorch's CPU tensors, and also on a GPU if there is one."""
 
 import subprocess
 import sys
@@ -15,13 +15,13 @@ from earwitness.extractors.gmm import DiagonalGmm
 from earwitness.extractors.ivector import em_step
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.subspace import Subspace
-from earwitness.runtime import packed, tensors
+from earwitness.runtime import packed
 from earwitness.runtime.devices import is_tensor, on_device, to_device, to_host
 
 
 @pytest.fixture(params=["torch", *["cuda"] * torch.cuda.is_available()])
 def device(request, monkeypatch):
-    """CPU tensors forgive what a GPU's do not. Here a tensor neither turns into an array nor lands by default."""
+    """Make CPU tensors as strict as a GPU's: no implicit conversion to NumPy, and no usable default device."""
 
     def refuse(*_, **__):
         raise TypeError("a tensor was taken for a NumPy array")
@@ -33,13 +33,17 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """The names of the device's own routines that have run."""
-    seen = set()
-    for name in ("add_posteriors", "factorise", "whiten"):
-        own = getattr(tensors, name)
-        monkeypatch.setattr(tensors, name, lambda *given, own=own: seen.add(own.__name__) or own(*given))
-    return seen
+def calls(device):
+    """Record the names of the PyTorch functions that run: `exp` in alignment, `linalg_cholesky` in factorisation."""
+    names = set()
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            names.add(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with Recorder():
+        yield names
 
 
 def test_the_cholesky_routines_agree(device, rng):
@@ -47,7 +51,7 @@ def test_the_cholesky_routines_agree(device, rng):
 
     def results(move):
         matrices, solved, whitened = (
-            move(each.copy()) for each in (packed.pack(np.tile(np.eye(6), (3, 1, 1))), rows, rows)
+            move(array.copy()) for array in (packed.pack(np.tile(np.eye(6), (3, 1, 1))), rows, rows)
         )
         packed.add_products(matrices, move(roots))
         packed.factorise(matrices)
@@ -71,7 +75,7 @@ def test_alignment_and_statistics_agree(device, calls, rng, full, pruning):
     expected = gmm.sums(frames, pruning)
     with on_device(device):
         found = gmm.sums(frames, pruning)
-    assert calls == {"add_posteriors"}
+    assert "exp" in calls and "linalg_cholesky" not in calls
     np.testing.assert_allclose(found.monomials, expected.monomials, atol=1e-9)
     assert found.log_likelihood == pytest.approx(expected.log_likelihood)
 
@@ -85,16 +89,16 @@ def test_posteriors_and_updates_agree(device, calls, rng, ranks):
 
     def results():
         step, posterior = em_step(subspace, shards, WEIGHTS, ridge=1), subspace.prepared().posterior(shards[0], True)
-        flat = [each.loadings.reshape(-1, 5) for each in (step.after, step.without(shards[0]))]
-        arrays = [*(each @ each.T for each in flat), step.sums.weighted, step.sums.gain]
-        return arrays + [to_host(each) for each in (posterior.means, posterior.covariances, posterior.gains)]
+        flat = [model.loadings.reshape(-1, 5) for model in (step.after, step.without(shards[0]))]
+        arrays = [*(matrix @ matrix.T for matrix in flat), step.sums.weighted, step.sums.gain]
+        return arrays + [to_host(array) for array in (posterior.means, posterior.covariances, posterior.gains)]
 
     expected = results()
     assert not calls
     with on_device(device):
         for ours, theirs in zip(expected, results(), strict=True):
             np.testing.assert_allclose(theirs, ours, atol=1e-8)
-    assert "factorise" in calls
+    assert "linalg_cholesky" in calls
 
 
 @pytest.mark.parametrize("method", ["plda", "ud", "ud-exact", "ud-average", "rs-ud", "rs-mi", "rs-sd"])
@@ -105,14 +109,14 @@ def test_every_scorer_agrees(device, calls, system, testing, protocol, method, u
     trials = [(a, b) for at, a in enumerate(embeddings.ids) for b in embeddings.ids[: at + 1]]
     expected = system.score(embeddings, trials, **options).values
     np.testing.assert_allclose(system.score(embeddings, trials, device=device, **options).values, expected, atol=2e-3)
-    assert "factorise" in calls or method == "plda" or uncertainty == "duration"
+    assert "linalg_cholesky" in calls or method == "plda" or uncertainty == "duration"
 
 
 def test_a_model_trained_on_the_device_scores_as_any_other(
     device, calls, training, testing, protocol, system, tmp_path
 ):
     ew.train(training, recipe="baseline", settings=SMALL, device=device).save(tmp_path / "model")
-    assert {"add_posteriors", "factorise"} <= calls
+    assert {"exp", "linalg_cholesky"} <= calls
     expected = system.score(testing, *protocol).values
     np.testing.assert_allclose(system.score(testing, *protocol, device=device).values, expected, atol=0.01)
     np.testing.assert_allclose(ew.load(tmp_path / "model").score(testing, *protocol).values, expected, atol=0.1)

@@ -13,10 +13,20 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(ew.EarwitnessError, match=r"scores: cannot be written \(No space"), atomic_write(path) as file:
         file.write(b"half")
         raise OSError(28, "No space left on device")
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    assert [entry.read_text() for entry in tmp_path.iterdir()] == ["old"]
     with atomic_write(path) as file:
         file.write(b"new")
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"RIFF....WAVE", "is a recording"), (b"SQLite format 3\0", "is a database")]
+)
+def test_recordings_and_databases_are_never_replaced(tmp_path, content, cause):
+    (path := tmp_path / "scores").write_bytes(content)
+    with pytest.raises(ew.EarwitnessError, match=cause), atomic_write(path):
+        pass
+    assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""From a path, bytes or samples in memory to blocks of mono samples."""
+"""This package decodes a path, bytes or samples in memory into blocks of mono samples."""

@@ -1,4 +1,4 @@
-"""Decoders, which turn a file or an array into blocks of samples with every channel kept."""
+"""Decode a file or an array into blocks of samples, keeping every channel."""
 
 import io
 import os
@@ -22,14 +22,15 @@ BLOCK = 1 << 20  # samples a channel: about a minute at 16 kHz
 # Only containers that hold their own audio. Playlists and scripts (hls, concat) would open other files.
 FFMPEG_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,w64,wav,wv"
 INDEXED_FORMATS = ("mov", "matroska", "mp3")  # where a seek lands at a known time
-RUN_UP_SECONDS = 2  # decoded before a span, so that the codec has settled
+PRE_ROLL_SECONDS = 2  # decoded before a span, so that the codec has settled
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """An open source. ``read(first, stop)`` yields those samples as float32 blocks of shape (n, channels).
+    """A decoder is an open source of audio.
 
-    ``seconds`` is the length that its header claims, or 0 if it has none.
+    `read(first, stop)` yields that range of samples as float32 blocks of shape (n, channels). `seconds` is the length
+    that the header claims, or 0 if it gives none.
     """
 
     rate: int
@@ -39,7 +40,7 @@ class Decoder:
 
 
 def to_float(samples: NDArray[Any]) -> Floats:
-    """Scale integer samples to ±1. Unsigned ones are offset binary, as in 8-bit WAV."""
+    """Convert samples to float32, scaling integers to ±1. Unsigned integers are offset binary, as in 8-bit WAV."""
     if samples.dtype.kind == "f":
         if samples.size and not -1e10 < float(samples.min()) <= float(samples.max()) < 1e10:
             raise AudioError("has samples that are NaN, infinite or absurdly large")
@@ -50,7 +51,7 @@ def to_float(samples: NDArray[Any]) -> Floats:
 
 
 def array_decoder(samples: NDArray[Any], rate: int) -> Decoder:
-    """Take samples of shape (n,), (n, channels) or (channels, n): the longer axis is time."""
+    """Return a decoder for samples of shape (n,), (n, channels) or (channels, n). The longer axis is time."""
     if samples.ndim not in (1, 2) or samples.dtype.kind not in "fiu":
         raise AudioError(f"expected numbers in one or two dimensions, not {samples.dtype} {samples.shape}")
     if samples.dtype.kind != "f" and samples.itemsize > 4:
@@ -70,9 +71,9 @@ def array_decoder(samples: NDArray[Any], rate: int) -> Decoder:
 
 @contextmanager
 def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
-    """Open a file by its content: with libsndfile if it can, else with FFmpeg.
+    """Open a file according to its content, with libsndfile if possible and otherwise with FFmpeg.
 
-    Both libraries get a bare descriptor, since from a name they would guess at headerless formats.
+    Both libraries get a bare descriptor, because from a file name they would guess at headerless formats.
     """
     import soundfile
 
@@ -100,14 +101,14 @@ def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
 
     with sound:
         try:
-            yield Decoder(
-                sound.samplerate, sound.channels, read, sound.frames / sound.samplerate * (sound.frames < 1 << 62)
-            )
+            seconds = sound.frames / sound.samplerate if sound.frames < 1 << 62 else 0
+            yield Decoder(sound.samplerate, sound.channels, read, seconds)
         except soundfile.LibsndfileError as error:
             raise AudioError(f"is damaged ({error.error_string})") from error
 
 
 def _descriptor(path: Path) -> int:
+    """Open a regular file and return a descriptor that the caller must close."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise AudioError(
@@ -121,6 +122,7 @@ def _descriptor(path: Path) -> int:
 
 @contextmanager
 def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
+    """Open the first audio track of a file with FFmpeg."""
     import av
 
     try:
@@ -139,9 +141,9 @@ def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
 
     def read(first: int, stop: int) -> Iterator[Floats]:
         frames, position = decoded_frames(), 0
-        if first > 2 * RUN_UP_SECONDS * rate and container.format.name.startswith(INDEXED_FORMATS):
+        if first > 2 * PRE_ROLL_SECONDS * rate and container.format.name.startswith(INDEXED_FORMATS):
             origin, tick = stream.start_time or 0, stream.time_base or Fraction(1, rate)
-            container.seek(origin + int((first / rate - RUN_UP_SECONDS) / tick), stream=stream)
+            container.seek(origin + int((first / rate - PRE_ROLL_SECONDS) / tick), stream=stream)
             if (landing := next(frames, None)) is None:
                 return
             frames, position = chain([landing], frames), round(((landing.pts or 0) - origin) * tick * rate)

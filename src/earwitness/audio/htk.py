@@ -1,4 +1,4 @@
-"""HTK's parameter files, as the HTK Book's chapter on speech input and output lays them out."""
+"""Read and write HTK parameter files, as specified in the HTK Book's chapter on speech input and output."""
 
 import struct
 from pathlib import Path
@@ -18,7 +18,11 @@ _DELTAS, _COMPRESSED, _CHECKSUM = 0o400, 0o2000, 0o10000
 
 
 class Header(NamedTuple):
-    """``order`` is NumPy's mark for the byte order. HTK's own is big-endian, unless it was told otherwise."""
+    """An HTK header gives the number, period, size and kind of a file's frames.
+
+    `order` is NumPy's character for the byte order. HTK writes big-endian files unless it is configured otherwise.
+    `ticks` is the frame period in units of 100 ns.
+    """
 
     order: str
     rows: int
@@ -36,7 +40,10 @@ class Header(NamedTuple):
 
 
 def read_header(path: PathLike) -> Header | None:
-    """None unless it describes the file to the byte. HTK has no magic number, so that is how its files are told."""
+    """Return the file's HTK header, or None if it has none that matches its size exactly.
+
+    HTK has no magic number, so this match is how its files are recognised.
+    """
     try:
         if not Path(path).is_file():
             return None
@@ -54,7 +61,12 @@ def read_header(path: PathLike) -> Header | None:
 
 
 def read_htk(path: PathLike) -> Floats:
-    """The frames (T, D). Compressed ones are 16-bit, after a row each of float scales A and offsets B: (x + B) / A."""
+    """Read the frames (T, D) of an HTK file.
+
+    A compressed file has a row of float scales A and a row of offsets B, then 16-bit codes x that decode as
+
+        (x + B) / A
+    """
     if (header := read_header(path)) is None:
         raise FormatError(f"{path}: is not a file of HTK features, or is not as long as its header claims")
     order, rows, _, row_bytes, kind = header
@@ -67,7 +79,7 @@ def read_htk(path: PathLike) -> Floats:
 
 
 def write_htk(path: PathLike, frames: Floats, frame_seconds: float) -> None:
-    """As the kind USER, since the columns are not in the order of HTK's own kinds."""
+    """Write frames (T, D) as the HTK kind USER, since the columns are not in the order of HTK's standard kinds."""
     with atomic_write(path) as file:
         file.write(struct.pack(f">{_HEADER}", len(frames), round(frame_seconds / _TICK), 4 * frames.shape[1], _USER))
         file.write(frames.astype(">f4").tobytes())

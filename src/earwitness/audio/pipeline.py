@@ -1,4 +1,4 @@
-"""Audio that programs write, where the user has allowed them to run. No shell takes part."""
+"""Read audio from the output of programs that the user has allowed to run. No shell is involved."""
 
 import shlex
 import subprocess
@@ -13,7 +13,7 @@ from earwitness.runtime.errors import AudioError
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Each of the ``stages`` is a program and its arguments, and reads what the one before wrote."""
+    """A pipeline is a sequence of `stages`, each a program and its arguments, that reads the previous one's output."""
 
     stages: tuple[tuple[str, ...], ...]
 
@@ -22,18 +22,18 @@ class Pipeline:
 
     @contextmanager
     def output(self) -> Iterator[Path]:
-        """A temporary file with what the last stage wrote."""
+        """Run the stages, and yield a temporary file that holds the output of the last one."""
         with tempfile.TemporaryDirectory(prefix="earwitness-") as folder:
-            (given := Path(folder, "input")).touch()
+            (previous := Path(folder, "input")).touch()
             for number, stage in enumerate(self.stages):
                 written = Path(folder, str(number))
                 try:
-                    with given.open("rb") as source, written.open("wb") as sink:
-                        done = subprocess.run(stage, stdin=source, stdout=sink, stderr=subprocess.PIPE, check=False)
+                    with previous.open("rb") as source, written.open("wb") as sink:
+                        process = subprocess.run(stage, stdin=source, stdout=sink, stderr=subprocess.PIPE, check=False)
                 except OSError as error:
                     raise AudioError(f"{stage[0]} cannot be run ({error.strerror})") from error
-                if done.returncode:
-                    said = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-                    raise AudioError(": ".join([f"{stage[0]} failed with status {done.returncode}", *said]))
-                given = written
-            yield given
+                if process.returncode:
+                    last_line = process.stderr.decode(errors="replace").strip().splitlines()[-1:]
+                    raise AudioError(": ".join([f"{stage[0]} failed with status {process.returncode}", *last_line]))
+                previous = written
+            yield previous

@@ -1,8 +1,8 @@
-"""Features that another tool made, standing in for a recording's audio."""
+"""Read features that another tool computed, in place of a recording's audio."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -11,26 +11,31 @@ from earwitness.runtime.arrays import Flags, Floats
 from earwitness.runtime.errors import AudioError, FormatError
 from earwitness.runtime.files import AUDIO_SUFFIXES
 
-if TYPE_CHECKING:
-    from earwitness.data.kaldi.archives import Entry
+
+class StoredArray(Protocol):
+    """An array in a file of another tool, such as an entry of a Kaldi archive."""
+
+    def read(self) -> Floats:
+        """Read the array, or raise `FormatError`."""
 
 
 @dataclass(frozen=True)
 class StoredFeatures:
-    """An HTK file or a Kaldi matrix, and perhaps Kaldi's decisions on which of its frames are speech."""
+    """Stored features are an HTK file or a Kaldi matrix, optionally with Kaldi's speech decision for each frame."""
 
-    place: "Path | Entry"
-    decisions: "Entry | None" = None
+    place: Path | StoredArray
+    decisions: StoredArray | None = None
 
     def __str__(self) -> str:
         return str(self.place)
 
     @property
     def header(self) -> htk.Header | None:
+        """Return the HTK header, or None if the features are not in a valid HTK file."""
         return htk.read_header(self.place) if isinstance(self.place, Path) else None
 
     def read(self) -> tuple[Floats, Flags]:
-        """The frames (T, D) in float32, and which are speech."""
+        """Return the frames (T, D) in float32, and a flag (T,) that is true for each speech frame."""
         try:
             frames = htk.read_htk(self.place) if isinstance(self.place, Path) else self.place.read()
             speech = self.decisions.read() != 0 if self.decisions else np.ones(len(frames), bool)
@@ -44,10 +49,10 @@ class StoredFeatures:
 
 
 def source_of(path: Path) -> Path | StoredFeatures:
-    """A file that is not named as audio holds features if it is named so, or has HTK's header."""
+    """Return `StoredFeatures` if the file holds HTK features, and otherwise the path itself.
+
+    A file holds features if it lacks an audio suffix, and has either an HTK suffix or an HTK header.
+    """
     suffix = path.suffix.lower()
-    return (
-        StoredFeatures(path)
-        if suffix not in AUDIO_SUFFIXES and (suffix in htk.SUFFIXES or htk.read_header(path))
-        else path
-    )
+    holds_features = suffix not in AUDIO_SUFFIXES and (suffix in htk.SUFFIXES or htk.read_header(path))
+    return StoredFeatures(path) if holds_features else path

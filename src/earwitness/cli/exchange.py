@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 import earwitness as ew
 from earwitness.cli.options import AUDIO, AllowCommands, Changes, Channel, Json, Recipe, command_group, corpus, settings
+from earwitness.data.destinations import check_destination
 from earwitness.data.kaldi import archive_of
-from earwitness.runtime.files import check_destination
 
 app = command_group()
 

@@ -18,9 +18,9 @@ from earwitness.cli.options import (
     command_group,
     corpus,
 )
+from earwitness.data.destinations import check_destination
 from earwitness.evaluation.text import text_table
 from earwitness.runtime.errors import EarwitnessError
-from earwitness.runtime.files import check_destination
 
 app = command_group()
 

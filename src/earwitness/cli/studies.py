@@ -23,8 +23,8 @@ from earwitness.cli.options import (
     numbers,
     settings,
 )
+from earwitness.data.destinations import check_destination
 from earwitness.runtime.errors import EarwitnessError
-from earwitness.runtime.files import check_destination
 
 if TYPE_CHECKING:
     from earwitness.studies.conditions import Conditions

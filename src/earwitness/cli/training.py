@@ -24,7 +24,7 @@ from earwitness.cli.options import (
     corpus,
     settings,
 )
-from earwitness.runtime.files import check_destination
+from earwitness.data.destinations import check_destination
 
 app = command_group()
 

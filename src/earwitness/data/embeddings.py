@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from earwitness.data import embedding_files, kaldi
+from earwitness.data.destinations import check_destination
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import ModelError, first_few
-from earwitness.runtime.files import PathLike, check_destination
+from earwitness.runtime.files import PathLike
 
 if TYPE_CHECKING:
     from earwitness.data.kaldi.matrices import Encoding

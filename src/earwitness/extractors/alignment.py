@@ -7,7 +7,7 @@ import numpy as np
 
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.compiled import compiled
-from earwitness.runtime.devices import per_device
+from earwitness.runtime.devices import is_tensor, namespace
 
 
 class Alignment(NamedTuple):
@@ -36,9 +36,15 @@ def prune(joint: Floats, pruning: float) -> Alignment:
     return Alignment(offsets, components[: offsets[-1]], posteriors[: offsets[-1]], log_likelihoods)
 
 
-@per_device
 def add_posteriors(joint: Floats, pruning: float, values: Floats, sums: Floats) -> Floats:
     """sums[c] += Σₜ γₜ꜀ values[t], over as many leading columns as ``sums`` has. Returns each frame's log p(x)."""
+    if is_tensor(joint):  # a GPU gains nothing from sparse posteriors
+        xp = namespace(joint)
+        best = xp.max(joint, axis=1, keepdims=True)
+        likelihoods = xp.exp(joint - best) * (joint - best >= (math.log(pruning) if pruning else -math.inf))
+        totals = xp.sum(likelihoods, axis=1, keepdims=True)
+        sums += (likelihoods / totals).T @ values[:, : sums.shape[1]]
+        return (best + xp.log(totals))[:, 0]
     offsets, components, posteriors, log_likelihoods = prune(joint, pruning)
     _accumulate(offsets, components, posteriors, values, sums)
     return log_likelihoods

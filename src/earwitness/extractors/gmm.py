@@ -17,17 +17,7 @@ import numpy as np
 from earwitness.extractors.alignment import Alignment, add_posteriors, prune
 from earwitness.runtime.arrays import Accumulators, Fitted, Floats
 from earwitness.runtime.compiled import compiled
-from earwitness.runtime.devices import (
-    current_device,
-    is_tensor,
-    like,
-    namespace,
-    per_device,
-    to_device,
-    to_host,
-    total,
-    zeros,
-)
+from earwitness.runtime.devices import current_device, is_tensor, like, namespace, to_device, to_host, total, zeros
 from earwitness.runtime.errors import DataError
 
 _BLOCK = 512  # frames whose likelihoods stay in the processor's cache
@@ -198,9 +188,12 @@ class FullGmm(Gmm):
         return (vectors * np.maximum(values, 1)[:, None]) @ vectors.mT * units
 
 
-@per_device
 def monomials(frames: Floats, centre: Floats, full: bool) -> Floats:
     """[1, xᵢ, xᵢ xⱼ] of each frame, about the centre: (T, 1 + D + products)."""
+    if is_tensor(frames):
+        xp, centred = namespace(frames), frames - centre
+        rows, columns = xp.triu_indices(len(centre), len(centre), device=frames.device) if full else (..., ...)
+        return xp.concat([xp.ones_like(centred[:, :1]), centred, centred[:, rows] * centred[:, columns]], axis=1)
     size = len(centre)
     out = np.empty((len(frames), 1 + size + (size * (size + 1) // 2 if full else size)), frames.dtype)
     _expand(np.ascontiguousarray(frames), centre, full, out)

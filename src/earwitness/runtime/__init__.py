@@ -1,1 +1,1 @@
-"""Arrays, devices, compiled code, threads and clusters, files, progress and errors."""
+"""This package provides arrays, devices, compiled code, threads and clusters, files, progress and errors."""

@@ -1,4 +1,4 @@
-"""Array types, and the bases of fitted models and of statistics."""
+"""Define the array types, and the base classes of fitted models and of accumulated statistics."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
@@ -14,7 +14,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 
 def indices_by_label(labels: Integers) -> list[Integers]:
-    """The positions of each distinct label, in the labels' rising order."""
+    """Return the indices at which each distinct label occurs, in ascending order of label."""
     if not len(labels):
         return []
     if labels.min() == labels.max():
@@ -28,7 +28,7 @@ def indices_by_label(labels: Integers) -> list[Integers]:
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """A model that is wholly described by its fields, all of them read-only arrays."""
+    """A fitted model is described wholly by its fields, which are all read-only arrays."""
 
     def __post_init__(self) -> None:
         for name, array in self.arrays().items():
@@ -38,22 +38,23 @@ class Fitted:
                 object.__setattr__(self, name, view)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """What it has worked out and cached may be many times its size, and is not sent to a worker."""
+        """Pickle only the fields, since the cached properties may be many times their size."""
         return type(self), tuple(self.arrays().values())
 
     def arrays(self) -> dict[str, Floats]:
+        """Return the model's arrays by field name."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True, eq=False)
 class Accumulators:
-    """Statistics that add: those of two sets of data, summed, are those of their union."""
+    """Accumulators are additive statistics: the sum of those of two data sets equals those of their union."""
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     def __iadd__(self, other: Self) -> Self:
-        """Add without copying, since the largest sums take hundreds of megabytes."""
+        """Add `other` in place, since the largest accumulators occupy hundreds of megabytes."""
         for field in fields(self):
             total = getattr(self, field.name)
             total += getattr(other, field.name)

@@ -1,4 +1,4 @@
-"""Checkpoints: the arrays of a finished step, from which training goes on after a kill."""
+"""Save the arrays of a finished training step, so that interrupted training can resume from them."""
 
 import zipfile
 from collections.abc import Callable
@@ -13,12 +13,18 @@ from earwitness.runtime.files import atomic_write
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Its name must be a digest of all that the arrays depend on. With no ``path`` it keeps nothing."""
+    """A checkpoint is a file of named arrays.
+
+    The file's name must be a digest of everything that the arrays depend on. If `path` is None, nothing is stored.
+    """
 
     path: Path | None = None
 
     def load(self) -> dict[str, Any]:
-        """Nothing, if it is missing or fails its checksum, since it can be made again."""
+        """Return the saved arrays by name.
+
+        The result is empty if the file is missing or fails its checksum, since the arrays can be computed again.
+        """
         if self.path is None or not self.path.exists():
             return {}
         try:
@@ -28,18 +34,20 @@ class Checkpoint:
             return {}
 
     def save(self, **arrays: Any) -> None:
+        """Write the arrays atomically. A new folder is private to its owner."""
         if self.path:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with atomic_write(self.path) as file:
                 np.savez(file, **arrays)
 
     def kept(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """What it holds, or else what ``make`` gives, which it then holds."""
+        """Return the saved arrays, or compute them with `make` and save them if there are none."""
         if not (arrays := self.load()):
             self.save(**(arrays := make()))
         return arrays
 
     def discard(self) -> None:
+        """Delete the file if it exists."""
         if self.path:
             self.path.unlink(missing_ok=True)
 

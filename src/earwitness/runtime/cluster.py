@@ -1,58 +1,63 @@
-"""Passes over a corpus on a Dask cluster.
+"""Run passes over a corpus on a Dask cluster.
 
-Shards are dealt once into as many lanes as there are workers, and each lane has a home, where its features and
-statistics lie on disk. A pass sends its model to each worker once. A sum is added up within each lane, and then
-over the lanes as a tree. Any worker can make a shard's files again from its audio, and lanes move whole, so losing
-a worker costs time and changes no number.
+Shards are divided once into as many partitions as there are workers. Each partition is assigned to a worker, which
+keeps its features and statistics on disk. A pass sends its model to each worker once. A sum is added up within each
+partition, and then over the partitions as a tree. Any worker can rebuild a shard's files from its audio, and partitions
+move whole, so losing a worker costs time and changes no result.
 """
 
-import ctypes
 import io
 import logging
 import pickle
-import platform
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from earwitness import __version__
 from earwitness.runtime.devices import check_device_name, on_device
 from earwitness.runtime.errors import ClusterError, needing_extra
 from earwitness.runtime.progress import Advance, captured_notes, log
-from earwitness.runtime.threads import confined, even_slices, thread_count
-from earwitness.runtime.workers import ClusterLike
+from earwitness.runtime.threads import even_slices, run_task, thread_count
 
 with needing_extra("cluster", "a cluster"):
     import cloudpickle
     import dask
     import distributed
+    from dask.utils import parse_timedelta
     from distributed.scheduler import KilledWorker
 
 Result = TypeVar("Result")
 
 _CONNECT_SECONDS = 15
 _ATTEMPTS = 4  # at a pass whose model was lost with a worker
-_RECORDINGS_A_BATCH = 192
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_RECORDINGS_PER_BATCH = 192
+_LOCAL_CONFIG = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.large-graph-warning-threshold": "1TB",
+    # With Dask's default, glibc maps and clears every block's arrays afresh, which takes longer than their arithmetic.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
 
 
 @contextmanager
-def connected(cluster: ClusterLike, device: str) -> Iterator["Cluster"]:
-    """A client that was given stays open, and one that is made here is closed."""
+def connected(cluster: Any, device: str) -> Iterator["Cluster"]:
+    """Yield a `Cluster` for `"local"`, a scheduler's address, or a Dask client or cluster.
+
+    A client that was given stays open, and one that is made here is closed afterwards.
+    """
     check_device_name(device)
     with ExitStack() as stack:
-        if isinstance(cluster, distributed.Client):
-            client = cluster
-        else:
-            place = stack.enter_context(_local_cluster()) if cluster == "local" else cluster
+        if not isinstance(client := cluster, distributed.Client):
+            target = stack.enter_context(_local_cluster()) if cluster == "local" else cluster
+            timeout = min(_CONNECT_SECONDS, parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
             try:
-                client = stack.enter_context(distributed.Client(place, timeout=_CONNECT_SECONDS, set_as_default=False))
+                client = stack.enter_context(distributed.Client(target, timeout=timeout, set_as_default=False))
             except (OSError, ValueError, TypeError) as error:
                 raise ClusterError(f"cluster {cluster}: no Dask scheduler answers there ({error})") from error
         yield Cluster(client, device)
@@ -60,10 +65,9 @@ def connected(cluster: ClusterLike, device: str) -> Iterator["Cluster"]:
 
 @contextmanager
 def _local_cluster() -> Iterator[Any]:
-    """A worker of one thread for each core, with every port on loopback. No worker is held to a share of memory."""
-    quiet = {"distributed.worker.profile.enabled": False, "distributed.admin.large-graph-warning-threshold": "1TB"}
+    """Start a single-threaded worker for each core, with no memory limit and with every port on loopback."""
     with (
-        dask.config.set(quiet),
+        dask.config.set(_LOCAL_CONFIG),
         tempfile.TemporaryDirectory(prefix="earwitness-dask-") as folder,
         distributed.LocalCluster(
             n_workers=thread_count(),
@@ -80,18 +84,21 @@ def _local_cluster() -> Iterator[Any]:
 
 
 class Cluster:
+    """A cluster implements the `Workers` protocol with a Dask client, whose workers compute on `device`."""
+
     def __init__(self, client: Any, device: str) -> None:
         self._client, self._device = client, device
         planned = len(getattr(client.cluster, "plan", ()))  # a queue's jobs may not all have started
-        self._homes = [""] * max(len(self._threads()), planned)
+        self._assignment = [""] * max(len(self._worker_threads()), planned)
 
     def map(
         self, function: Callable[..., Result], shards: Sequence[Any], *others: Sequence[Any], advance: Advance
     ) -> Iterator[Result]:
+        """Yield `function(shard, *others, advance)` for each shard in order, running one task for each shard."""
         waiting = deque(zip(shards, *others, strict=True))
 
         def submit(shared: Any) -> list[Any]:
-            return [self._submit(shared, own, getattr(own[0], "number", None), 1) for own in waiting]
+            return [self._submit(shared, arguments, getattr(arguments[0], "number", None), 1) for arguments in waiting]
 
         for result in self._results(function, submit, advance):
             waiting.popleft()
@@ -100,37 +107,44 @@ class Cluster:
     def sum(
         self, function: Callable[[Sequence[Any], Advance], Result], shards: Sequence[Any], advance: Advance
     ) -> Result:
-        lanes: dict[int, list[Any]] = {}
+        """Return the sum of `function(partition, advance)` over the partitions of the shards."""
+        partitions: dict[int, list[Any]] = {}
         for at, shard in enumerate(shards):
-            lanes.setdefault(getattr(shard, "number", at) % len(self._homes), []).append(shard)
+            partitions.setdefault(getattr(shard, "number", at) % len(self._assignment), []).append(shard)
 
         def submit(shared: Any) -> list[Any]:
-            level = [self._submit(shared, (own,), lane, 0) for lane, own in sorted(lanes.items())]
+            level = [self._submit(shared, (partitions[number],), number, 0) for number in sorted(partitions)]
             while len(level) > 1:
-                pairs = zip(level[::2], level[1::2], strict=False)
-                level = [self._client.submit(_Done.plus, *pair) for pair in pairs] + level[len(level) // 2 * 2 :]
+                pairs, unpaired = zip(level[::2], level[1::2], strict=False), level[len(level) // 2 * 2 :]
+                level = [self._client.submit(_TaskResult.plus, *pair) for pair in pairs] + unpaired
             return level
 
         (total,) = self._results(function, submit, advance)
         return total
 
     def everywhere(self, function: Callable[[], object]) -> None:
+        """Call `function` on every worker that can still be reached, and then in this process."""
         with suppress(OSError, RuntimeError):
-            self._client.run(_call, _packed(function), on_error="ignore")
+            self._client.run(_call, _pickled(function), on_error="ignore")
         function()
 
     def batches(self, count: int) -> list[slice]:
-        return even_slices(count, _RECORDINGS_A_BATCH, multiple=2 * sum(self._threads().values()))
+        """Split `count` recordings into small batches, so that every worker thread gets an equal number."""
+        return even_slices(count, _RECORDINGS_PER_BATCH, multiple=2 * sum(self._worker_threads().values()))
 
     def _results(
         self, function: Callable[..., Result], submit: Callable[[Any], list[Any]], advance: Advance
     ) -> Iterator[Result]:
-        """Dask runs a lost worker's tasks elsewhere. Only if the model went with it must we send that again."""
+        """Send `function` to every worker, and yield the results of the tasks that `submit` starts, in order.
+
+        Dask reruns a lost worker's tasks elsewhere. The pass is submitted again only if the model was lost with the
+        worker.
+        """
         failures = 0
         while failures < _ATTEMPTS:
             futures = deque[Any]()
             try:
-                self._deal()
+                self._rebalance()
                 (shared,) = self._client.scatter([_Pass(function, self._device)], broadcast=True, hash=False)
                 futures.extend(submit(shared))
                 while futures:
@@ -150,21 +164,22 @@ class Cluster:
         raise ClusterError("the cluster keeps losing its workers, or its scheduler has gone")
 
     def _submit(self, shared: Any, arguments: tuple[Any, ...], number: int | None, threads: int) -> Any:
-        home = None if number is None else [self._homes[number % len(self._homes)]]
-        placing = {"workers": home, "allow_other_workers": True} if home else {}
-        return self._client.submit(_run, shared, _packed(arguments), threads, pure=False, **placing)
+        """Start one task, preferably on the worker that is assigned the shard or partition `number`."""
+        preferred = None if number is None else [self._assignment[number % len(self._assignment)]]
+        placement = {"workers": preferred, "allow_other_workers": True} if preferred else {}
+        return self._client.submit(_run, shared, _pickled(arguments), threads, pure=False, **placement)
 
-    def _deal(self) -> None:
-        """Give the lanes of lost workers to those with the fewest, and a newcomer its share."""
-        live = sorted(self._threads())
-        for lane, home in enumerate(self._homes):
-            loads = Counter(self._homes)
+    def _rebalance(self) -> None:
+        """Move the partitions of lost workers to the least loaded ones, and give a new worker its share."""
+        live = sorted(self._worker_threads())
+        for partition, worker in enumerate(self._assignment):
+            loads = Counter(self._assignment)
             idlest = min(live, key=loads.__getitem__)
-            if home not in live or loads[home] > loads[idlest] + 1:
-                self._homes[lane] = idlest
+            if worker not in live or loads[worker] > loads[idlest] + 1:
+                self._assignment[partition] = idlest
 
-    def _threads(self) -> dict[str, int]:
-        """Each worker's, once there is one."""
+    def _worker_threads(self) -> dict[str, int]:
+        """Return each worker's number of threads by its address, waiting until there is a worker."""
         if self._client.status != "running":
             raise ClusterError("the connection to the Dask scheduler is closed")
         while not (threads := self._client.nthreads()):
@@ -174,53 +189,41 @@ class Cluster:
 
 
 class _Pass:
-    """What all the tasks of a pass share. A worker unpacks it once."""
+    """A pass holds the function and the device that all its tasks share. A worker unpickles it once."""
 
     def __init__(self, function: Callable[..., Any], device: str, version: str = __version__) -> None:
         self.function, self.device, self.version = function, device, version
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpacked_pass, (_packed(self.function), self.device, self.version)
+        return _unpickled_pass, (_pickled(self.function), self.device, self.version)
 
 
-def _unpacked_pass(function: bytes, device: str, version: str) -> _Pass:
+def _unpickled_pass(function: bytes, device: str, version: str) -> _Pass:
     return _Pass(pickle.loads(function), device, version)
 
 
 @dataclass(frozen=True)
-class _Done(Generic[Result]):
-    """A task's result, with the progress and the notes that its caller would have seen."""
+class _TaskResult:
+    """A task returns its result with the progress steps and the warnings that it produced."""
 
-    result: Result
+    result: Any
     steps: int
     notes: list[str]
 
-    def plus(self, other: Self) -> "_Done[Result]":
-        return _Done(self.result + other.result, self.steps + other.steps, self.notes + other.notes)  # type: ignore[operator]
+    def plus(self, other: Self) -> "_TaskResult":
+        return _TaskResult(self.result + other.result, self.steps + other.steps, self.notes + other.notes)
 
 
-def _run(shared: _Pass, arguments: bytes, threads: int) -> _Done[Any]:
-    """On a worker. ``threads`` is 0 for all that it has."""
+def _run(shared: _Pass, arguments: bytes, threads: int) -> _TaskResult:
+    """Run one task on a worker, with `threads` threads, or with all of the worker's if that is 0."""
     worker, steps = distributed.get_worker(), list[int]()
     if shared.version != __version__:
         raise ClusterError(f"the worker {worker.address} has earwitness {__version__}, not {shared.version}")
-    _reuse_memory()
     task = worker.state.tasks[worker.get_current_task()]
     call = partial(shared.function, *pickle.loads(arguments), steps.append)
     with on_device(shared.device), captured_notes() as notes:
-        result = confined(threads or worker.state.nthreads, lambda: task.state == "cancelled", call)
-    return _Done(result, sum(steps), notes)
-
-
-@cache
-def _reuse_memory() -> None:
-    """Dask sets MALLOC_TRIM_THRESHOLD_, after which glibc maps and clears every block's arrays afresh.
-
-    That takes longer than their arithmetic. These are the values that glibc reaches when left alone.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, value in [(_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)]:
-            ctypes.CDLL(None).mallopt(parameter, value)
+        result = run_task(threads or worker.state.nthreads, lambda: task.state == "cancelled", call)
+    return _TaskResult(result, sum(steps), notes)
 
 
 def _call(function: bytes) -> None:
@@ -228,12 +231,12 @@ def _call(function: bytes) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A worker has another working folder, so paths travel whole."""
+    """This pickler makes paths absolute, because a worker has a different working directory."""
 
     def reducer_override(self, value: object) -> Any:
         return (Path, (str(value.absolute()),)) if isinstance(value, Path) else super().reducer_override(value)
 
 
-def _packed(value: object) -> bytes:
+def _pickled(value: object) -> bytes:
     _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()

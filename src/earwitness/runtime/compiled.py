@@ -1,4 +1,4 @@
-"""Numba, for the few loops that BLAS cannot do."""
+"""Compile with Numba the few loops that BLAS cannot do."""
 
 import threading
 from collections.abc import Callable
@@ -11,15 +11,17 @@ _lock = threading.Lock()
 
 
 def compiled(function: Function) -> Function:
-    """Compile on first call, so that commands which need no loop never import Numba.
+    """Compile `function` on its first call, so that commands which need no such loop never import Numba.
 
-    The machine code is cached on disk and runs without the GIL. It may reorder sums, in order to use SIMD,
-    but keeps NaN and infinity. It does not check indices.
+    The machine code is cached on disk and runs without the GIL. It may reorder additions in order to use SIMD, but it
+    preserves NaN and infinity. It does not check indices.
     """
-    return cast(Function, update_wrapper(_Lazy(function), function))
+    return cast(Function, update_wrapper(_LazyDispatcher(function), function))
 
 
-class _Lazy:
+class _LazyDispatcher:
+    """This callable stands in for a Numba dispatcher, which it creates when first needed."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._dispatcher: Any = None
@@ -29,10 +31,11 @@ class _Lazy:
 
     @property
     def _numba_type_(self) -> Any:
-        """Numba asks for this when one compiled function calls another."""
+        """Return the dispatcher's type, which Numba asks for when one compiled function calls another."""
         return self._wrap()._numba_type_
 
     def _wrap(self) -> Any:
+        """Return the Numba dispatcher, creating it only once even if several threads ask."""
         with _lock:
             import numba
 

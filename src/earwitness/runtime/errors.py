@@ -1,27 +1,30 @@
-"""Errors that a user can mend. Each message is one line that names the file and the cause."""
+"""Define the errors that a user can correct. Each message is one line that names the file and the cause."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
 class EarwitnessError(ValueError):
-    """Base of every error that earwitness raises for bad input."""
+    """This is the base class of every error that earwitness raises for bad input.
+
+    It is a `ValueError`. Its message is one line that names the file, if there is one, and the cause.
+    """
 
 
 class AudioError(EarwitnessError):
-    """A recording cannot be read as asked."""
+    """A recording cannot be read, or lacks the requested span or channel."""
 
 
 class ListError(EarwitnessError):
-    """A manifest, trial list, enrolment list or score file is malformed, or does not fit the data."""
+    """A manifest, trial list, enrolment list or score file is malformed, or does not match the data."""
 
 
 class FormatError(EarwitnessError):
-    """A file is not in the format of another tool that it should be in."""
+    """A file is not valid in the format of another tool, such as Kaldi or HTK."""
 
 
 class ModelError(EarwitnessError):
-    """A model or embeddings file is damaged, foreign, or does not fit its counterpart."""
+    """A model or embeddings file is damaged, was not written by earwitness, or does not match its counterpart."""
 
 
 class RecipeError(EarwitnessError):
@@ -29,15 +32,18 @@ class RecipeError(EarwitnessError):
 
 
 class StoreError(EarwitnessError):
-    """A voiceprint store is damaged, foreign or another model's, or lacks the speaker asked for."""
+    """A voiceprint store cannot be used as asked.
+
+    It is damaged, was not written by earwitness, belongs to another model, or lacks the requested speaker.
+    """
 
 
 class DataError(EarwitnessError):
-    """The data are readable, but cannot support what was asked."""
+    """The data are readable, but are not suitable or sufficient for the requested operation."""
 
 
 class WriteError(EarwitnessError):
-    """A file cannot be written, as on a full disk. Any earlier file of its name is whole."""
+    """A file cannot be written, for example because the disk is full. An earlier file of that name is left intact."""
 
 
 class ClusterError(EarwitnessError):
@@ -46,7 +52,7 @@ class ClusterError(EarwitnessError):
 
 @contextmanager
 def needing_extra(extra: str, purpose: str) -> Iterator[None]:
-    """For the imports that the base install lacks."""
+    """Turn a failed import within the block into an error that names the `extra` to install for `purpose`."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -55,6 +61,6 @@ def needing_extra(extra: str, purpose: str) -> Iterator[None]:
 
 
 def first_few(names: Sequence[object], shown: int = 5) -> str:
-    """List names for a message: ``a, b, c, d, e and 7 more``."""
+    """Join the first names for a message and count the rest, as in `a, b, c, d, e and 7 more`."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(map(str, names[:shown])) + rest

@@ -1,15 +1,14 @@
-"""Files: writing one so that it appears whole or not at all, and hashing one."""
+"""Write files atomically without destroying recordings or databases, and hash files."""
 
 import hashlib
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from earwitness.data.kaldi import is_kaldi, is_scp, list_in
 from earwitness.runtime.errors import EarwitnessError, WriteError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -20,11 +19,10 @@ _EXTENSIONS = (
 )
 AUDIO_SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
 _AUDIO_START = rb"(?s)RIFF|RF64|fLaC|OggS|NIST_1A\n|FORM.{4}AIF|ID3[\2-\4]|\0\0\0.ftyp"
-_KALDI_LABELS = ("wav.scp", "vad.scp", "segments", "utt2spk", "spk2utt", "spk2gender", "utt2dur")
 
 
-def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
-    """Refuse, before any long work, a destination that cannot be written, is an input, or cannot be made again."""
+def check_writable(path: PathLike) -> None:
+    """Raise `EarwitnessError` if `path` cannot be written, or is a recording or a database, which cannot be remade."""
     target = Path(path).resolve()
     if target.exists():
         if not target.is_file():
@@ -34,29 +32,19 @@ def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) ->
                 raise EarwitnessError(f"{path}: is a database or a voiceprint store, which writing would destroy")
             if target.suffix.lower() in AUDIO_SUFFIXES or re.match(_AUDIO_START, start):
                 raise EarwitnessError(f"{path}: is a recording, which writing would destroy")
-        if any(source and _is_read_with(Path(source), target) for source in inputs):
-            raise EarwitnessError(f"{path}: is also an input, which writing would destroy")
     if not target.parent.is_dir():
         raise EarwitnessError(f"{path}: the folder {target.parent} does not exist")
     if not os.access(target.parent, os.W_OK):
         raise EarwitnessError(f"{path}: the folder {target.parent} is not writable")
 
 
-def _is_read_with(source: Path, target: Path) -> bool:
-    """A Kaldi list brings in the labels beside it, and the archives that it names."""
-    if not (source := list_in(source) or source).exists():
-        return False
-    if is_kaldi(source) and target.name in _KALDI_LABELS and target.parent.samefile(source.parent):
-        return True
-    if is_scp(source) and not is_scp(target):
-        return re.search(rb"[\s/]%b:\d" % re.escape(os.fsencode(target.name)), source.read_bytes()) is not None
-    return target.samefile(source)
-
-
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """Yield a temporary file beside ``path``, which replaces ``path`` if the block succeeds."""
-    check_destination(path)
+    """Yield a temporary file beside `path`, which replaces `path` only if the block succeeds.
+
+    The destination must pass `check_writable`, and keeps its permissions. A failure to write raises `WriteError`.
+    """
+    check_writable(path)
     target = Path(path).resolve()
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -74,5 +62,6 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def file_sha256(path: PathLike) -> str:
+    """Return the SHA-256 digest of a file in hexadecimal."""
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

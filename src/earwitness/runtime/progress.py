@@ -1,6 +1,6 @@
-"""Progress bars and notes, both on standard error.
+"""Report progress bars and notes on standard error.
 
-Notes are warnings on the ``earwitness`` logger. Each finished stage is logged at the INFO level.
+Notes are warnings on the `earwitness` logger. Each finished stage is logged at the INFO level.
 """
 
 import logging
@@ -17,29 +17,35 @@ Advance: TypeAlias = Callable[[int], object]
 
 
 def no_progress(steps: int) -> None:
-    """Stands in for a bar's ``advance`` when nobody is watching."""
+    """Do nothing. This is the `advance` callback to use when there is no progress bar."""
 
 
 @contextmanager
 def captured_notes() -> Iterator[list[str]]:
-    """Keep this thread's notes in a list, for work that would repeat ones already given or that runs elsewhere."""
+    """Collect this thread's warnings in a list instead of logging them.
+
+    This is for work that would repeat warnings already given, or that runs in another process.
+    """
     thread, notes = threading.get_ident(), list[str]()
 
-    def passes(record: logging.LogRecord) -> bool:
-        if is_own := record.thread == thread and record.levelno >= logging.WARNING:
+    def capture(record: logging.LogRecord) -> bool:
+        if is_captured := record.thread == thread and record.levelno >= logging.WARNING:
             notes.append(record.getMessage())
-        return not is_own
+        return not is_captured
 
-    log.addFilter(passes)
+    log.addFilter(capture)
     try:
         yield notes
     finally:
-        log.removeFilter(passes)
+        log.removeFilter(capture)
 
 
 @contextmanager
 def stage(label: str, steps: int) -> Iterator[Advance]:
-    """Show a bar in a terminal or notebook. Any thread may call the yielded ``advance(steps)``."""
+    """Show a progress bar in a terminal or notebook, and log the time taken at the end.
+
+    Any thread may call the yielded `advance(steps)`.
+    """
     start = time.perf_counter()
     if (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules:
         from rich.console import Console

@@ -1,16 +1,16 @@
-"""Running a function over shards on this process's threads. ``workers`` does the same on a cluster.
+"""Run a function over shards on this process's threads. The `workers` module extends this to a cluster.
 
-Each thread takes whole shards with BLAS held to one thread, which beats threaded BLAS on matrices this
-small. Results come in the shards' order, so sums do not depend on the number of threads.
+Each thread processes whole shards with BLAS held to one thread, which is faster than threaded BLAS on matrices this
+small. Results come in the order of the shards, so totals do not depend on the number of threads.
 """
 
 import os
+import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from itertools import pairwise
@@ -22,16 +22,18 @@ from earwitness.runtime.errors import EarwitnessError
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
 
-_MANY, _BRIEF, _PATIENCE = 1000, 0.0008, 0.5  # recordings; seconds for one; seconds by which they may run over
-
 _threads = ContextVar("threads", default=0)
-_stops: ContextVar[tuple[Callable[[], bool], ...]] = ContextVar("stops", default=())
+_stop_conditions: ContextVar[tuple[Callable[[], bool], ...]] = ContextVar("stops", default=())
 
 
 def thread_count() -> int:
-    """``EARWITNESS_THREADS`` if it is set, else the cores that this process may use. Inside a shard it is 1."""
-    if confined := _threads.get():
-        return confined
+    """Return the number of threads to use.
+
+    This is `EARWITNESS_THREADS` if it is set, and otherwise the number of cores that this process may use. Inside a
+    shard it is 1.
+    """
+    if limit := _threads.get():
+        return limit
     if chosen := os.environ.get("EARWITNESS_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise EarwitnessError(f"EARWITNESS_THREADS is {chosen!r}, not a whole number above 0")
@@ -40,22 +42,25 @@ def thread_count() -> int:
 
 
 def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
-    """Cut ``range(count)`` into near-equal parts, a multiple of ``multiple`` in number if it is long enough."""
+    """Split `range(count)` into nearly equal slices of at most `longest` items.
+
+    The number of slices is a multiple of `multiple`, if there are enough items.
+    """
     parts = min(count, -(-count // (longest * multiple)) * multiple)
     return [slice(*ends) for ends in pairwise(count * at // max(parts, 1) for at in range(parts + 1))]
 
 
 def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2) -> Iterator[Result]:
-    """Yield ``function(shard)`` in order, with at most ``ahead`` results a thread waiting."""
+    """Yield `function(shard)` for each shard in order, with at most `ahead` results waiting for each thread."""
     threads = thread_count()
-    with _one_blas_thread.hold():
+    with blas_limit.hold():
         if threads == 1 or (isinstance(shards, Sized) and len(shards) == 1):  # a thread costs as much as a short clip
             yield from map(function, shards)
             return
         pool, stop, pending = ThreadPoolExecutor(threads), threading.Event(), deque[Future[Result]]()
         try:
             for shard in shards:
-                pending.append(pool.submit(copy_context().run, confined, 1, stop.is_set, function, shard))
+                pending.append(pool.submit(copy_context().run, run_task, 1, stop.is_set, function, shard))
                 if len(pending) >= ahead * threads:
                     yield pending.popleft().result()
             while pending:
@@ -66,77 +71,89 @@ def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahe
 
 
 def map_recordings(function: Callable[[Shard], Result], recordings: Sequence[Shard]) -> Iterator[Result]:
-    """As ``map_shards``, but many recordings stay on this thread for as long as each takes next to no time.
+    """Yield `function(recording)` for each recording in order, on several threads unless all are brief.
 
-    Such work is mostly Python's, and threads would spend longer handing the GIL about than it takes.
+    A recording is brief if its `is_brief`, or that of its `audio`, is true. Work on brief recordings is mostly Python
+    code, and threads would lose more time in passing the GIL to each other than they gain.
     """
-    done, allowance = 0, _PATIENCE
-    with _one_blas_thread.hold():
-        while len(recordings) > _MANY and done < len(recordings) and allowance > 0:
-            start = time.perf_counter()
-            result = function(recordings[done])
-            if done:  # the first one also loads the libraries
-                allowance = min(_PATIENCE, allowance + _BRIEF - (time.perf_counter() - start))
-            done += 1
-            yield result
-    yield from map_shards(function, recordings[done:], ahead=32)
+    if all(getattr(getattr(recording, "audio", recording), "is_brief", False) for recording in recordings):
+        with blas_limit.hold():
+            yield from map(function, recordings)
+    else:
+        yield from map_shards(function, recordings, ahead=32)
 
 
-def confined(threads: int, stop: Callable[[], bool], function: Callable[..., Result], *arguments: object) -> Result:
-    """Call it with this many threads at its disposal, until ``stop()``."""
-    tokens = _threads.set(threads), _stops.set((*_stops.get(), stop))
+def run_task(threads: int, stop: Callable[[], bool], function: Callable[..., Result], *arguments: object) -> Result:
+    """Call `function(*arguments)` with `thread_count` set to `threads` and BLAS held to one thread.
+
+    Within the call, `check_not_cancelled` raises once `stop()` is true.
+    """
+    tokens = _threads.set(threads), _stop_conditions.set((*_stop_conditions.get(), stop))
     try:
-        with _one_blas_thread.hold():
+        with blas_limit.hold():
             return function(*arguments)
     finally:
         _threads.reset(tokens[0])
-        _stops.reset(tokens[1])
+        _stop_conditions.reset(tokens[1])
 
 
 def sum_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> Result:
-    """Add up ``function(shard)`` over one shard or more."""
+    """Return the sum of `function(shard)` over the shards, of which there must be at least one."""
     return reduce(iadd, map_shards(function, shards))
 
 
 def for_each(function: Callable[[Shard], object], shards: Iterable[Shard]) -> None:
-    """With no results to hold, threads may run far ahead of one slow shard."""
+    """Call `function` on every shard and discard the results, so that threads may run far ahead of a slow shard."""
     deque(map_shards(function, shards, ahead=1000), maxlen=0)
 
 
 def check_not_cancelled() -> None:
-    """Let a long shard stop early, once another has failed or the user has interrupted."""
-    if any(stop() for stop in _stops.get()):
+    """Raise `InterruptedError` if another shard has failed or the user has interrupted, so a long shard can stop."""
+    if any(stop() for stop in _stop_conditions.get()):
         raise InterruptedError
 
 
 @cache
-def _blas_libraries() -> Any:
-    import scipy.linalg  # noqa: F401  (SciPy has its own BLAS, which must be loaded to be found)
+def _blas_libraries(has_scipy: bool) -> Any:
+    """Find the loaded BLAS libraries. The search is slow, so it is done once before SciPy is loaded and once after."""
+    import numpy  # noqa: F401  (its BLAS must be loaded to be found)
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")
 
 
 class _BlasLimit:
-    """The limit is global to the process, so the last of several concurrent callers must lift it."""
+    """A limit of one thread on every loaded BLAS library.
+
+    The limit is global to the process, so the last of several concurrent holders lifts it. SciPy has its own BLAS,
+    which is slow to import and so is not loaded here. If it is loaded during a hold, the limit reaches it at the next
+    `hold` or `refresh`.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._limits = threading.Lock(), ExitStack()
         self._holders = 0
+        self._limited: object = None
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        with self._lock:
-            if not self._holders:
-                self._limit = _blas_libraries().limit(limits=1, user_api="blas")
-            self._holders += 1
+        """Hold BLAS to one thread within the block."""
+        self.refresh(+1)
         try:
             yield
         finally:
-            with self._lock:
-                self._holders -= 1
-                if not self._holders:
-                    self._limit.restore_original_limits()
+            self.refresh(-1)
+
+    def refresh(self, new_holders: int = 0) -> None:
+        """Limit every library that is now loaded if there is a holder, and otherwise restore their thread counts."""
+        with self._lock:
+            self._holders += new_holders
+            libraries = _blas_libraries("scipy.linalg.cython_lapack" in sys.modules) if self._holders else None
+            if libraries is None:
+                self._limits.close()
+            elif libraries is not self._limited:
+                self._limits.enter_context(libraries.limit(limits=1))
+            self._limited = libraries
 
 
-_one_blas_thread = _BlasLimit()
+blas_limit = _BlasLimit()

@@ -1,7 +1,8 @@
-"""Who does a pass over a corpus: this process's threads, or a cluster.
+"""Choose what runs a pass over a corpus: this process's threads, or a cluster.
 
-A pass is a function of a shard and of ``advance``. So that it can travel, it is a module's function or a partial
-of one. A shard that has a ``number`` keeps files where it was last worked on, and is sent there again.
+A pass is a function of a shard and of the progress callback `advance`. It must be a module-level function or a partial
+of one, so that it can be sent to a worker. A shard that has a `number` keeps files on the worker that last processed
+it, and is sent there again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,28 +19,32 @@ ClusterLike: TypeAlias = Any  # "local", a scheduler's address, or a Dask client
 
 
 class Workers(Protocol):
+    """Workers run a pass over the shards of a corpus."""
+
     def map(
         self, function: Callable[..., Result], shards: Sequence[Any], *others: Sequence[Any], advance: Advance
     ) -> Iterator[Result]:
-        """Yield ``function(shard, *others, advance)`` for each shard and its items of the others, in order."""
+        """Yield `function(shard, *others, advance)` for each shard and the matching items of `others`, in order."""
 
     def sum(
         self, function: Callable[[Sequence[Any], Advance], Result], shards: Sequence[Any], advance: Advance
     ) -> Result:
-        """``function(shards, advance)``, whose results for parts of the shards must add up to it."""
+        """Return `function(shards, advance)`, which must equal the sum of its results on any split of the shards."""
 
     def everywhere(self, function: Callable[[], object]) -> None:
-        """Call it in every process that has taken part."""
+        """Call `function` in every process that has taken part."""
 
     def batches(self, count: int) -> list[slice]:
-        """How to cut this many recordings for a function that runs its own threads where it has any."""
+        """Split `count` recordings into batches, for a function that uses whatever threads it is given."""
 
 
 class Threads:
+    """This class implements the `Workers` protocol with the threads of this process."""
+
     def map(
         self, function: Callable[..., Result], shards: Sequence[Any], *others: Sequence[Any], advance: Advance
     ) -> Iterator[Result]:
-        return map_shards(lambda own: function(*own, advance), list(zip(shards, *others, strict=True)), ahead=100)
+        return map_shards(lambda task: function(*task, advance), list(zip(shards, *others, strict=True)), ahead=100)
 
     def sum(
         self, function: Callable[[Sequence[Any], Advance], Result], shards: Sequence[Any], advance: Advance
@@ -57,14 +62,15 @@ _current: ContextVar[Workers] = ContextVar("workers")
 
 
 def workers() -> Workers:
+    """Return the workers chosen by the enclosing `running_on`, or this process's threads if there is none."""
     return _current.get(Threads())
 
 
 @contextmanager
 def running_on(cluster: ClusterLike | None = None, device: str | None = None) -> Iterator[None]:
-    """Within the block, passes over a corpus run on the ``cluster`` and their arithmetic on the ``device``.
+    """Within the block, run passes over a corpus on `cluster` and their arithmetic on `device`.
 
-    A cluster is ``"local"``, a scheduler's address, or a Dask client. The device is then its workers'.
+    A cluster is `"local"`, a scheduler's address, or a Dask client. With a cluster, the device is that of its workers.
     """
     with ExitStack() as stack:
         if cluster is not None:
