@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from earwitness.data import embedding_files, kaldi
 from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.errors import ModelError, first_few
-from earwitness.runtime.files import PathLike, check_destination
+from earwitness.runtime.files import PathLike
 
 if TYPE_CHECKING:
     from earwitness.data.kaldi.matrices import Encoding
