@@ -14,8 +14,8 @@ from earwitness.audio.htk import read_htk
 from earwitness.cli.verdicts import _audio
 from earwitness.data.kaldi.archives import entries_of
 from earwitness.data.kaldi.matrices import encoded
-from earwitness.data.labels import read_labels, read_protocol
-from earwitness.data.trials import read_enrolment
+from earwitness.data.labels import read_labels
+from earwitness.data.trials import read_enrolment, read_protocol
 
 MATRIX = np.arange(30.0).reshape(10, 3)
 PIECES = [

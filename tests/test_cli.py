@@ -81,14 +81,14 @@ def test_info_describes_the_model_and_is_a_recipe(run, system, folder):
     assert status == 0
     assert "120 recordings of 40 speakers" in out
     assert "32 diagonal Gaussians" in out
-    (folder / "own.toml").write_text(out, encoding="utf-8")
-    assert ew.load_recipe(folder / "own.toml") == system.recipe
+    (folder / "recipe.toml").write_text(out, encoding="utf-8")
+    assert ew.load_recipe(folder / "recipe.toml") == system.recipe
 
 
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("listen", "No such command"),
+        ("unknown", "No such command"),
         ("train train", "--out"),
         ("train nowhere --out m", "nowhere: no such file"),
         ("train train --out nowhere/m", "does not exist"),

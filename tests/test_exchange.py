@@ -26,7 +26,9 @@ def lay_out(root, files):
 
 
 def labels(corpus):
-    return [(each.id, each.speaker, each.session, each.gender, each.attack) for each in corpus]
+    return [
+        (recording.id, recording.speaker, recording.session, recording.gender, recording.attack) for recording in corpus
+    ]
 
 
 @pytest.mark.parametrize("order", "><")
@@ -118,7 +120,7 @@ def test_voxceleb_and_librispeech_as_unpacked(tmp_path):
     ]
     assert labels(for_training([tmp_path / "vox/wav"])) == labels(corpus)[:1]
     trials = ew.read_trials([(first.replace("m4a", "wav"), second)])
-    assert pair_up([each.id for each in corpus], trials, None, "").rows.tolist() == [0, 1]
+    assert pair_up([recording.id for recording in corpus], trials, None, "").rows.tolist() == [0, 1]
 
     people = ";ID |SEX| SUBSET\n19   | F | train-clean-100 | 25.19 | A |B|\n84 | M | dev-clean | 8 | C\n"
     lay_out(
@@ -180,18 +182,20 @@ def test_ids_stay_text_in_a_csv_file_and_a_report(tmp_path):
     assert "<script>" not in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
-def test_a_list_read_in_chunks_equals_one_read_whole(tmp_path, monkeypatch):
-    lines = [
-        f'a long model name {at % 3},"a test,\nnumber {at % 7}",{"target" if at % 2 else "nontarget"}'
-        for at in range(400)
+def test_a_list_longer_than_one_chunk_is_read_whole(tmp_path):
+    """Lists are parsed 16 MiB at a time. Most line breaks here are inside quotation marks, where no cut may fall."""
+    rows = [
+        (f"a long model name {at % 3}", "a test,\n" * 20 + f"number {at % 7}", "target" if at % 2 else "nontarget")
+        for at in range(100_000)
     ]
-    (tmp_path / "t").write_text("\r\n".join(["model,test,key", *lines]))
-    whole = ew.read_trials(tmp_path / "t").table
-    monkeypatch.setattr("earwitness.data.tables._CHUNK_BYTES", 1000)
-    assert len(whole) == 400 and ew.read_trials(tmp_path / "t").table.equals(whole)
-    (tmp_path / "t").write_text("a b target\n" * 500 + "a b target extra\n")
-    with pytest.raises(ListError, match="line 501: has more than 3 fields"):
-        ew.read_trials(tmp_path / "t")
+    path = tmp_path / "t"
+    path.write_bytes("\r\n".join(["model,test,key", *('{},"{}",{}'.format(*row) for row in rows)]).encode())
+    assert path.stat().st_size > 17 << 20
+    assert ew.read_trials(path).table.rows() == rows
+    path.write_text(f"{'a' * 100} {'b' * 100} target\n" * 100_000 + "a b target extra\n")
+    assert path.stat().st_size > 17 << 20
+    with pytest.raises(ListError, match="line 100001: has more than 3 fields"):
+        ew.read_trials(path)
 
 
 def test_anyones_parquet_file(tmp_path):
@@ -233,9 +237,9 @@ def test_check_finds_what_would_spoil_an_experiment(run, tmp_path, files):
     assert status == 1 and "corrupt.wav: is not audio" in out
 
 
-def test_a_stray_file_does_not_unlabel_a_tree(tmp_path, caplog):
+def test_an_unrelated_file_does_not_unlabel_a_tree(tmp_path, caplog):
     lay_out(tmp_path, dict.fromkeys(["train-a/19/1/19-1-0.flac", "train-a/19/1/19-1-1.flac", "sample.wav"], ""))
-    assert [each.speaker for each in ew.read_corpus(tmp_path)] == ["19", "19", None]
+    assert [recording.speaker for recording in ew.read_corpus(tmp_path)] == ["19", "19", None]
     assert len(for_training([tmp_path])) == 2
     assert "sample.wav" in caplog.text
 
@@ -268,7 +272,7 @@ def test_ambiguous_scores_and_labels(tmp_path):
     with pytest.raises(ListError, match="two different scores for a x"):
         ew.evaluate(tmp_path / "twice", [("a", "x", "target"), ("a", "y", "nontarget")])
     (tmp_path / "m.csv").write_text("path,attack\na.wav,None\nb.wav,real\nc.wav,0\nd.wav,1\n")
-    assert [each.attack for each in ew.read_corpus(tmp_path / "m.csv")] == [None, None, None, "1"]
+    assert [recording.attack for recording in ew.read_corpus(tmp_path / "m.csv")] == [None, None, None, "1"]
 
 
 def test_audio_in_memory_given_the_wrong_way(tmp_path, speech):
@@ -293,12 +297,11 @@ def test_a_header_that_claims_days_of_audio_is_refused_before_decoding(tmp_path,
 
 
 @pytest.mark.parametrize("settings", [{}, {"normalisation_seconds": 0, "mean_share": 0.5}, {"normalisation": "warp"}])
-def test_long_recordings_go_in_blocks_to_the_same_features(monkeypatch, rng, settings):
-    for module in ("front_end", "deltas"):
-        monkeypatch.setattr(f"earwitness.features.{module}._FRAMES_AT_A_TIME", 401)
+def test_long_recordings_go_in_blocks_to_the_same_features(rng, settings):
+    """A block is 65,536 frames, so the 210,000 or so that are kept make four."""
     statics, kept, front_end = (
-        rng.normal(2, 1, (1700, 4)).astype(np.float32),
-        rng.random(1700) < 0.75,
+        rng.normal(2, 1, (280_000, 4)).astype(np.float32),
+        rng.random(280_000) < 0.75,
         ew.FrontEnd(**settings),
     )
     frames = kept_with_deltas(statics, kept, 2)

@@ -35,7 +35,7 @@ def test_arrays_read_back_as_they_were_written(array):
 def test_kaldis_code_reads_what_we_write(tmp_path, rng, encoding):
     matrices = {"007": rng.normal(0, 3, (50, 4)), "é": rng.normal(5, 1, (3, 2)), "flat": np.ones((20, 3))}
     write_archive(tmp_path / "m.scp", matrices.items(), encoding)
-    write_archive(tmp_path / "v.ark", [(key, each[0]) for key, each in matrices.items()], encoding)
+    write_archive(tmp_path / "v.ark", [(key, matrix[0]) for key, matrix in matrices.items()], encoding)
     ours = read_all(tmp_path / "m.scp")
     for source in (f"ark:{tmp_path}/m.ark", f"scp:{tmp_path}/m.scp"):
         for key, theirs in kio.SequentialFloatMatrixReader(source):
@@ -56,7 +56,7 @@ def test_we_read_what_kaldis_code_writes(tmp_path, rng, kind):
     ) as file:
         for key in "ab":
             file.write(key, matrix, *method)
-    theirs = {key: each.copy() for key, each in kio.SequentialFloatMatrixReader(f"ark:{tmp_path}/a.ark")}
+    theirs = {key: matrix.copy() for key, matrix in kio.SequentialFloatMatrixReader(f"ark:{tmp_path}/a.ark")}
     for name in ("a.ark", "a.scp"):
         np.testing.assert_allclose(list(read_all(tmp_path / name).values()), list(theirs.values()), atol=1e-5)
     (tmp_path / "part.scp").write_text(f"a {(tmp_path / 'a.scp').read_text().split()[1]}[2:4,1:2]\nb a.ark:2[:,0:0]")
@@ -172,12 +172,12 @@ def test_stored_features_train_and_score_as_their_audio_does(run, files, tmp_pat
             run("features", files / part, "--out", tmp_path / part / out, "--set", "features.normalisation=none")[0]
             == 0
         )
-    (tmp_path / "train/utt2spk").write_text("".join(f"{each.id} {each.speaker}\n" for each in training))
+    (tmp_path / "train/utt2spk").write_text("".join(f"{recording.id} {recording.speaker}\n" for recording in training))
     stored = ew.train(tmp_path / "train", recipe="baseline", settings=SMALL | {"features.deltas": 0})
     stored.save(tmp_path / "model")
     scores = [
-        each.score(data, *protocol, calibrated=False).values
-        for each, data in ((ew.load(tmp_path / "model"), tmp_path / "eval"), (system, files / "eval"))
+        model.score(data, *protocol, calibrated=False).values
+        for model, data in ((ew.load(tmp_path / "model"), tmp_path / "eval"), (system, files / "eval"))
     ]
     assert np.corrcoef(scores)[0, 1] > (0.85 if out else 0.99)  # with no sessions, training takes them in another order
     with pytest.raises(AudioError, match="holds features, but this model takes audio"):
@@ -213,13 +213,13 @@ def kaldi_score(plda, enrolled, count, test):
 def test_an_imported_plda_scores_as_kaldi_does(run, tmp_path, monkeypatch, rng, encoding, steps):
     monkeypatch.chdir(tmp_path)
     plda = [
-        each.astype(np.float32)
-        for each in (rng.normal(0, 0.3, 4), rng.standard_normal((4, 4)), np.array([9, 2, 0.1, 0]))
+        array.astype(np.float32)
+        for array in (rng.normal(0, 0.3, 4), rng.standard_normal((4, 4)), np.array([9, 2, 0.1, 0]))
     ]
     mean, lda, vectors = (
         rng.standard_normal(shape).astype(np.float32) for shape in (6, (4, 7), (3, 6 if steps else 4))
     )
-    body = b"".join(encoded(each, encoding).removeprefix(b"\0B") for each in plda)
+    body = b"".join(encoded(array, encoding).removeprefix(b"\0B") for array in plda)
     (tmp_path / "plda").write_bytes(b"\0B" * (encoding == "binary") + b"<Plda> " + body + b"</Plda> ")
     for name, array in (("mean.vec", mean), ("transform.mat", lda)):
         (tmp_path / name).write_bytes(encoded(array, encoding))
@@ -258,7 +258,7 @@ def test_embeddings_convert_and_score_alike(run, tmp_path, system, testing, prot
         *(("seconds", "speakers", "covariances", "narrow", "extractor") * ("parquet" in name)),
     ):
         np.testing.assert_array_equal(getattr(back, field), getattr(embeddings, field))
-    raw = [system.score(each, *protocol, calibrated=False).values for each in (tmp_path / name, embeddings)]
+    raw = [system.score(data, *protocol, calibrated=False).values for data in (tmp_path / name, embeddings)]
     np.testing.assert_allclose(*raw, atol=1e-5)
 
 

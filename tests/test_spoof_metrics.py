@@ -55,7 +55,7 @@ def test_figures_come_by_attack_and_pooled(run, tmp_path, layout):
     assert [figures["spoof_eer"], figures["sasv_eer"], figures["min_adcf"]] == pytest.approx(
         [1 / 3, 1 / 4, 0.5 / 3 / 0.595]
     )
-    assert [(name, own["spoof_eer"]) for name, own in figures["attacks"].items()] == [("A2", 0), ("A10", 1)]
+    assert [(name, row["spoof_eer"]) for name, row in figures["attacks"].items()] == [("A2", 0), ("A10", 1)]
     assert figures["attack_mean"]["spoof_eer"] == 0.5
     assert "A10" in (tmp_path / "r").read_text(encoding="utf-8")
 
@@ -85,21 +85,21 @@ def test_targets_and_spoofs_alone_can_be_evaluated(tmp_path):
 
 
 @given(st.floats(-30, 30), st.floats(-30, 30), st.floats(0.01, 0.99))
-def test_the_joint_ratio_is_that_of_the_mixture(speaker, genuine, share):
-    expected = 1 / ((1 - share) / np.exp(speaker) + share / np.exp(genuine))
-    assert against_mixture(speaker, genuine, share) == pytest.approx(np.log(expected), abs=1e-9)
+def test_the_joint_ratio_is_that_of_the_mixture(speaker, countermeasure, share):
+    expected = 1 / ((1 - share) / np.exp(speaker) + share / np.exp(countermeasure))
+    assert against_mixture(speaker, countermeasure, share) == pytest.approx(np.log(expected), abs=1e-9)
 
 
 def two_systems(rng, count=20_000):
-    """Scores whose true ratios are (verifier − 5) / 10 and 4 × detector + 1. A ratio of N(±μ, 2μ) is its own."""
+    """Scores whose true ratios are (verifier − 5) / 10 and 4 × detector + 1. N(±μ, 2μ) is calibrated."""
     keys = np.repeat(["target", "nontarget", "spoof"], count)
-    speaker, genuine = (
+    speaker, countermeasure = (
         rng.normal(np.where(keys == "nontarget", -3, 3), 6**0.5),
         rng.normal(np.where(keys == "spoof", -2, 2), 2),
     )
     trials = pl.DataFrame({"model": "m", "test": np.arange(len(keys)).astype(str), "key": keys})
     return ew.Scores(trials.with_columns(score=10 * speaker + 5)), ew.Scores(
-        trials.select("test", score=(genuine - 1) / 4)
+        trials.select("test", score=(countermeasure - 1) / 4)
     )
 
 

@@ -11,12 +11,11 @@ import typer
 from typer import Option
 
 import earwitness as ew
-from earwitness.cli import exchange, scoring, spoofing, studies, training, verdicts
-from earwitness.cli.options import command_group
+from earwitness.cli import exchange, options, scoring, spoofing, studies, training, verdicts
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.progress import log
 
-app = command_group()
+app = options.command_group()
 app.add_typer(verdicts.app)
 app.add_typer(training.app)
 app.add_typer(scoring.app)
@@ -26,7 +25,7 @@ app.add_typer(studies.app, name="study")
 
 
 @app.callback(invoke_without_command=True)
-def options(
+def global_options(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Show the version.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Leave out the time that each stage took.")] = False,
@@ -44,7 +43,7 @@ def main() -> NoReturn:
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # exit in order, so that temporary files are removed
         if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
-    if hasattr(signal, "SIGPIPE"):  # or Typer would exit 1, which here means a reject
+    if hasattr(signal, "SIGPIPE"):  # Typer would otherwise exit 1, which here means a reject
         signal.signal(signal.SIGPIPE, lambda number, _: sys.exit(128 + number))
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
@@ -55,7 +54,7 @@ def main() -> NoReturn:
         print("earwitness: error:", *_explain(error).splitlines(), file=sys.stderr)
         sys.exit(2)
     finally:
-        gc.freeze()  # nor is it worth searching them for garbage on the way out
+        gc.freeze()  # skip the collection at exit, for the same reason
 
 
 def _explain(error: Exception) -> str:

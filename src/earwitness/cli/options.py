@@ -11,8 +11,9 @@ from earwitness.runtime.errors import EarwitnessError, RecipeError
 AUDIO = "An audio file, a folder, a manifest or a Kaldi data directory"
 
 Model = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model file, if not the bundled model.")]
+NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-SpoofCheck = Annotated[bool, Option("--spoof-check/--no-spoof-check", help="Weigh whether the speech is synthetic.")]
+SpoofCheck = Annotated[bool, Option("--spoof-check/--no-spoof-check", help="Check whether the speech is synthetic.")]
 MissCost = Annotated[float, Option(help="The cost of a miss.")]
 FalseAlarmCost = Annotated[float, Option(help="The cost of a false alarm.")]
 Enroll = Annotated[Path | None, Option(metavar="LIST", help="Lines of `model id id ...`.")]
@@ -22,28 +23,27 @@ Recipe = Annotated[
 ]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")]
 Cache = Annotated[Path | None, Option(metavar="FOLDER", help="Keep features and checkpoints here for later runs.")]
-Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")]
+Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel to read by default, counting from 1.")]
 Prior = Annotated[float, Option(help="The prior of a target, which with the costs sets the threshold.")]
-Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")]
-Layout = Annotated[Literal["plain", "voxsrc", "asvspoof5"], Option(help="Write what that challenge's scorer takes.")]
+Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Bootstrap draws for the intervals.")]
+Layout = Annotated[Literal["plain", "voxsrc", "asvspoof5"], Option(help="The layout of the score file.")]
 AllowCommands = Annotated[bool, Option("--allow-commands", help="Let a wav.scp that you trust run programs.")]
 SkipUnreadable = Annotated[
-    bool,
-    Option("--skip-unreadable", help="Name unreadable files and take them as having no speech, instead of stopping."),
+    bool, Option("--skip-unreadable", help="Report unreadable files and treat them as silent, instead of stopping.")
 ]
+Data = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}.")]
+Embeddings = Annotated[Path, Argument(metavar="EMBEDDINGS", help="An .npz, .parquet, .ark or .scp file.")]
 Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")]
 Method = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The recipe's, or one of cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, ud-average, "
-        "rs-ud, rs-mi, rs-sd and gmm-ubm.",
+        help="The scoring method, if not the recipe's: cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, "
+        "ud-average, rs-ud, rs-mi, rs-sd or gmm-ubm.",
     ),
 ]
 Cluster = Annotated[str | None, Option(metavar="ADDRESS|local", help="Work on this Dask scheduler's workers.")]
-Device = Annotated[
-    str | None, Option(metavar="cpu|cuda", help="Where the arithmetic runs; on a cluster, each worker's.")
-]
+Device = Annotated[str | None, Option(metavar="cpu|cuda", help="The device to compute on, here or on workers.")]
 
 
 def command_group(**options: Any) -> Typer:

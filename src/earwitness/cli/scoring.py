@@ -2,89 +2,80 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import earwitness as ew
-from earwitness.cli.options import (
-    AUDIO,
-    AllowCommands,
-    Changes,
-    Channel,
-    Cluster,
-    Device,
-    Enroll,
-    FalseAlarmCost,
-    Json,
-    Layout,
-    Method,
-    MissCost,
-    Model,
-    Prior,
-    Resamples,
-    Scored,
-    SkipUnreadable,
-    SpoofCheck,
-    command_group,
-    corpus,
-    numbers,
-    settings,
-)
+from earwitness.cli import options
 from earwitness.runtime.files import check_destination
 
-app = command_group()
+app = options.command_group()
 
 
 @app.command()
 def embed(
-    data: Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}.")],
+    data: options.Data,
     out: Annotated[Path, Option(metavar="FILE", help="The .npz, .parquet, .ark or .scp to write.")],
-    model: Model = None,
+    model: options.Model = None,
     covariances: Annotated[bool, Option("--covariances", help="Also store each posterior covariance.")] = False,
-    channel: Channel = None,
-    skip_unreadable: SkipUnreadable = False,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    channel: options.Channel = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Turn recordings into embeddings."""
     from earwitness.data.embeddings import check_embeddings_destination
 
     check_embeddings_destination(out, [data, model])
-    options: dict[str, Any] = {
-        "channel": channel,
-        "skip_unreadable": skip_unreadable,
-        "cluster": cluster,
-        "device": device,
-    }
-    ew.load(model).embed(corpus(data, allow_commands), covariances=covariances, **options).save(out)
+    system, source = ew.load(model), options.corpus(data, allow_commands)
+    embeddings = system.embed(
+        source,
+        covariances=covariances,
+        channel=channel,
+        skip_unreadable=skip_unreadable,
+        cluster=cluster,
+        device=device,
+    )
+    embeddings.save(out)
 
 
 @app.command()
 def score(
-    data: Scored,
+    data: options.Scored,
     trials: Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test`.")],
-    out: Annotated[Path, Option(metavar="SCORES", help="The lines of `model test score` to write.")],
-    model: Model = None,
-    enroll: Enroll = None,
-    method: Method = None,
-    changes: Changes = None,
+    out: Annotated[Path, Option(metavar="SCORES", help="The file to write, with lines of `model test score`.")],
+    model: options.Model = None,
+    enroll: options.Enroll = None,
+    method: options.Method = None,
+    changes: options.Changes = None,
     raw: Annotated[bool, Option("--raw", help="Leave the scores uncalibrated.")] = False,
-    spoof_check: SpoofCheck = True,
-    layout: Layout = "plain",
-    channel: Channel = None,
-    skip_unreadable: SkipUnreadable = False,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    spoof_check: options.SpoofCheck = True,
+    layout: options.Layout = "plain",
+    channel: options.Channel = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Score trials, as natural-log likelihood ratios."""
     check_destination(out, [data, trials, model, enroll])
-    options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
-    options |= {"settings": settings(changes), "calibrated": not raw, "spoof_check": spoof_check}
-    options |= {"cluster": cluster, "device": device}
-    ew.load(model).score(corpus(data, allow_commands), trials, enroll, **options).save(out, layout)
+    changed = options.settings(changes)
+    scores = ew.load(model).score(
+        options.corpus(data, allow_commands),
+        trials,
+        enroll,
+        method=method,
+        settings=changed,
+        calibrated=not raw,
+        spoof_check=spoof_check,
+        channel=channel,
+        skip_unreadable=skip_unreadable,
+        cluster=cluster,
+        device=device,
+    )
+    scores.save(out, layout)
 
 
 @app.command()
@@ -93,42 +84,56 @@ def evaluate(
     key: Annotated[
         Path | None, Option(metavar="TRIALS", help="Lines of `model test key [attack]`, or for a detector a manifest.")
     ] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with plots.")] = None,
     against: Annotated[
         Path | None, Option(metavar="SCORES", help="Compare with other scores of the same trials.")
     ] = None,
     eer: Annotated[
-        Literal["hull", "nearest", "interpolated"] | None, Option(help="One convention for every EER.")
+        Literal["hull", "nearest", "interpolated"] | None, Option(help="Use this convention for every EER.")
     ] = None,
-    prior: Prior = 0.01,
-    miss_cost: MissCost = 1.0,
-    false_alarm_cost: FalseAlarmCost = 1.0,
-    column: Annotated[str | None, Option(metavar="NAME", help="Which of several score columns to take.")] = None,
-    resamples: Resamples = 1000,
+    prior: options.Prior = 0.01,
+    miss_cost: options.MissCost = 1.0,
+    false_alarm_cost: options.FalseAlarmCost = 1.0,
+    column: Annotated[
+        str | None, Option(metavar="NAME", help="The score column to read, if there are several.")
+    ] = None,
+    resamples: options.Resamples = 1000,
     spoof_priors: Annotated[
-        str, Option(metavar="P,P,P", help="Of a target, a non-target and a spoof.")
+        str, Option(metavar="P,P,P", help="The priors of a target, a non-target and a spoof.")
     ] = "0.9405,0.0095,0.05",
     spoof_costs: Annotated[
-        str, Option(metavar="C,C,C", help="Of a miss, a false alarm and a passed spoof.")
+        str, Option(metavar="C,C,C", help="The costs of a miss, a false alarm and an accepted spoof.")
     ] = "1,10,10",
     verifier: Annotated[
-        Path | None, Option(metavar="SCORES", help="The verifier that a detector guards, for t-DCF.")
+        Path | None, Option(metavar="SCORES", help="A verifier's scores, to add the detector's t-DCF.")
     ] = None,
-    verifier_key: Annotated[Path | None, Option(metavar="TRIALS", help="Its labels, if it has none.")] = None,
+    verifier_key: Annotated[
+        Path | None, Option(metavar="TRIALS", help="The key for --verifier, if it has none.")
+    ] = None,
 ) -> None:
     """Measure EER, minDCF, actDCF and Cllr, and under attack SASV-EER, a-DCF and t-DCF."""
     if report:
         check_destination(report, [scores, key, against, verifier, verifier_key])
-    options: dict[str, Any] = {"costs": ew.Costs(prior, miss_cost, false_alarm_cost), "eer": eer, "column": column}
-    options["spoof_costs"] = ew.SpoofCosts(
-        *numbers(spoof_priors, "--spoof-priors", 3), *numbers(spoof_costs, "--spoof-costs", 3)
-    )
-    result = (
-        ew.compare_scores(scores, against, key, resamples=resamples, **options)
-        if against
-        else ew.evaluate(scores, key, verifier=verifier, verifier_key=verifier_key, **options)
-    )
+    costs = ew.Costs(prior, miss_cost, false_alarm_cost)
+    priors = options.numbers(spoof_priors, "--spoof-priors", 3)
+    attack_costs = ew.SpoofCosts(*priors, *options.numbers(spoof_costs, "--spoof-costs", 3))
+    result: ew.Comparison | ew.Evaluation
+    if against:
+        result = ew.compare_scores(
+            scores, against, key, costs=costs, eer=eer, column=column, spoof_costs=attack_costs, resamples=resamples
+        )
+    else:
+        result = ew.evaluate(
+            scores,
+            key,
+            costs=costs,
+            eer=eer,
+            column=column,
+            spoof_costs=attack_costs,
+            verifier=verifier,
+            verifier_key=verifier_key,
+        )
     if report:
         ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result)
     print(json.dumps(result.as_dict()) if as_json else result)

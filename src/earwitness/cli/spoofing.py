@@ -6,41 +6,30 @@ from typing import Annotated
 from typer import Argument, Option
 
 import earwitness as ew
-from earwitness.cli.options import (
-    AllowCommands,
-    Channel,
-    Cluster,
-    Device,
-    Layout,
-    Model,
-    Scored,
-    SkipUnreadable,
-    command_group,
-    corpus,
-)
+from earwitness.cli import options
 from earwitness.evaluation.text import text_table
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.files import check_destination
 
-app = command_group()
+app = options.command_group()
 
 
 @app.command()
 def detect(
-    data: Scored,
+    data: options.Scored,
     out: Annotated[Path | None, Option(metavar="SCORES", help="Write lines of `id score`, instead of a table.")] = None,
-    model: Model = None,
-    channel: Channel = None,
-    layout: Layout = "plain",
-    skip_unreadable: SkipUnreadable = False,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    model: options.Model = None,
+    channel: options.Channel = None,
+    layout: options.Layout = "plain",
+    skip_unreadable: options.SkipUnreadable = False,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Score recordings as bona fide or spoofed, in natural-log likelihood ratios. Higher means bona fide."""
     if out:
         check_destination(out, [data, model])
-    source = corpus(data, allow_commands)
+    source = options.corpus(data, allow_commands)
     scores = ew.load(model).detect(
         source, channel=channel, skip_unreadable=skip_unreadable, cluster=cluster, device=device
     )
@@ -61,13 +50,13 @@ def fuse(
             help="The scores to fuse: `model test score` and `id score`, or one file with the columns asv and cm.",
         ),
     ],
-    train: Annotated[list[Path], Option(metavar="SCORES", help="The same, to learn from. Give it once for each file.")],
-    out: Annotated[Path, Option(metavar="SCORES", help="The lines of `model test score` to write.")],
+    train: Annotated[list[Path], Option(metavar="SCORES", help="Scores in the same form to train on, once per file.")],
+    out: Annotated[Path, Option(metavar="SCORES", help="The file to write, with lines of `model test score`.")],
     key: Annotated[
         Path | None, Option(metavar="TRIALS", help="The training trials' labels, if they have none.")
     ] = None,
     spoof_share: Annotated[float, Option(help="The share of spoofs among the trials to reject.")] = 0.84,
-    layout: Layout = "plain",
+    layout: options.Layout = "plain",
 ) -> None:
     """Learn one likelihood ratio, of the target against someone else or a spoof, from any two systems' scores."""
     if max(len(scores), len(train)) > 2:

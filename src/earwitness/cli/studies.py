@@ -1,39 +1,26 @@
 """The commands that run the papers' experiments."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
 import earwitness as ew
-from earwitness.cli.options import (
-    AUDIO,
-    AllowCommands,
-    Cache,
-    Changes,
-    Cluster,
-    Device,
-    Enroll,
-    Key,
-    Prior,
-    Recipe,
-    Resamples,
-    command_group,
-    corpus,
-    numbers,
-    settings,
-)
+from earwitness.cli import options
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.files import check_destination
 
 if TYPE_CHECKING:
     from earwitness.studies.conditions import Conditions
 
-app = command_group(help="Run an experiment from the papers on your own corpus.")
+app = options.command_group(help="Run an experiment from the papers on your own corpus.")
 
 _PAPER = "saeidi-alku"
 
-Test = Annotated[str, Option(metavar="DATA", help=f"{AUDIO}, or embeddings, with the enrolments and the tests.")]
+Test = Annotated[
+    str, Option(metavar="DATA", help=f"{options.AUDIO}, or embeddings, with the enrolments and the tests.")
+]
 Out = Annotated[Path, Option(metavar="FOLDER", help="Where to write the tables, the CSV, the report and the model.")]
 Train = Annotated[list[str] | None, Option(metavar="DATA", help="A corpus to train on. May be given several times.")]
 Trained = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model to use in place of --train.")]
@@ -42,64 +29,54 @@ Trained = Annotated[Path | None, Option("--model", metavar="MODEL", help="A mode
 @app.command()
 def duration(
     test: Test,
-    trials: Key,
+    trials: options.Key,
     out: Out,
     train: Train = None,
     model: Trained = None,
-    enroll: Enroll = None,
-    durations: Annotated[str, Option(metavar="SECONDS,...", help="Speech to truncate the tests to.")] = "5,10,20,40",
-    recipe: Recipe = _PAPER,
-    changes: Changes = None,
-    cache: Cache = None,
-    prior: Prior = 0.001,
-    resamples: Resamples = 500,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    enroll: options.Enroll = None,
+    durations: Annotated[str, Option(metavar="SECONDS,...", help="Truncate tests to these durations.")] = "5,10,20,40",
+    recipe: options.Recipe = _PAPER,
+    changes: options.Changes = None,
+    cache: options.Cache = None,
+    prior: options.Prior = 0.001,
+    resamples: options.Resamples = 500,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Saeidi and Alku's Tables 2 and 3: every scorer on truncated tests."""
     from earwitness.studies.conditions import truncations
 
-    source = _Source(train or [], model, recipe, settings(changes), cache, allow_commands)
-    _run(
-        source,
-        truncations(numbers(durations, "--durations")),
-        test,
-        trials,
-        enroll,
-        out,
-        prior,
-        resamples,
-        cluster,
-        device,
-    )
+    source = _Source(train or [], model, recipe, options.settings(changes), cache, allow_commands)
+    conditions = truncations(options.numbers(durations, "--durations"))
+    _run(source, conditions, _Paths(test, trials, enroll, out), ew.Costs(prior), resamples, cluster, device)
 
 
 @app.command()
 def noise(
     test: Test,
-    trials: Key,
+    trials: options.Key,
     out: Out,
     train: Train = None,
     model: Trained = None,
-    enroll: Enroll = None,
+    enroll: options.Enroll = None,
     snrs: Annotated[str, Option(metavar="DECIBELS,...", help="Signal-to-noise ratios.")] = "0,5,10,20",
     noise: Annotated[Path | None, Option(metavar="AUDIO", help="A recording to add, in place of pink noise.")] = None,
-    recipe: Recipe = _PAPER,
-    changes: Changes = None,
-    cache: Cache = None,
-    prior: Prior = 0.001,
-    resamples: Resamples = 500,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    recipe: options.Recipe = _PAPER,
+    changes: options.Changes = None,
+    cache: options.Cache = None,
+    prior: options.Prior = 0.001,
+    resamples: options.Resamples = 500,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """The same scorers on noisy tests, with the clean recording as the oracle."""
     from earwitness.studies.conditions import noise_levels
 
-    source = _Source(train or [], model, recipe, settings(changes), cache, allow_commands)
-    conditions = noise_levels(numbers(snrs, "--snrs"), noise, source.recipe.features.sample_rate)
-    _run(source, conditions, test, trials, enroll, out, prior, resamples, cluster, device)
+    source = _Source(train or [], model, recipe, options.settings(changes), cache, allow_commands)
+    conditions = noise_levels(options.numbers(snrs, "--snrs"), noise, source.recipe.features.sample_rate)
+    _run(source, conditions, _Paths(test, trials, enroll, out), ew.Costs(prior), resamples, cluster, device)
 
 
 @app.command()
@@ -108,26 +85,24 @@ def spoofing(
     test: Test,
     trials: Annotated[Path, Option("--trials", metavar="TRIALS", help="Lines of `model test key attack`.")],
     out: Annotated[Path, Option(metavar="FOLDER", help="Where to write the tables, the CSV files and the report.")],
-    enroll: Enroll = None,
-    changes: Changes = None,
-    cache: Cache = None,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    enroll: options.Enroll = None,
+    changes: options.Changes = None,
+    cache: options.Cache = None,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Dhanush and others' Tables 2 and 3 and Figure 2: detectors and verifiers under attack."""
     from earwitness.studies.spoofing_results import FILES
 
-    out.mkdir(parents=True, exist_ok=True)
-    for name in FILES:
-        check_destination(out / name, [test, trials, enroll, *train])
-    tests, *sources = (corpus(each, allow_commands) for each in (test, *train))
+    _prepare_folder(out, FILES, [test, trials, enroll, *train])
+    tests, *sources = (options.corpus(name, allow_commands) for name in (test, *train))
     study = ew.study_spoofing(
         *sources,
         test=tests,
         trials=trials,
         enroll=enroll,
-        settings=settings(changes),
+        settings=options.settings(changes),
         cache=cache,
         cluster=cluster,
         device=device,
@@ -136,31 +111,34 @@ def spoofing(
     print(study)
 
 
-class _Source:
-    """Where a study's system comes from: a model file, or data to train on once all else has been checked."""
+class _Paths(NamedTuple):
+    test: str
+    trials: Path
+    enroll: Path | None
+    out: Path
 
-    def __init__(
-        self,
-        data: list[str],
-        model: Path | None,
-        recipe: str,
-        changes: dict[str, str],
-        cache: Path | None,
-        allow_commands: bool,
-    ) -> None:
-        if bool(data) == bool(model) or (model and (changes or cache or recipe != _PAPER)):
+
+@dataclass
+class _Source:
+    data: list[str]
+    model: Path | None
+    recipe_name: str
+    changes: dict[str, str]
+    cache: Path | None
+    allow_commands: bool
+
+    def __post_init__(self) -> None:
+        has_training_options = self.changes or self.cache or self.recipe_name != _PAPER
+        if bool(self.data) == bool(self.model) or (self.model and has_training_options):
             raise EarwitnessError("give either --train, with any --recipe, --set or --cache, or else --model")
-        self.data, self._cache, self._loaded = data, cache, ew.load(model) if model else None
-        self.allow_commands = allow_commands
-        self.recipe = self._loaded.recipe if self._loaded else ew.load_recipe(recipe, changes)
+        self._loaded = ew.load(self.model) if self.model else None
+        self.recipe = self._loaded.recipe if self._loaded else ew.load_recipe(self.recipe_name, self.changes)
 
     def system(self, out: Path) -> "ew.System":
-        """A model trained here is saved at once, in case the rest fails."""
         if self._loaded:
             return self._loaded
-        system = ew.train(
-            *(corpus(each, self.allow_commands) for each in self.data), recipe=self.recipe, cache=self._cache
-        )
+        corpora = [options.corpus(name, self.allow_commands) for name in self.data]
+        system = ew.train(*corpora, recipe=self.recipe, cache=self.cache)
         system.save(out / "model.safetensors")
         return system
 
@@ -168,23 +146,25 @@ class _Source:
 def _run(
     source: _Source,
     conditions: "Conditions",
-    test: str,
-    trials: Path,
-    enroll: Path | None,
-    out: Path,
-    prior: float,
+    paths: _Paths,
+    costs: "ew.Costs",
     resamples: int,
     cluster: str | None,
     device: str | None,
 ) -> None:
     from earwitness.runtime.workers import running_on
+    from earwitness.studies.results import FILES
     from earwitness.studies.uncertainty import run_study
 
-    costs, protocol = ew.Costs(prior), ew.Protocol.read(corpus(test, source.allow_commands), trials, enroll)
-    out.mkdir(parents=True, exist_ok=True)
-    for name in ("tables.txt", "results.csv", "report.html"):
-        check_destination(out / name, [test, trials, enroll, *source.data])
+    protocol = ew.Protocol.read(options.corpus(paths.test, source.allow_commands), paths.trials, paths.enroll)
+    _prepare_folder(paths.out, FILES, [paths.test, paths.trials, paths.enroll, *source.data])
     with running_on(cluster, device):
-        study = run_study(source.system(out), protocol, conditions, costs, resamples)
-    study.save(out)
+        study = run_study(source.system(paths.out), protocol, conditions, costs, resamples)
+    study.save(paths.out)
     print(study)
+
+
+def _prepare_folder(out: Path, names: tuple[str, ...], inputs: list[str | Path | None]) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        check_destination(out / name, inputs)

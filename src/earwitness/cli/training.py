@@ -1,115 +1,107 @@
 """The commands that make a model, or make it fit other data."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import earwitness as ew
-from earwitness.cli.options import (
-    AllowCommands,
-    Cache,
-    Changes,
-    Channel,
-    Cluster,
-    Device,
-    Enroll,
-    Key,
-    Method,
-    Model,
-    Recipe,
-    Scored,
-    SkipUnreadable,
-    command_group,
-    corpus,
-    settings,
-)
+from earwitness.cli import options
 from earwitness.runtime.files import check_destination
 
-app = command_group()
-
-NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
+app = options.command_group()
 
 
 @app.command()
 def train(
     data: Annotated[list[str], Argument(metavar="DATA...", help="Folders, manifests or embeddings, with speakers.")],
-    out: NewModel,
-    recipe: Recipe = "default",
-    changes: Changes = None,
-    cache: Cache = None,
-    channel: Channel = None,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    out: options.NewModel,
+    recipe: options.Recipe = "default",
+    changes: options.Changes = None,
+    cache: options.Cache = None,
+    channel: options.Channel = None,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Train and calibrate a model on recordings with known speakers. Run it again to resume after a kill."""
     from earwitness.runtime.cache import discard_checkpoints
 
     check_destination(out, [*data, recipe])
     resume = None if cache else out.with_name(f"{out.name}.resume")
-    options: dict[str, Any] = {
-        "cache": cache,
-        "resume": resume,
-        "channel": channel,
-        "cluster": cluster,
-        "device": device,
-    }
-    sources = [corpus(each, allow_commands) for each in data]
-    ew.train(*sources, recipe=recipe, settings=settings(changes), **options).save(out)
+    sources, changed = [options.corpus(source, allow_commands) for source in data], options.settings(changes)
+    system = ew.train(
+        *sources,
+        recipe=recipe,
+        settings=changed,
+        cache=cache,
+        resume=resume,
+        channel=channel,
+        cluster=cluster,
+        device=device,
+    )
+    system.save(out)
     if resume:
         discard_checkpoints(resume)
 
 
 @app.command()
 def calibrate(
-    data: Scored,
-    trials: Key,
-    out: NewModel,
-    model: Model = None,
-    enroll: Enroll = None,
-    method: Method = None,
-    changes: Changes = None,
-    channel: Channel = None,
-    skip_unreadable: SkipUnreadable = False,
-    allow_commands: AllowCommands = False,
+    data: options.Scored,
+    trials: options.Key,
+    out: options.NewModel,
+    model: options.Model = None,
+    enroll: options.Enroll = None,
+    method: options.Method = None,
+    changes: options.Changes = None,
+    channel: options.Channel = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Refit a model's calibration on your own labelled trials."""
     check_destination(out, [data, trials, model, enroll])
-    options: dict[str, Any] = {"method": method, "channel": channel, "skip_unreadable": skip_unreadable}
-    source = corpus(data, allow_commands)
-    ew.load(model).calibrate(source, trials, enroll, settings=settings(changes), **options).save(out)
+    source, system, changed = options.corpus(data, allow_commands), ew.load(model), options.settings(changes)
+    calibrated = system.calibrate(
+        source, trials, enroll, method=method, settings=changed, channel=channel, skip_unreadable=skip_unreadable
+    )
+    calibrated.save(out)
 
 
 @app.command()
 def adapt(
-    out: NewModel,
+    out: options.NewModel,
     data: Annotated[
         str | None, Argument(metavar="[DATA]", help="Audio or embeddings of many people. Labels are ignored.")
     ] = None,
     labelled: Annotated[
-        str | None, Option("--labelled", "--labeled", metavar="DATA", help="A few known speakers, twice or more each.")
+        str | None,
+        Option(
+            "--labelled", "--labeled", metavar="DATA", help="A few known speakers, with two or more recordings each."
+        ),
     ] = None,
-    model: Model = None,
+    model: options.Model = None,
     weight: Annotated[
-        float | None, Option(help="From 0 to 1: trust in those speakers, if not by their number.")
+        float | None, Option(help="The weight of the labelled data, from 0 to 1. The default grows with its speakers.")
     ] = None,
-    channel: Channel = None,
-    skip_unreadable: SkipUnreadable = False,
-    cluster: Cluster = None,
-    device: Device = None,
-    allow_commands: AllowCommands = False,
+    channel: options.Channel = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    cluster: options.Cluster = None,
+    device: options.Device = None,
+    allow_commands: options.AllowCommands = False,
 ) -> None:
     """Adapt a model to your own domain, from unlabelled speech, a few labelled speakers, or both."""
     check_destination(out, [data, labelled, model])
-    unlabelled, known = (None if each is None else corpus(each, allow_commands) for each in (data, labelled))
-    options: dict[str, Any] = {
-        "channel": channel,
-        "skip_unreadable": skip_unreadable,
-        "cluster": cluster,
-        "device": device,
-    }
-    ew.load(model).adapt(unlabelled, labelled=known, weight=weight, **options).save(out)
+    unlabelled, known = (None if name is None else options.corpus(name, allow_commands) for name in (data, labelled))
+    adapted = ew.load(model).adapt(
+        unlabelled,
+        labelled=known,
+        weight=weight,
+        channel=channel,
+        skip_unreadable=skip_unreadable,
+        cluster=cluster,
+        device=device,
+    )
+    adapted.save(out)
 
 
 @app.command()
@@ -122,7 +114,7 @@ def info(
 
 @app.command()
 def demo(
-    out: Annotated[Path, Option(metavar="FOLDER", help="Where to put everything.")] = Path("earwitness-demo"),
+    out: Annotated[Path, Option(metavar="FOLDER", help="The folder to write the files in.")] = Path("earwitness-demo"),
 ) -> None:
     """Train and evaluate on simulated voices, with no download."""
     print(ew.run_demo(out))

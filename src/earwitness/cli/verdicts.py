@@ -9,41 +9,41 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from typer import Argument, Exit, Option
 
 import earwitness as ew
-from earwitness.cli.options import Channel, FalseAlarmCost, Json, MissCost, Model, Prior, SpoofCheck, command_group
+from earwitness.cli import options
 from earwitness.evaluation.text import text_table
 
 if TYPE_CHECKING:
     from earwitness.audio.source import Audio
 
-app = command_group()
+app = options.command_group()
 
 _AUDIO = (
-    "An audio file, or - for standard input. FILE@2.5-8 takes those seconds, and FILE:2 that channel. "
-    "Stored embeddings serve too, and FILE#ID is one of them."
+    "An audio file, or - for standard input. FILE@2.5-8 selects those seconds, and FILE:2 that channel. "
+    "A file of embeddings also works, and FILE#ID selects one of its rows."
 )
 _PART = r"(?s)(.+?)(?:@(\d*\.?\d*)-(\d*\.?\d*))?(?::(\d+))?"
 _STATUS = {"accept": 0, "reject": 1, "inconclusive": 3}
 
 Name = Annotated[str, Argument(metavar="NAME", help="The speaker's name.")]
 Questioned = Annotated[str, Argument(metavar="AUDIO", help=_AUDIO)]
-Store = Annotated[Path | None, Option(metavar="FILE", help="The voiceprints, if not those in your data folder.")]
+Store = Annotated[Path | None, Option(metavar="FILE", help="The voiceprint store, if not the default one.")]
 
 
 @app.command()
 def compare(
     first: Annotated[str, Argument(metavar="A", help=f"The known recording. {_AUDIO}")],
     second: Annotated[str, Argument(metavar="B", help="The questioned recording.")],
-    model: Model = None,
-    as_json: Json = False,
-    prior: Prior = 0.01,
-    miss_cost: MissCost = 1.0,
-    false_alarm_cost: FalseAlarmCost = 1.0,
-    spoof_check: SpoofCheck = True,
-    channel: Channel = None,
+    model: options.Model = None,
+    as_json: options.Json = False,
+    prior: options.Prior = 0.01,
+    miss_cost: options.MissCost = 1.0,
+    false_alarm_cost: options.FalseAlarmCost = 1.0,
+    spoof_check: options.SpoofCheck = True,
+    channel: options.Channel = None,
 ) -> None:
     """Say whether two recordings are of the same person. Exits 0 on accept, 1 on reject and 3 on inconclusive."""
-    costs, audio = ew.Costs(prior, miss_cost, false_alarm_cost), [_audio(each, channel) for each in (first, second)]
-    _pronounce(ew.load(model).compare(*audio, costs=costs, spoof_check=spoof_check), as_json)
+    costs, audio = ew.Costs(prior, miss_cost, false_alarm_cost), [_audio(text, channel) for text in (first, second)]
+    _print_and_exit(ew.load(model).compare(*audio, costs=costs, spoof_check=spoof_check), as_json)
 
 
 @app.command()
@@ -51,16 +51,14 @@ def enroll(
     name: Name,
     audio: Annotated[list[str], Argument(metavar="AUDIO...", help=_AUDIO)],
     store: Store = None,
-    model: Model = None,
-    as_json: Json = False,
+    model: options.Model = None,
+    as_json: options.Json = False,
     replace: Annotated[bool, Option("--replace", help="Start the voiceprint afresh, instead of adding to it.")] = False,
-    force: Annotated[
-        bool, Option("--force", help="Take recordings that seem synthetic, or of several people.")
-    ] = False,
-    channel: Channel = None,
+    force: Annotated[bool, Option("--force", help="Enrol speech that seems synthetic, or of several people.")] = False,
+    channel: options.Channel = None,
 ) -> None:
     """Make a speaker's voiceprint, or add to it."""
-    sources = [_audio(each, channel) for each in audio]
+    sources = [_audio(text, channel) for text in audio]
     speaker = ew.Voiceprints(store, ew.load(model)).enroll(name, *sources, replace=replace, force=force)
     recordings = f"{speaker.recordings:,} recording{'s' * (speaker.recordings > 1)}"
     summary = f"enrolled {speaker.name}: {recordings}, {speaker.speech_seconds:.1f} s of speech"
@@ -68,11 +66,7 @@ def enroll(
 
 
 @app.command("enroll-all")
-def enroll_all(
-    embeddings: Annotated[Path, Argument(metavar="EMBEDDINGS", help="An .npz, .parquet, .ark or .scp file.")],
-    store: Store = None,
-    model: Model = None,
-) -> None:
+def enroll_all(embeddings: options.Embeddings, store: Store = None, model: options.Model = None) -> None:
     """Make a voiceprint for every speaker in a file of embeddings, in place of any of the same name."""
     ew.Voiceprints(store, ew.load(model)).enroll_embeddings(embeddings)
 
@@ -82,44 +76,42 @@ def verify(
     name: Name,
     audio: Questioned,
     store: Store = None,
-    model: Model = None,
-    as_json: Json = False,
-    prior: Prior = 0.01,
-    miss_cost: MissCost = 1.0,
-    false_alarm_cost: FalseAlarmCost = 1.0,
-    spoof_check: SpoofCheck = True,
-    channel: Channel = None,
+    model: options.Model = None,
+    as_json: options.Json = False,
+    prior: options.Prior = 0.01,
+    miss_cost: options.MissCost = 1.0,
+    false_alarm_cost: options.FalseAlarmCost = 1.0,
+    spoof_check: options.SpoofCheck = True,
+    channel: options.Channel = None,
 ) -> None:
     """Say whether a recording is of an enrolled speaker. Exits as compare does."""
     costs, voiceprints = ew.Costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
-    _pronounce(voiceprints.verify(name, _audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
+    _print_and_exit(voiceprints.verify(name, _audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
 
 
 @app.command()
 def identify(
     audio: Questioned,
     store: Store = None,
-    model: Model = None,
-    as_json: Json = False,
-    prior: Prior = 0.01,
-    miss_cost: MissCost = 1.0,
-    false_alarm_cost: FalseAlarmCost = 1.0,
-    spoof_check: SpoofCheck = True,
-    channel: Channel = None,
+    model: options.Model = None,
+    as_json: options.Json = False,
+    prior: options.Prior = 0.01,
+    miss_cost: options.MissCost = 1.0,
+    false_alarm_cost: options.FalseAlarmCost = 1.0,
+    spoof_check: options.SpoofCheck = True,
+    channel: options.Channel = None,
 ) -> None:
     """Say which enrolled speaker a recording is of, or that it is nobody. Exits as compare does."""
     costs, voiceprints = ew.Costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
-    _pronounce(voiceprints.identify(_audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
+    _print_and_exit(voiceprints.identify(_audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
 
 
 @app.command()
 def forget(
     name: Name,
     store: Store = None,
-    model: Annotated[
-        Path | None, Option("--model", metavar="MODEL", help="Not needed: any model's are erased.")
-    ] = None,
-    as_json: Json = False,
+    model: Annotated[Path | None, Option("--model", metavar="MODEL", help="Ignored; no model is needed.")] = None,
+    as_json: options.Json = False,
 ) -> None:
     """Erase a speaker's voiceprint."""
     ew.Voiceprints(store).forget(name)
@@ -127,7 +119,7 @@ def forget(
 
 
 @app.command("list")
-def list_speakers(store: Store = None, as_json: Json = False) -> None:
+def list_speakers(store: Store = None, as_json: options.Json = False) -> None:
     """List the enrolled speakers."""
     speakers = ew.Voiceprints(store).speakers()
     if as_json:
@@ -143,14 +135,14 @@ def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":
 
     if stored := stored_in(text):
         return stored
-    name, start, end, own = text, None, None, None
+    name, start, end, number = text, None, None, None
     if (match := re.fullmatch(_PART, text)) and not Path(text).exists():
-        name, start, end, own = match.groups()
+        name, start, end, number = match.groups()
     first, last = (float(time) if time and time != "." else None for time in (start, end))
-    audio = ew.Audio.of(sys.stdin.buffer if name == "-" else name, first, last, int(own) if own else None)
-    return ew.Audio.of(audio, channel=channel) if channel and not own and audio.layout[1] > 1 else audio
+    audio = ew.Audio.of(sys.stdin.buffer if name == "-" else name, first, last, int(number) if number else None)
+    return ew.Audio.of(audio, channel=channel) if channel and not number and audio.layout[1] > 1 else audio
 
 
-def _pronounce(verdict: "ew.Verdict", as_json: bool) -> NoReturn:
+def _print_and_exit(verdict: "ew.Verdict", as_json: bool) -> NoReturn:
     print(json.dumps(verdict.as_dict()) if as_json else verdict)
     raise Exit(_STATUS[verdict.decision])

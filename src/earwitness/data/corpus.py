@@ -11,7 +11,7 @@ from earwitness.audio.source import Audio, AudioLike
 from earwitness.audio.stored_features import source_of
 from earwitness.data.kaldi import is_kaldi, list_in
 from earwitness.data.recording import Recording
-from earwitness.data.trees import is_protocol, listed_in, read_tree
+from earwitness.data.trees import is_protocol, protocol_recordings, read_tree
 from earwitness.runtime.errors import DataError, ListError
 from earwitness.runtime.files import AUDIO_SUFFIXES, PathLike
 
@@ -79,7 +79,7 @@ def _from_path(name: PathLike, allow_commands: bool) -> tuple[list[Recording], s
     if path.is_dir():
         return _from_folder(path)
     if is_protocol(path):
-        return listed_in(path), set()
+        return protocol_recordings(path), set()
     if path.suffix.lower() in MANIFEST_SUFFIXES:
         from earwitness.data.manifest import read_manifest
 
@@ -90,9 +90,8 @@ def _from_path(name: PathLike, allow_commands: bool) -> tuple[list[Recording], s
 def _from_folder(root: Path) -> tuple[list[Recording], set[str]]:
     """The id is the path below the root, the speaker its first folder, the session the folders after that."""
     files = _files_in(root)
-    chosen = [f for f in files if f.suffix.lower() in AUDIO_SUFFIXES] or [
-        f for f in files if f.suffix.lower() in htk.SUFFIXES
-    ]
+    audio_files = [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
+    chosen = audio_files or [file for file in files if file.suffix.lower() in htk.SUFFIXES]
     if not chosen:
         raise DataError(f"{root}: holds no audio files")
     if tree := read_tree(root, chosen):

@@ -16,8 +16,9 @@ from earwitness.runtime.progress import log
 if TYPE_CHECKING:
     from earwitness.data.kaldi.matrices import Encoding
 
-MOST_BYTES = 64 << 30
-MOST_ROWS = 100_000_000
+MAX_BYTES = 64 << 30
+MAX_ROWS = 100_000_000
+_DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _SCALARS = ("extractor", "format_version")
 TEXT = ("ids", "speakers", "sessions", "genders", "attacks", "originals", "conditions")
 _COLUMNS = {name: name.removesuffix("s") for name in (*TEXT, "embeddings", "durations", "variances")}
@@ -27,21 +28,12 @@ def read_npz(path: PathLike, known: Collection[str]) -> dict[str, Any]:
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             assert archive.zip
-            if sum(member.file_size for member in archive.zip.infolist()) > MOST_BYTES:
-                raise ValueError(f"it unpacks to more than the limit of {MOST_BYTES >> 30} GB")
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GB")
             return {name: archive[name] for name in known if name in archive}
     except OSError as error:
         raise ModelError(f"{path}: {str(error.strerror or error).lower()}") from error
-    except (
-        ValueError,
-        TypeError,
-        EOFError,
-        MemoryError,
-        OverflowError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (*_DAMAGED_ZIP, ValueError, TypeError, MemoryError, OverflowError) as error:
         raise ModelError(f"{path}: is not a whole .npz file of numbers and text ({error})") from error
 
 
@@ -58,12 +50,12 @@ def read_parquet(path: PathLike, known: Collection[str]) -> dict[str, Any]:
         with Path(path).open("rb") as file:
             metadata = pl.read_parquet_metadata(file)
         rows = pl.scan_parquet(Path(path).absolute(), glob=False, hive_partitioning=False)
-        if rows.select(pl.len()).collect().item() > MOST_ROWS:
-            raise ModelError(f"{path}: claims more than the limit of {MOST_ROWS:,} rows")
+        if rows.select(pl.len()).collect().item() > MAX_ROWS:
+            raise ModelError(f"{path}: claims more than the limit of {MAX_ROWS:,} rows")
         table = rows.collect().rename(str.lower)
         arrays: dict[str, Any] = {name: metadata[name] for name in _SCALARS if name in metadata}
         for name in set(known) - set(_SCALARS):
-            if (heading := next((each for each in (name, _COLUMNS.get(name)) if each in table.columns), None)) is None:
+            if (heading := next((word for word in (name, _COLUMNS.get(name)) if word in table.columns), None)) is None:
                 continue
             column = table[heading]
             if column.dtype == pl.List:
@@ -94,14 +86,18 @@ def write_parquet(path: PathLike, arrays: Mapping[str, Any]) -> None:
 def read_kaldi(path: PathLike) -> dict[str, Any]:
     """Speakers, genders and seconds come from the ``utt2spk``, ``spk2gender`` and ``utt2dur`` beside it, if any."""
     from earwitness.data.kaldi.archives import entries_of, read_entries
-    from earwitness.data.kaldi.directory import mapping, speakers_in
+    from earwitness.data.kaldi.directory import read_mapping, speakers_in
 
     entries, folder = list(entries_of(path)), Path(path).parent
     ids, vectors = [key for key, _ in entries], list(read_entries(entry for _, entry in entries))
     if len({vector.shape for vector in vectors}) != 1 or vectors[0].ndim != 1:
         raise ModelError(f"{path}: does not hold vectors of one length")
     arrays: dict[str, Any] = {"ids": ids, "embeddings": np.stack(vectors)}
-    speakers, genders, seconds = speakers_in(folder), mapping(folder / "spk2gender"), mapping(folder / "utt2dur")
+    speakers, genders, seconds = (
+        speakers_in(folder),
+        read_mapping(folder / "spk2gender"),
+        read_mapping(folder / "utt2dur"),
+    )
     if speakers.keys() & ids:
         arrays["speakers"] = [speakers.get(key, "") for key in ids]
         arrays["genders"] = [genders.get(speaker, "") for speaker in arrays["speakers"]]
@@ -117,7 +113,9 @@ def write_kaldi(path: PathLike, arrays: Mapping[str, Any], encoding: "Encoding")
     """An archive holds vectors alone. It has no way to mark those with no speech, so they are left out."""
     from earwitness.data.kaldi.archives import write_archive
 
-    heard = arrays.get("seconds", np.ones(len(arrays["ids"]))) > 0
-    if not heard.all():
-        log.warning(f"{path}: leaves out {np.sum(~heard):,} recordings that have no speech")
-    write_archive(path, zip(arrays["ids"][heard].tolist(), arrays["embeddings"][heard], strict=True), encoding)
+    has_speech = arrays.get("seconds", np.ones(len(arrays["ids"]))) > 0
+    if not has_speech.all():
+        log.warning(f"{path}: leaves out {np.sum(~has_speech):,} recordings that have no speech")
+    write_archive(
+        path, zip(arrays["ids"][has_speech].tolist(), arrays["embeddings"][has_speech], strict=True), encoding
+    )

@@ -9,16 +9,7 @@ import polars as pl
 from earwitness.data.corpus import read_corpus
 from earwitness.data.manifest import ID_HEADINGS, PATH_HEADINGS, read_manifest
 from earwitness.data.tables import read_table
-from earwitness.data.trials import (
-    KEY,
-    KEY_HEADINGS,
-    TEST_HEADINGS,
-    Trials,
-    TrialsLike,
-    is_genders,
-    read_trials,
-    split_labels,
-)
+from earwitness.data.trials import KEY, KEY_HEADINGS, TEST_HEADINGS, Trials, TrialsLike, read_trials, split_labels
 from earwitness.runtime.errors import ListError
 from earwitness.runtime.files import PathLike
 
@@ -38,32 +29,20 @@ def read_labels(source: TrialsLike) -> Trials:
     if not isinstance(source, str | os.PathLike):
         return read_trials(source)
     if Path(source).is_dir():
-        return _of_corpus(source)
+        return _corpus_labels(source)
     table = read_table(source, PATH_HEADINGS + ID_HEADINGS + TEST_HEADINGS + KEY_HEADINGS)
     if table.named(*PATH_HEADINGS) is not None and table.named(*KEY_HEADINGS) is None:
-        return _of_corpus(source)
+        return _corpus_labels(source)
     labels, others = split_labels(table)
     if (ids := table.named(*TEST_HEADINGS, *ID_HEADINGS, *PATH_HEADINGS)) is None:
         if not others:
             raise ListError(f"{source}: each line needs an id besides its key")
         ids = others[:2][-1]
-    return Trials(pl.DataFrame({"test": table.filled(ids, "id")} | labels), str(source))
+    return Trials(pl.DataFrame({"test": table.required(ids, "id")} | labels), str(source))
 
 
-def _of_corpus(source: PathLike) -> Trials:
+def _corpus_labels(source: PathLike) -> Trials:
     recordings = read_corpus(source) if Path(source).is_dir() else read_manifest(source)
-    if not any(attacks := [each.attack for each in recordings]):
+    if not any(attacks := [recording.attack for recording in recordings]):
         raise ListError(f"{source}: has no attack column or list that marks some recordings as spoofed")
-    return Trials(labels_of([each.id for each in recordings], attacks), str(source))
-
-
-def read_protocol(path: PathLike) -> dict[str, tuple[str, str | None, str | None]]:
-    """Each id's speaker, gender and attack in an ASVspoof detection protocol. Its lines start `speaker id`."""
-    table = read_table(path, ())
-    labels, others = split_labels(table)
-    if "key" not in labels or len(others) < 2:
-        raise ListError(f"{path}: expected lines of `speaker id ... bonafide|spoof`")
-    nothing = pl.Series([None] * len(others[0]), dtype=pl.String)
-    genders = next((column.str.to_lowercase() for column in others[2:] if is_genders(column)), nothing)
-    attacks = labels.get("attack", nothing).fill_null("spoof").set(labels["key"] != "spoof", None)
-    return dict(zip(others[1], zip(others[0], genders, attacks, strict=True), strict=True))
+    return Trials(labels_of([recording.id for recording in recordings], attacks), str(source))

@@ -24,8 +24,8 @@ def read_manifest(path: PathLike) -> list[Recording]:
     table = read_table(path, PATH_HEADINGS)
     if (paths := table.named(*PATH_HEADINGS)) is None:
         raise ListError(f"{path}: a manifest needs a header row with a column named path")
-    table.filled(paths, "path")
-    table.refuse(paths.str.contains("://", literal=True), paths, "{} is a URL; only local files are read")
+    table.required(paths, "path")
+    table.raise_for(paths.str.contains("://", literal=True), paths, "{} is a URL; only local files are read")
 
     def text(*headings: str) -> pl.Series:
         column = table.named(*headings)
@@ -33,13 +33,13 @@ def read_manifest(path: PathLike) -> list[Recording]:
 
     if unclear := [name for name in table.names or [] if re.fullmatch(_OTHER_UNITS, name)]:
         raise ListError(f"{path}: the column {unclear[0]} is not in seconds; give start and end in seconds")
-    starts = table.numbers(text(*_times("start", "begin", "offset")), "start")
-    ends = table.numbers(text(*_times("end", "stop")), "end")
-    if table.named(*_times("end", "stop")) is None:
-        ends = starts + table.numbers(text(*_times("duration")).set(starts.is_null(), None), "duration")
-    table.refuse((starts < 0) | starts.is_infinite(), starts, "the start {} is not a time in the recording")
-    table.refuse(ends <= starts.fill_null(0), ends, "the end {} is not after the start")
-    table.refuse(paths.str.contains("\0", literal=True), paths, "{} is not a file's name")
+    starts = table.numbers(text(*_time_headings("start", "begin", "offset")), "start")
+    ends = table.numbers(text(*_time_headings("end", "stop")), "end")
+    if table.named(*_time_headings("end", "stop")) is None:
+        ends = starts + table.numbers(text(*_time_headings("duration")).set(starts.is_null(), None), "duration")
+    table.raise_for((starts < 0) | starts.is_infinite(), starts, "the start {} is not a time in the recording")
+    table.raise_for(ends <= starts.fill_null(0), ends, "the end {} is not after the start")
+    table.raise_for(paths.str.contains("\0", literal=True), paths, "{} is not a file's name")
     attacks = text("attack")
     columns = (
         text(*ID_HEADINGS),
@@ -60,7 +60,7 @@ def read_manifest(path: PathLike) -> list[Recording]:
     return recordings
 
 
-def _times(*names: str) -> list[str]:
+def _time_headings(*names: str) -> list[str]:
     return [
         name + word + unit for name in names for word in ("", "time") for unit in ("", "s", "sec", "secs", "seconds")
     ]
@@ -70,5 +70,5 @@ def _channels(table: Table, column: pl.Series) -> pl.Series:
     """1, 2, ... or A and B choose a channel. Other words, such as "telephone", are only labels."""
     channels = column.str.to_lowercase().replace({"a": "1", "b": "2", "left": "1", "right": "2"})
     numbers = channels.cast(pl.Float64, strict=False)
-    table.refuse((numbers < 1) | (numbers % 1 != 0), column, "there is no channel {}; channels count from 1")
+    table.raise_for((numbers < 1) | (numbers % 1 != 0), column, "there is no channel {}; channels count from 1")
     return numbers.cast(pl.Int64, strict=False)

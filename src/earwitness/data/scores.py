@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from earwitness.data.manifest import ID_HEADINGS
-from earwitness.data.tables import FORMULA, Table, as_text, plain_name, read_table
+from earwitness.data.tables import FORMULA, Table, escape_formulas, plain_heading, read_table
 from earwitness.data.trials import KEY, KEY_HEADINGS, MODEL_HEADINGS, TEST_HEADINGS, Trials, split_labels, with_side
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import ListError, first_few
@@ -19,6 +19,13 @@ Layout: TypeAlias = Literal["plain", "voxsrc", "asvspoof5"]
 
 SCORE_HEADINGS = ("score", "llr", "sasvscore", "cmscore")
 _PAIR = ["model", "test"]
+_SASV_HEADINGS = {
+    "model": "spk",
+    "test": "filename",
+    "spoof_llr": "cm-score",
+    "speaker_llr": "asv-score",
+    "score": "sasv-score",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +58,9 @@ class Scores:
         formula gets an apostrophe in front.
         """
         awkward = self.table.select(pl.col(self.ids).unique().str.contains(r'[\s,;"]').any()).row(0)
-        table = self._laid_out(layout, path).with_columns(pl.col(pl.Float64).round(6))
+        table = self._in_layout(layout, path).with_columns(pl.col(pl.Float64).round(6))
         with atomic_write(path) as file:
-            (as_text(table) if Path(path).suffix.lower() == ".csv" else table).write_csv(
+            (escape_formulas(table) if Path(path).suffix.lower() == ".csv" else table).write_csv(
                 file,
                 include_header=layout == "asvspoof5",
                 separator="\t" if any(awkward) or layout == "asvspoof5" else " ",
@@ -63,7 +70,7 @@ class Scores:
                 check_extension=False,
             )
 
-    def _laid_out(self, layout: Layout, path: PathLike) -> pl.DataFrame:
+    def _in_layout(self, layout: Layout, path: PathLike) -> pl.DataFrame:
         match layout, self.ids:
             case "plain", _:
                 return self.table.select(*self.ids, "score")
@@ -72,10 +79,8 @@ class Scores:
             case "asvspoof5", ["test"]:
                 return self.table.select(pl.col("test").alias("filename"), pl.col("score").alias("cm-score"))
             case "asvspoof5", ["model", "test"]:
-                names = {"model": "spk", "test": "filename", "spoof_llr": "cm-score", "speaker_llr": "asv-score"}
-                columns = (pl.col(own) if own in self.table.columns else pl.lit(None, pl.Float64) for own in names)
-                named = (column.alias(name) for column, name in zip(columns, names.values(), strict=True))
-                return self.table.select(*named, pl.col("score").alias("sasv-score"))
+                absent = {name: pl.lit(None, pl.Float64) for name in _SASV_HEADINGS if name not in self.table.columns}
+                return self.table.with_columns(**absent).select(list(_SASV_HEADINGS)).rename(_SASV_HEADINGS)
         raise ListError(f"{path}: these scores cannot be written in the layout {layout!r}")
 
     def with_key(self, key: Trials) -> "Scores":
@@ -86,38 +91,41 @@ class Scores:
             raise ListError(f"{self.origin}: has no model and test ids to join with {key.origin}")
         labels = key.table
         if ids != _PAIR:
-            real = pl.when(pl.col("key") == "spoof").then("key").otherwise(pl.lit("bonafide", KEY))
-            labels = labels.drop("model", strict=False).with_columns(key=real)
+            spoof_or_bona_fide = pl.when(pl.col("key") == "spoof").then("key").otherwise(pl.lit("bonafide", KEY))
+            labels = labels.drop("model", strict=False).with_columns(key=spoof_or_bona_fide)
         # Selecting from a long table would copy its columns into one piece each, so they are taken one by one.
         scored, listed = ([table[name] for name in ids] for table in (self.table, labels))
-        kept, marks = [*scored, self.table["score"]], pl.DataFrame([each for each in labels if each.name not in ids])
-        if all(own.equals(theirs) for own, theirs in zip(scored, listed, strict=True)):
-            return Scores(pl.DataFrame([*kept, *marks]), self.origin)
+        kept = [*scored, self.table["score"]]
+        key_columns = pl.DataFrame([column for column in labels if column.name not in ids])
+        if all(map(pl.Series.equals, scored, listed)):
+            return Scores(pl.DataFrame([*kept, *key_columns]), self.origin)
 
         # Joining on integers takes a fraction of the memory that joining on millions of names does.
-        (own, rising), (theirs, order) = _numbered(scored, listed)
-        first, second = _repeats(theirs, order)
-        differs = (marks[first].hash_rows() != marks[second].hash_rows()).to_numpy()
-        refuse_rows(_rows(listed, first[differs]), f"{key.origin}: has two different keys for")
-        first, second = _repeats(own, rising)
+        (score_codes, score_order), (key_codes, key_order) = _sorted_codes(scored, listed)
+        first, second = _repeats(key_codes, key_order)
+        differs = (key_columns[first].hash_rows() != key_columns[second].hash_rows()).to_numpy()
+        raise_for_rows(_rows(listed, first[differs]), f"{key.origin}: has two different keys for")
+        first, second = _repeats(score_codes, score_order)
         differs = ~np.isclose(self.values[first], self.values[second], atol=1e-3)
-        refuse_rows(_rows(scored, first[differs]), f"{self.origin}: has two different scores for")
-        places = theirs.searchsorted(own).clip(max=len(theirs) - 1).astype(np.uint32)
-        unlisted = np.sort(rising[theirs[places] != own])
-        refuse_rows(_rows(scored, unlisted), f"{key.origin}: lacks trials scored in {self.origin}:")
-        unscored = np.r_[True, theirs[1:] != theirs[:-1]]
+        raise_for_rows(_rows(scored, first[differs]), f"{self.origin}: has two different scores for")
+        places = key_codes.searchsorted(score_codes).clip(max=len(key_codes) - 1).astype(np.uint32)
+        unlisted = np.sort(score_order[key_codes[places] != score_codes])
+        raise_for_rows(_rows(scored, unlisted), f"{key.origin}: lacks trials scored in {self.origin}:")
+        unscored = np.r_[True, key_codes[1:] != key_codes[:-1]]
         unscored[places] = False
-        refuse_rows(_rows(listed, np.sort(order[unscored])), f"{self.origin}: lacks trials listed in {key.origin}:")
-        rows = np.empty_like(rising)
-        rows[rising] = order[places]
-        return Scores(pl.DataFrame([*kept, *marks[rows]]), self.origin)
+        raise_for_rows(
+            _rows(listed, np.sort(key_order[unscored])), f"{self.origin}: lacks trials listed in {key.origin}:"
+        )
+        rows = np.empty_like(score_order)
+        rows[score_order] = key_order[places]
+        return Scores(pl.DataFrame([*kept, *key_columns[rows]]), self.origin)
 
 
 def _rows(columns: list[pl.Series], rows: Integers) -> pl.DataFrame:
     return pl.DataFrame([column.gather(rows) if len(rows) else column.clear() for column in columns])
 
 
-def _numbered(*tables: list[pl.Series]) -> list[tuple[Integers, Integers]]:
+def _sorted_codes(*tables: list[pl.Series]) -> list[tuple[Integers, Integers]]:
     """For each table, rising numbers that are the same where rows are, and the row of each."""
     kinds = {column.name: pl.Categorical(pl.Categories.random()) for column in tables[0]}
 
@@ -131,18 +139,17 @@ def _numbered(*tables: list[pl.Series]) -> list[tuple[Integers, Integers]]:
         return numbers, order
 
     # Every table is coded before any is let go, since Polars forgets categories that no column uses.
-    return list(
-        map_shards(number, list(map_shards(lambda table: [each.cast(kinds[each.name]) for each in table], tables)))
-    )
+    coded_tables = list(map_shards(lambda table: [column.cast(kinds[column.name]) for column in table], tables))
+    return list(map_shards(number, coded_tables))
 
 
 def _repeats(ordered: Integers, order: Integers) -> tuple[Integers, Integers]:
-    """The pairs of rows that have the same number, from ``_numbered``."""
+    """The pairs of rows that have the same number, from ``_sorted_codes``."""
     places = np.flatnonzero(ordered[1:] == ordered[:-1])
     return order[places], order[places + 1]
 
 
-def refuse_rows(ids: pl.DataFrame, cause: str) -> None:
+def raise_for_rows(ids: pl.DataFrame, cause: str) -> None:
     """Raise, naming the first few of these rows, if there are any."""
     if len(ids):
         names = ids.select(pl.concat_str(pl.all(), separator=" ").unique(maintain_order=True))
@@ -152,32 +159,30 @@ def refuse_rows(ids: pl.DataFrame, cause: str) -> None:
 def read_scores(path: PathLike, column: str | None = None) -> Scores:
     """Read ``model test score`` or ``id score``, with or without a key. ``column`` names one of several scores."""
     headings = MODEL_HEADINGS + TEST_HEADINGS + KEY_HEADINGS + SCORE_HEADINGS + ID_HEADINGS
-    table = read_table(path, headings, least_headings=2)
+    table = read_table(path, headings, min_headings=2)
     only_scores = table.names is None and len(table.columns) == 3 and _is_numeric(table.columns[2])
-    labels, others = ({}, table.columns) if only_scores and not _has_words(table) else split_labels(table)
+    labels, others = ({}, table.columns) if only_scores and not _has_key_words(table) else split_labels(table)
 
-    score = table.named(plain_name(column), f"{plain_name(column)}score") if column else table.named(*SCORE_HEADINGS)
+    score = (
+        table.named(plain_heading(column), f"{plain_heading(column)}score") if column else table.named(*SCORE_HEADINGS)
+    )
     if score is None:
         if column:
             raise ListError(f"{path}: has no column named {column}")
         score = _guess_score(table, others)
-    columns = {"score": table.numbers(table.filled(score, "score"), "score")}
+    columns = {"score": table.numbers(table.required(score, "score"), "score")}
 
     model, test = table.named(*MODEL_HEADINGS), table.named(*TEST_HEADINGS)
     ids = [other for other in others if other.name != score.name] if model is None or test is None else [model, test]
     if model is None and (alone := table.named(*ID_HEADINGS, *TEST_HEADINGS)) is not None:
         ids = [alone] if table.named(*TEST_HEADINGS) is None or len(ids) < 2 else ids
     if len(ids) >= 2:
-        sides = (
-            ids[2:] if table.names is None else [each for each in [table.named("side", "channel")] if each is not None]
-        )
-        columns = {
-            "model": table.filled(ids[0], "model"),
-            "test": with_side(table.filled(ids[1], "test"), sides),
-            **columns,
-        }
+        side = table.named("side", "channel")
+        sides = ids[2:] if table.names is None else [] if side is None else [side]
+        pair = {"model": table.required(ids[0], "model"), "test": with_side(table.required(ids[1], "test"), sides)}
+        columns = pair | columns
     elif ids:
-        columns = {"test": table.filled(ids[0], "id"), **columns}
+        columns = {"test": table.required(ids[0], "id"), **columns}
     scores = pl.DataFrame(columns | labels)
     if Path(path).suffix.lower() == ".csv":
         scores = scores.with_columns(pl.col(pl.String).str.replace(f"^'({FORMULA})", "$1"))
@@ -189,7 +194,7 @@ def _is_numeric(column: pl.Series) -> bool:
     return sample.cast(pl.Float64, strict=False).is_not_null().any()
 
 
-def _has_words(table: Table) -> bool:
+def _has_key_words(table: Table) -> bool:
     return any(
         column.head(1).str.contains("(?i)^(non-?target|target|bonafide|spoof)$").any() for column in table.columns
     )
@@ -197,14 +202,11 @@ def _has_words(table: Table) -> bool:
 
 def _guess_score(table: Table, columns: list[pl.Series]) -> pl.Series:
     """Ids come first and may look like numbers, so the only column with fractions wins, or else one after them."""
-    fractional = [
-        column for column in columns if _is_numeric(column) and column.head(100).str.contains(r"[.,]\d").any()
-    ]
+    numeric = list(filter(_is_numeric, columns))
+    fractional = [column for column in numeric if column.head(100).str.contains(r"[.,]\d").any()]
     if len(fractional) == 1:
         return fractional[0]
-    numeric = [column for column in columns[2:] if _is_numeric(column)] or [
-        column for column in columns[:2] if _is_numeric(column)
-    ]
+    numeric = list(filter(_is_numeric, columns[2:])) or numeric
     if not numeric:
         raise ListError(f"{table.path}: has no column of scores; each line should be `model test score`")
     if len(table.columns) == 2:

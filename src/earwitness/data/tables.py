@@ -17,8 +17,8 @@ from earwitness.runtime.errors import ListError
 from earwitness.runtime.files import PathLike
 from earwitness.runtime.threads import map_shards
 
-MOST_BYTES = 8 << 30
-MOST_COLUMNS = 10_000
+MAX_BYTES = 8 << 30
+MAX_COLUMNS = 10_000
 SEPARATORS = "\t;, "
 COMMENT = r"#+(\s|$)"  # an id may start with the mark, so a blank must follow it
 LINE = "line"  # the column that holds each row's line number
@@ -38,22 +38,22 @@ def _blocks(path: PathLike) -> Iterator[bytes]:
         size = Path(path).stat().st_size
         with (gzip.open if Path(path).suffix.lower() == ".gz" else open)(path, "rb") as file:
             read = 0
-            while max(size, read) <= MOST_BYTES and (block := file.read(_CHUNK_BYTES)):
+            while max(size, read) <= MAX_BYTES and (block := file.read(_CHUNK_BYTES)):
                 read += len(block)
                 yield block + (tail := file.readline(_SAMPLED_BYTES))  # so that most need no second cut
                 read += len(tail)
     except (OSError, EOFError, zlib.error) as error:
         raise ListError(f"{path}: {str(getattr(error, 'strerror', None) or error).lower()}") from error
-    if max(size, read) > MOST_BYTES:
-        raise ListError(f"{path}: is larger than the limit of {MOST_BYTES >> 30} GB")
+    if max(size, read) > MAX_BYTES:
+        raise ListError(f"{path}: is larger than the limit of {MAX_BYTES >> 30} GB")
 
 
 def _chunks(path: PathLike) -> Iterator[bytes]:
     """Blocks cut between lines, and outside quotation marks if they can be."""
-    rest, returns = b"", None
+    rest, ends_in_cr = b"", None
     for block in _blocks(path):
-        returns = b"\n" not in block[:_SAMPLED_BYTES] if returns is None else returns
-        text, is_last = rest + (block.replace(b"\r", b"\n") if returns else block), len(block) < _CHUNK_BYTES
+        ends_in_cr = b"\n" not in block[:_SAMPLED_BYTES] if ends_in_cr is None else ends_in_cr
+        text, is_last = rest + (block.replace(b"\r", b"\n") if ends_in_cr else block), len(block) < _CHUNK_BYTES
         end = len(text) if is_last else text.rfind(b"\n") + 1
         if not end or len(rest) > 2 * _CHUNK_BYTES:
             raise ListError(f"{path}: has a line longer than the limit of {_CHUNK_BYTES >> 20} MB")
@@ -73,12 +73,12 @@ def decode(content: bytes, path: PathLike, first_line: int = 1) -> str:
         raise ListError(f"{path}, line {line}: is not UTF-8 text; save the file as UTF-8") from error
 
 
-def as_text(table: pl.DataFrame) -> pl.DataFrame:
+def escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     return table.with_columns(pl.col(pl.String).str.replace(f"^{FORMULA}", "'$0"))
 
 
-def plain_name(heading: str) -> str:
+def plain_heading(heading: str) -> str:
     """``" Speaker ID "`` and ``"speaker_id"`` both give ``"speakerid"``."""
     return re.sub(r"[\W_]", "", heading.lower())
 
@@ -105,14 +105,14 @@ class Table:
                 return self.columns[self.names.index(heading)]
         return None
 
-    def refuse(self, faulty: pl.Series, column: pl.Series, cause: str) -> None:
+    def raise_for(self, faulty: pl.Series, column: pl.Series, cause: str) -> None:
         """Raise for the first faulty row, if there is one. ``{}`` in the cause stands for its value."""
         if faulty.any():
             row = faulty.arg_true()[0]
             raise ListError(f"{self.path}, line {self.rows[LINE][row]}: " + cause.format(repr(column[row] or "")))
 
-    def filled(self, column: pl.Series, what: str) -> pl.Series:
-        self.refuse(column.is_null(), column, f"has no {what}")
+    def required(self, column: pl.Series, what: str) -> pl.Series:
+        self.raise_for(column.is_null(), column, f"has no {what}")
         return column
 
     def numbers(self, column: pl.Series, what: str) -> pl.Series:
@@ -122,17 +122,17 @@ class Table:
             commas = column.str.contains(",", literal=True)
             grouped = column.str.contains(r"^[+-]?[1-9]\d{0,2},\d{3}$")
             if self.separator != ";" and (grouped == commas).all():
-                self.refuse(grouped, column, f"the comma in the {what} {{}} may mark decimals or thousands")
+                self.raise_for(grouped, column, f"the comma in the {what} {{}} may mark decimals or thousands")
             values = column.str.replace(",", ".").str.replace("−", "-").cast(pl.Float64, strict=False)
-            self.refuse(values.is_null() & column.is_not_null(), column, f"the {what} {{}} is not a number")
-        self.refuse(values.is_nan(), column, f"the {what} {{}} is not a number")
+            self.raise_for(values.is_null() & column.is_not_null(), column, f"the {what} {{}} is not a number")
+        self.raise_for(values.is_nan(), column, f"the {what} {{}} is not a number")
         return values
 
 
-def read_table(path: PathLike, headings: Collection[str], least_headings: int = 1) -> Table:
+def read_table(path: PathLike, headings: Collection[str], min_headings: int = 1) -> Table:
     """Read a table separated by tabs, semicolons, commas or spaces.
 
-    The header is the first line that holds ``least_headings`` of ``headings``; lines above it are titles.
+    The header is the first line that holds ``min_headings`` of ``headings``; lines above it are titles.
     Empty rows and ``# comments`` are passed over.
     """
     chunks = _chunks(path)
@@ -151,12 +151,12 @@ def read_table(path: PathLike, headings: Collection[str], least_headings: int = 
         raise ListError(f"{path}: is not UTF-8 text; save the file as UTF-8")
 
     try:
-        names, separator, first = _layout(sample, headings, least_headings)
+        names, separator, first = _layout(sample, headings, min_headings)
         width = len(names) if names else len(_split(sample[0][1], separator))
     except csv.Error as error:
         raise ListError(f"{path}: {_MALFORMED}") from error
-    if width > MOST_COLUMNS:
-        raise ListError(f"{path}: has {width:,} columns; the limit is {MOST_COLUMNS:,}")
+    if width > MAX_COLUMNS:
+        raise ListError(f"{path}: has {width:,} columns; the limit is {MAX_COLUMNS:,}")
 
     def rows_of(numbered: tuple[int, bytes]) -> pl.DataFrame:
         line, chunk = numbered
@@ -166,15 +166,13 @@ def read_table(path: PathLike, headings: Collection[str], least_headings: int = 
             decode(chunk, path, line)
             raise ListError(f"{path}: {_MALFORMED}") from error
         *columns, spare = rows.get_columns()
-        Table(path, rows, names, separator).refuse(
+        Table(path, rows, names, separator).raise_for(
             spare.is_not_null(), spare, f"has more than {width} fields, from {{}} on"
         )
         return pl.DataFrame(list(map(_interned, columns)) if len(chunk) > _CHUNK_BYTES // 2 else columns)
 
-    if len(content) > _CHUNK_BYTES // 2:
-        rows = pl.concat(map_shards(rows_of, _numbered(chain([content], chunks)), ahead=1))
-    else:
-        rows = pl.concat(map(rows_of, _numbered(chain([content], chunks))))
+    numbered, is_long = _numbered(chain([content], chunks)), len(content) > _CHUNK_BYTES // 2
+    rows = pl.concat(map_shards(rows_of, numbered, ahead=1) if is_long else map(rows_of, numbered))
     if rows.is_empty():
         raise ListError(f"{path}: has a header but no rows")
     return Table(path, rows, names, separator)
@@ -202,13 +200,13 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _layout(
-    sample: list[tuple[int, str]], headings: Collection[str], least_headings: int
+    sample: list[tuple[int, str]], headings: Collection[str], min_headings: int
 ) -> tuple[list[str] | None, str, int]:
     """The header's names, the separator, and the index of the first line of data."""
     for at, line in sample:
         separator = next((mark for mark in SEPARATORS if mark in line.strip(" \r")), "\t")
-        names = [plain_name(field) for field in _split(line, separator)]
-        if sum(name in headings for name in names) >= least_headings:
+        names = [plain_heading(field) for field in _split(line, separator)]
+        if sum(name in headings for name in names) >= min_headings:
             return names, separator, at + 1
     # With no header, the separator is the first that every line has, decimal commas in a last field aside.
     lines = [re.sub(r" -?\d+,\d+$", " ", line.strip()) for _, line in sample]

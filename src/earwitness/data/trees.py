@@ -39,16 +39,15 @@ def read_tree(root: Path, files: Sequence[Path]) -> Tree | None:
         if not any(matches(file, _tail(file)) for file in files[:: -(-len(files) // 50)]):
             continue
         tails = [(file, _tail(file)) for file in files]
-        if 2 * len(own := [each for each in tails if matches(*each)]) > len(files):
-            recordings, held_out = reader(root, own)
-            odd = {file.relative_to(root).as_posix(): file for file, tail in tails if not matches(file, tail)}
-            if odd:
-                log.warning(
-                    f"{root}: these are not named as the corpus's files, so have no labels: {first_few([*odd])}"
-                )
-            return recordings + [Recording(name, Audio(source_of(file))) for name, file in odd.items()], held_out | set(
-                odd
-            )
+        matching = [(file, tail) for file, tail in tails if matches(file, tail)]
+        if 2 * len(matching) <= len(files):
+            continue
+        recordings, held_out = reader(root, matching)
+        others = {file.relative_to(root).as_posix(): file for file, tail in tails if not matches(file, tail)}
+        if others:
+            log.warning(f"{root}: these are not named as the corpus's files, so have no labels: {first_few([*others])}")
+        recordings += [Recording(name, Audio(source_of(file))) for name, file in others.items()]
+        return recordings, held_out | set(others)
     return None
 
 
@@ -56,9 +55,9 @@ def is_protocol(path: Path) -> bool:
     return re.fullmatch(_ASVSPOOF_DETECTION, path.name) is not None
 
 
-def listed_in(protocol: Path) -> list[Recording]:
+def protocol_recordings(protocol: Path) -> list[Recording]:
     """Just the recordings of an ASVspoof detection protocol, in its order, from the tree that it is in."""
-    from earwitness.data.labels import read_protocol
+    from earwitness.data.trials import read_protocol
 
     labels, files = read_protocol(protocol), dict[str, Path]()
     for top in protocol.resolve().parents[:4]:
@@ -78,11 +77,10 @@ def _tail(file: Path) -> str:
 
 
 def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
-    from earwitness.data.labels import read_protocol
-    from earwitness.data.trials import read_enrolment
+    from earwitness.data.trials import read_enrolment, read_protocol
 
     labels: dict[str, tuple[str, str | None, str | None]] = {}
-    for path in _lists(root, f"{_ASVSPOOF_DETECTION}|{_ASVSPOOF_ENROLMENT}"):
+    for path in _find_lists(root, f"{_ASVSPOOF_DETECTION}|{_ASVSPOOF_ENROLMENT}"):
         if is_protocol(path):
             labels |= read_protocol(path)
         else:
@@ -93,30 +91,27 @@ def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
         recordings.append(Recording(file.stem, Audio(source_of(file)), speaker, None, gender, attack))
         if speaker is None or "T" not in _ASVSPOOF.fullmatch(file.name).groups():  # type: ignore[union-attr]
             held_out.add(file.stem)
-    if unlisted := sum(each.speaker is None for each in recordings):
+    if unlisted := sum(recording.speaker is None for recording in recordings):
         log.warning(f"{root}: {unlisted:,} files are in no ASVspoof list nearby, so they have no speaker or attack")
     return recordings, held_out
 
 
 def _voxceleb(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
     """A row of its meta files has the id, and somewhere the gender and dev or test."""
-    facts = {
-        fields[0]: set(fields[1:])
-        for line in _lines(root, r"vox[12]_meta\.csv")
-        if (fields := line.replace(",", " ").split())
-    }
+    rows = (line.replace(",", " ").split() for line in _list_lines(root, r"vox[12]_meta\.csv"))
+    metadata = {fields[0]: set(fields[1:]) for fields in rows if fields}
     recordings, held_out = [], set()
     for file, tail in files:
         speaker, video, _ = tail.split("/")
-        own = facts.get(speaker, set())
-        recordings.append(Recording(tail, Audio(source_of(file)), speaker, video, next(iter(own & {"f", "m"}), None)))
-        if "test" in own or any("test" in part for part in file.relative_to(root).parts[:-3]):
+        words = metadata.get(speaker, set())
+        recordings.append(Recording(tail, Audio(source_of(file)), speaker, video, next(iter(words & {"f", "m"}), None)))
+        if "test" in words or any("test" in part for part in file.relative_to(root).parts[:-3]):
             held_out.add(tail)
     return recordings, held_out
 
 
 def _librispeech(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
-    rows = (line.split("|") for line in _lines(root, r"SPEAKERS\.TXT") if not line.startswith(";"))
+    rows = (line.split("|") for line in _list_lines(root, r"SPEAKERS\.TXT") if not line.startswith(";"))
     genders = {fields[0].strip(): fields[1].strip().lower() for fields in rows if len(fields) > 1}
     recordings = []
     for file, tail in files:
@@ -125,14 +120,14 @@ def _librispeech(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
     return recordings, {tail for file, tail in files if "".join(file.parts[-4:-3]).startswith(("dev-", "test-"))}
 
 
-def _lines(root: Path, pattern: str) -> Iterator[str]:
+def _list_lines(root: Path, pattern: str) -> Iterator[str]:
     from earwitness.data.tables import read_bytes
 
-    for path in _lists(root, pattern):
+    for path in _find_lists(root, pattern):
         yield from read_bytes(path).decode("utf-8-sig", "replace").splitlines()  # only their ASCII fields are used
 
 
-def _lists(root: Path, pattern: str) -> list[Path]:
+def _find_lists(root: Path, pattern: str) -> list[Path]:
     """The files so named in the folder, in those just below it or the two above, and in their folders of lists."""
     root, found = Path(os.path.abspath(root)), set[Path]()  # noqa: PTH100
     for top in (root, *root.parents[:2]):

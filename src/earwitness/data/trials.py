@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from earwitness.data.recording import BONA_FIDE_WORDS
-from earwitness.data.tables import COMMENT, Table, decode, plain_name, read_bytes, read_table
+from earwitness.data.tables import COMMENT, Table, decode, plain_heading, read_bytes, read_table
 from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.errors import ListError
 from earwitness.runtime.files import PathLike
@@ -59,7 +59,7 @@ def read_trials(source: TrialsLike) -> Trials:
     if isinstance(source, Trials):
         return source
     if isinstance(source, str | os.PathLike):
-        table = read_table(source, MODEL_HEADINGS + TEST_HEADINGS + KEY_HEADINGS, least_headings=2)
+        table = read_table(source, MODEL_HEADINGS + TEST_HEADINGS + KEY_HEADINGS, min_headings=2)
     else:
         table = _from_tuples(source)
     if len(table.columns) < 2:
@@ -70,14 +70,14 @@ def read_trials(source: TrialsLike) -> Trials:
     if model is None or test is None:
         if len(others) < 2:
             raise ListError(f"{table.path}: each trial needs a model and a test besides its key")
-        model, test, *rest = others[:1] + others[2:] if len(others) > 2 and is_genders(others[1]) else others
+        model, test, *rest = others[:1] + others[2:] if len(others) > 2 and holds_genders(others[1]) else others
     else:
         rest = [] if (side := table.named("side", "channel")) is None else [side]
-    columns = {"model": table.filled(model, "model"), "test": with_side(table.filled(test, "test"), rest)}
+    columns = {"model": table.required(model, "model"), "test": with_side(table.required(test, "test"), rest)}
     return Trials(pl.DataFrame(columns | labels), str(table.path))
 
 
-def is_genders(column: pl.Series) -> bool:
+def holds_genders(column: pl.Series) -> bool:
     return column.head(1000).str.to_lowercase().is_in(["f", "m", "female", "male"]).fill_null(False).all()
 
 
@@ -112,16 +112,17 @@ def split_labels(table: Table) -> tuple[dict[str, pl.Series], list[pl.Series]]:
         column = _guess_key(table)
     if column is None:
         return {}, table.columns
-    meanings = {word: _KEY_WORDS.get(word.lower()) for word in _words(table.filled(column, "key"))}
+    meanings = {word: _KEY_WORDS.get(word.lower()) for word in _words(table.required(column, "key"))}
     key = pl.concat([part.replace_strict(meanings, return_dtype=KEY) for part in column.get_chunks()])
-    table.refuse(key.is_null(), column, "the key {} is not target, nontarget or spoof")
+    table.raise_for(key.is_null(), column, "the key {} is not target, nontarget or spoof")
     others = [other for other in table.columns if other.name != column.name]
     if not (spoofed := key == "spoof").any():
         return {"key": key}, others
     attack = table.named("attack") if table.names else _guess_attack(others, spoofed)
     if attack is None:
         return {"key": key}, others
-    return {"key": key, "attack": attack.set(~spoofed, None)}, [each for each in others if each.name != attack.name]
+    others = [other for other in others if other.name != attack.name]
+    return {"key": key, "attack": attack.set(~spoofed, None)}, others
 
 
 def _words(column: pl.Series) -> set[str]:
@@ -132,15 +133,14 @@ def _words(column: pl.Series) -> set[str]:
 def _guess_attack(columns: list[pl.Series], spoofed: pl.Series) -> pl.Series | None:
     """The last column that marks all the real speech as such, and none of the spoofs."""
 
-    def marks(words: pl.Series) -> pl.Series:
+    def means_bona_fide(words: pl.Series) -> pl.Series:
         return words.unique().str.to_lowercase().is_in(BONA_FIDE_WORDS)
 
-    likely = (column for column in reversed(columns) if marks(column.filter(~spoofed).head(100)).all())
+    likely = (column for column in reversed(columns) if means_bona_fide(column.filter(~spoofed).head(100)).all())
     if spoofed.all():
-        return next(
-            (column for column in reversed(columns[2:]) if column.head(100).str.contains(r"^[AS]\d+$").all()), None
-        )
-    return next((column for column in likely if not marks(column.filter(spoofed)).any()), None)
+        coded = (column for column in reversed(columns[2:]) if column.head(100).str.contains(r"^[AS]\d+$").all())
+        return next(coded, None)
+    return next((column for column in likely if not means_bona_fide(column.filter(spoofed)).any()), None)
 
 
 def _guess_key(table: Table) -> pl.Series | None:
@@ -161,6 +161,18 @@ def _guess_key(table: Table) -> pl.Series | None:
     return columns[digits[0]] if digits else None
 
 
+def read_protocol(path: PathLike) -> dict[str, tuple[str, str | None, str | None]]:
+    """Each id's speaker, gender and attack in an ASVspoof detection protocol. Its lines start `speaker id`."""
+    table = read_table(path, ())
+    labels, others = split_labels(table)
+    if "key" not in labels or len(others) < 2:
+        raise ListError(f"{path}: expected lines of `speaker id ... bonafide|spoof`")
+    nothing = pl.Series([None] * len(others[0]), dtype=pl.String)
+    genders = next((column.str.to_lowercase() for column in others[2:] if holds_genders(column)), nothing)
+    attacks = labels.get("attack", nothing).fill_null("spoof").set(labels["key"] != "spoof", None)
+    return dict(zip(others[1], zip(others[0], genders, attacks, strict=True), strict=True))
+
+
 def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
     """Read lines of ``model id id ...``. A model may take several lines; a repeated id counts once."""
     if isinstance(source, Mapping):
@@ -170,7 +182,7 @@ def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
         lines = decode(read_bytes(source), source).splitlines()
         numbered = [(at, _fields(line)) for at, line in enumerate(lines, 1) if not re.match(COMMENT, line)]
         numbered = [(at, fields) for at, fields in numbered if fields]
-        header = (at for at, (_, fields) in enumerate(numbered[:10]) if plain_name(fields[0]) in MODEL_HEADINGS)
+        header = (at for at, (_, fields) in enumerate(numbered[:10]) if plain_heading(fields[0]) in MODEL_HEADINGS)
         numbered = numbered[next((at + 1 for at in header if _is_header(numbered[at][1])), 0) :]
         rows, where = [fields for _, fields in numbered], [f"{source}, line {at}" for at, _ in numbered]
 
@@ -196,4 +208,4 @@ def _fields(line: str) -> list[str]:
 
 def _is_header(fields: list[str]) -> bool:
     known = (*TEST_HEADINGS, "id", "ids", "recording", "recordings", "utterance", "utterances", "file", "path")
-    return len(fields) > 1 and plain_name(fields[1]) in known
+    return len(fields) > 1 and plain_heading(fields[1]) in known

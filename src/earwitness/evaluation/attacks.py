@@ -15,7 +15,7 @@ from earwitness.runtime.errors import ListError
 
 Figures: TypeAlias = dict[str, float]
 
-MOST_ATTACKS = 1000
+MAX_ATTACKS = 1000
 _LABELS = {
     "spoofs": "Spoofs",
     "eer": "EER",
@@ -55,9 +55,8 @@ class UnderAttack:
 
     def rows(self) -> list[list[str]]:
         def cell(name: str, value: float) -> str:
-            return (
-                "" if np.isnan(value) else format(value, "," if name == "spoofs" else ".2%" if "eer" in name else ".4f")
-            )
+            form = "," if name == "spoofs" else ".2%" if "eer" in name else ".4f"
+            return "" if np.isnan(value) else format(value, form)
 
         named = [*self.attacks.items(), *([("Mean", self.mean)] if self.attacks else []), ("Pooled", self.pooled)]
         body = ([label, *(cell(name, row.get(name, np.nan)) for name in self.pooled)] for label, row in named)
@@ -66,7 +65,7 @@ class UnderAttack:
 
 def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, eer: EerConvention) -> UnderAttack:
     """``roc`` is of the targets against the non-targets, if there are any."""
-    targets = np.sort(of_kind(scores, "target"))
+    targets = np.sort(scores_with_key(scores, "target"))
 
     def figures(spoofs: Floats, _: str | None) -> Figures:
         against_spoofs = Roc(targets, spoofs)
@@ -79,37 +78,38 @@ def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, ee
             "min_adcf": min_adcf(targets, roc.nontargets, against_spoofs.nontargets, costs),
         }
 
-    return _by_attack(scores, figures, f"EERs are {eer}. a-DCF has {_stated(costs)}.")
+    return _by_attack(scores, figures, f"EERs are {eer}. a-DCF has {_describe_costs(costs)}.")
 
 
 def detector_under_attack(
     scores: Scores, verifier: Scores | None, costs: SpoofCosts, eer: EerConvention
 ) -> UnderAttack:
     """``verifier`` holds the labelled scores of the system that the detector guards, for t-DCF."""
-    bona_fide = of_kind(scores, "bonafide")
+    bona_fide = scores_with_key(scores, "bonafide")
     if verifier and not {"target", "nontarget", "spoof"} <= set(verifier.table["key"].unique()):
         raise ListError(f"{verifier.origin}: t-DCF needs the verifier's target, nontarget and spoof trials")
-    guarded = Roc(of_kind(verifier, "target"), of_kind(verifier, "nontarget")) if verifier else None
+    verifier_roc = (
+        Roc(scores_with_key(verifier, "target"), scores_with_key(verifier, "nontarget")) if verifier else None
+    )
 
     def figures(spoofs: Floats, attack: str | None) -> Figures:
         roc = Roc(bona_fide, spoofs)
-        own = {
+        detection = {
             "eer": roc.eer(eer),
             "cm_min_dcf": roc.min_dcf(costs.detector),
             "cm_act_dcf": roc.act_dcf(costs.detector),
         }
-        if not (verifier and guarded):
-            return own
-        passed = of_kind(verifier, "spoof", attack)
-        tandem = min_tdcf(roc, guarded, passed, costs) if len(passed) else (np.nan, np.nan)
-        return own | dict(zip(("min_tdcf_2019", "min_tdcf_2021"), tandem, strict=True))
+        if not (verifier and verifier_roc):
+            return detection
+        verifier_spoofs = scores_with_key(verifier, "spoof", attack)
+        tandem = min_tdcf(roc, verifier_roc, verifier_spoofs, costs) if len(verifier_spoofs) else (np.nan, np.nan)
+        return detection | dict(zip(("min_tdcf_2019", "min_tdcf_2021"), tandem, strict=True))
 
-    return _by_attack(
-        scores, figures, f"EERs are {eer}. The costs are ASVspoof 5's minDCF and actDCF, with {_stated(costs)}."
-    )
+    method = f"EERs are {eer}. The costs are ASVspoof 5's minDCF and actDCF, with {_describe_costs(costs)}."
+    return _by_attack(scores, figures, method)
 
 
-def of_kind(scores: Scores, key: str, attack: str | None = None) -> Floats:
+def scores_with_key(scores: Scores, key: str, attack: str | None = None) -> Floats:
     """The scores under one key, and of one attack if they name attacks."""
     table = scores.table
     chosen = table["key"] == key
@@ -120,28 +120,24 @@ def of_kind(scores: Scores, key: str, attack: str | None = None) -> Floats:
 
 def attack_names(names: pl.Series) -> list[str]:
     """The distinct ones, with S2 before S10."""
-    ordered = (
-        names.drop_nulls()
-        .unique()
-        .to_frame("name")
-        .sort(pl.col("name").str.replace(r"\d+$", ""), pl.col("name").str.len_chars(), "name")
-    )
-    return ordered["name"].to_list()
+    name = pl.col("name")
+    table = names.drop_nulls().unique().to_frame("name")
+    return table.sort(name.str.replace(r"\d+$", ""), name.str.len_chars(), name)["name"].to_list()
 
 
 def _by_attack(scores: Scores, figures: Callable[[Floats, str | None], Figures], method: str) -> UnderAttack:
     names = attack_names(scores.table["attack"]) if "attack" in scores.table.columns else []
-    if len(names) > MOST_ATTACKS:
-        raise ListError(f"{scores.origin}: names {len(names):,} attacks; the limit is {MOST_ATTACKS:,}")
+    if len(names) > MAX_ATTACKS:
+        raise ListError(f"{scores.origin}: names {len(names):,} attacks; the limit is {MAX_ATTACKS:,}")
 
     def row(attack: str | None) -> Figures:
-        spoofs = of_kind(scores, "spoof", attack)
+        spoofs = scores_with_key(scores, "spoof", attack)
         return {"spoofs": len(spoofs)} | figures(spoofs, attack)
 
     return UnderAttack(row(None), {name: row(name) for name in names}, method)
 
 
-def _stated(costs: SpoofCosts) -> str:
+def _describe_costs(costs: SpoofCosts) -> str:
     return (
         f"priors of {costs.target:g}, {costs.nontarget:g} and {costs.spoof:g} for a target, a non-target and a spoof, "
         f"and costs of {costs.miss:g}, {costs.false_alarm:g} and {costs.spoof_alarm:g}"

@@ -9,7 +9,7 @@ from earwitness.data.scores import Scores
 from earwitness.data.trials import Trials, TrialsLike, distinct
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention
 from earwitness.evaluation.resampling import Resampling, interval
-from earwitness.evaluation.summary import Evaluation, evaluate, labelled
+from earwitness.evaluation.summary import Evaluation, evaluate, labelled_scores
 from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
 from earwitness.runtime.errors import ListError
@@ -63,14 +63,14 @@ def compare_scores(
     resamples: int = 1000,
 ) -> Comparison:
     """Both must score the same trials, in any order. The other arguments are those of ``evaluate``."""
-    first = labelled(first, key, column)
+    first = labelled_scores(first, key, column)
     if "model" not in first.table.columns:
         raise ListError(f"{first.origin}: has no model and test ids, by which to pair its trials")
-    second = labelled(second, Trials(first.table.drop("score"), first.origin), column)
+    second = labelled_scores(second, Trials(first.table.drop("score"), first.origin), column)
     names = [first.origin, second.origin] if first.origin != second.origin else ["First", "Second"]
     evaluations = {
-        name: evaluate(each, costs=costs, eer=eer, spoof_costs=spoof_costs)
-        for name, each in zip(names, (first, second), strict=True)
+        name: evaluate(scores, costs=costs, eer=eer, spoof_costs=spoof_costs)
+        for name, scores in zip(names, (first, second), strict=True)
     }
 
     others = second.table.select("model", "test", other="score").unique(["model", "test"], keep="first")
@@ -87,10 +87,11 @@ def compare_scores(
             figures.append(resampling.figures(both[name].to_numpy(), costs, eer or "hull"))
             advance(1)
 
-    a, b = evaluations.values()
+    of_first, of_second = evaluations.values()
     ends = interval(figures[0] - figures[1]).T.tolist()
     differences = {
-        key: Difference(getattr(a, key) - getattr(b, key), *end) for key, end in zip(_FIGURES, ends, strict=True)
+        key: Difference(getattr(of_first, key) - getattr(of_second, key), *end)
+        for key, end in zip(_FIGURES, ends, strict=True)
     }
     speakers = len(resampling.draws)
     method = f"Intervals are from {resamples:,} draws of {speakers:,} speakers, shared by both systems."

@@ -19,7 +19,7 @@ _DRAWN_STEP = 0.004  # in normal deviates: finer than a screen shows, and indepe
 
 def det_curves(evaluations: Mapping[str, Evaluation]) -> Figure:
     """Misses against false alarms on normal-deviate axes, with each minDCF point marked."""
-    figure, axes = _blank(5.4, 5.2)
+    figure, axes = _new_axes(5.4, 5.2)
     limits = ndtri([0.0001, 0.7])
     lines = []
     for evaluation in evaluations.values():
@@ -40,7 +40,7 @@ def det_curves(evaluations: Mapping[str, Evaluation]) -> Figure:
 
 def score_distributions(name: str, evaluation: Evaluation) -> Figure:
     """Histograms of both kinds of trial, each of unit area, with the Bayes threshold if it is in range."""
-    figure, axes = _blank(5.4, 3.0)
+    figure, axes = _new_axes(5.4, 3.0)
     roc = evaluation.roc
     edges = np.histogram_bin_edges(roc.thresholds[[0, -1]], bins=80)
     for label, scores, colour in zip(evaluation.kinds[::-1], (roc.nontargets, roc.targets), ("C3", "C0"), strict=True):
@@ -56,7 +56,7 @@ def score_distributions(name: str, evaluation: Evaluation) -> Figure:
 
 def tippett(evaluations: Mapping[str, Evaluation]) -> Figure:
     """The share of targets (solid) and of non-targets (dashed) that score at or above each value."""
-    figure, axes = _blank(5.4, 3.8)
+    figure, axes = _new_axes(5.4, 3.8)
     lines, shares = [], np.linspace(0, 1, 501)
     for evaluation in evaluations.values():
         lines += axes.plot(np.quantile(evaluation.roc.targets, shares), 100 * (1 - shares))
@@ -69,7 +69,7 @@ def tippett(evaluations: Mapping[str, Evaluation]) -> Figure:
 
 def bayes_errors(evaluations: Mapping[str, Evaluation]) -> Figure:
     """actDCF (solid) and minDCF (dashed) against the prior log odds of a target."""
-    figure, axes = _blank(5.4, 3.8)
+    figure, axes = _new_axes(5.4, 3.8)
     lines, log_odds = [], np.linspace(-8, 4, 241)
     applications = [Costs(prior) for prior in expit(log_odds)]
     for evaluation in evaluations.values():
@@ -83,7 +83,7 @@ def bayes_errors(evaluations: Mapping[str, Evaluation]) -> Figure:
 
 def trends(systems: Mapping[str, Floats], conditions: Sequence[str], across: str, up: str) -> Figure:
     """A line for each system, given its values, lower ends and upper ends (3, conditions)."""
-    figure, axes = _blank(9, 3.8)
+    figure, axes = _new_axes(9, 3.8)
     for at, (name, (values, low, high)) in enumerate(systems.items()):
         places = np.arange(len(conditions)) + 0.04 * (at - (len(systems) - 1) / 2)
         (line,) = axes.plot(places, values, "o-", markersize=3, linewidth=1.3, label=name)
@@ -116,7 +116,7 @@ def _legend(axes: Axes, lines: Sequence[Artist], names: Iterable[str], place: An
         text.set_parse_math(False)
 
 
-def _blank(width: float, height: float) -> tuple[Figure, Axes]:
+def _new_axes(width: float, height: float) -> tuple[Figure, Axes]:
     figure = Figure((width, height), layout="constrained")
     axes = figure.add_subplot()
     axes.spines[["top", "right"]].set_visible(False)

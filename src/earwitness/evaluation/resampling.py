@@ -67,10 +67,8 @@ class Resampling:
         """EER, minDCF, actDCF and Cllr in each draw: (R, 4), NaN where a draw lacks one kind of trial."""
         # The hull can only turn at a target's score, so the non-targets between two of those share a bin.
         edges = np.unique(np.append(scores[self.is_target] if convention == "hull" else scores, costs.threshold))
-        bins, accepted_from = (
-            np.searchsorted(edges, scores, side="right"),
-            np.searchsorted(edges, costs.threshold) + 1,
-        )
+        bins = np.searchsorted(edges, scores, side="right")
+        accepted_from = np.searchsorted(edges, costs.threshold) + 1
         bits = np.logaddexp(0, np.where(self.is_target, -scores, scores)) / np.log(2)
         shape, kinds = (len(edges) + 1, len(self.speakers)), (self.is_target, ~self.is_target)
         counters = [

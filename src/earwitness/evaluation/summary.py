@@ -6,7 +6,7 @@ from typing import Any
 from earwitness.data.labels import read_labels
 from earwitness.data.scores import Scores, read_scores
 from earwitness.data.trials import TrialsLike, read_trials
-from earwitness.evaluation.attacks import UnderAttack, detector_under_attack, of_kind, verifier_under_attack
+from earwitness.evaluation.attacks import UnderAttack, detector_under_attack, scores_with_key, verifier_under_attack
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention, Roc
 from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
@@ -38,8 +38,8 @@ class Evaluation:
     kinds: tuple[str, str] = field(default=("Targets", "Non-targets"), repr=False)
 
     def as_dict(self) -> dict[str, Any]:
-        own = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
-        return own | (self.under_attack.as_dict() if self.under_attack else {})
+        figures = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        return figures | (self.under_attack.as_dict() if self.under_attack else {})
 
     def rows(self) -> dict[str, str]:
         """Labels and formatted values, for people to read."""
@@ -81,21 +81,20 @@ def evaluate(
     score columns in a file, by its header. Unless ``eer`` names a convention, the EER is the hull's, and the
     SASV challenge's three are interpolated, as it defines them. ``verifier`` adds a detector's t-DCF.
     """
-    scores = labelled(scores, key, column)
+    scores = labelled_scores(scores, key, column)
     keys = set(scores.table["key"].unique())
     is_detector = not keys & {"target", "nontarget"}
-    sides = (
-        ("bonafide", "spoof") if is_detector else ("target", "spoof" if keys == {"target", "spoof"} else "nontarget")
-    )
+    negative = "spoof" if is_detector or keys == {"target", "spoof"} else "nontarget"
+    sides = "bonafide" if is_detector else "target", negative
     if "bonafide" in keys and not is_detector:
         log.warning(f"{scores.origin}: trials marked bonafide, and neither target nor non-target, are left out")
     if verifier is not None and not is_detector:
         raise ListError(f"{scores.origin}: holds a verifier's scores, but t-DCF is a figure for a detector's")
-    guarded = None if verifier is None else labelled(verifier, verifier_key, None)
+    verifier_scores = None if verifier is None else labelled_scores(verifier, verifier_key, None)
     try:
-        roc, under_attack = Roc(*(of_kind(scores, side) for side in sides)), None
+        roc, under_attack = Roc(*(scores_with_key(scores, side) for side in sides)), None
         if is_detector:
-            under_attack = detector_under_attack(scores, guarded, spoof_costs, eer or "hull")
+            under_attack = detector_under_attack(scores, verifier_scores, spoof_costs, eer or "hull")
         elif "spoof" in keys:
             bona_fide = roc if "nontarget" in keys else None
             under_attack = verifier_under_attack(scores, bona_fide, spoof_costs, eer or "interpolated")
@@ -106,7 +105,7 @@ def evaluate(
     return Evaluation(*figures, len(roc.targets), len(roc.nontargets), eer or "hull", costs, roc, under_attack, kinds)
 
 
-def labelled(scores: Scores | PathLike, key: TrialsLike | None, column: str | None) -> Scores:
+def labelled_scores(scores: Scores | PathLike, key: TrialsLike | None, column: str | None) -> Scores:
     if not isinstance(scores, Scores):
         scores = read_scores(scores, column)
     if key is not None:

@@ -19,7 +19,7 @@ from earwitness.runtime.threads import check_not_cancelled, map_recordings
 _SHOWN = 20
 
 
-class _Heard(NamedTuple):
+class _Measurements(NamedTuple):
     """``digest`` is of the speech frames, so a copy in another lossless format has the same."""
 
     rate: int | None = None
@@ -91,41 +91,42 @@ def check(data: CorpusLike, against: CorpusLike | None = None, *, channel: int |
     if stored := next(filter(is_embeddings_file, (data, against)), None):
         raise DataError(f"{stored!s}: holds embeddings, and only recordings can be checked")
     recordings, others = read_corpus(data, channel), [] if against is None else read_corpus(against, channel)
-    heard = list(_hear(recordings))
-    sessions, copies, genders = defaultdict(set), defaultdict(list), {each.speaker: each.gender for each in recordings}
-    for recording, own in zip(recordings, heard, strict=True):
+    measured = dict(zip((recording.id for recording in recordings), _measure_all(recordings), strict=True))
+    genders = {recording.speaker: recording.gender for recording in recordings}
+    sessions, ids_by_digest = defaultdict(set), defaultdict(list)
+    for recording in recordings:
         if recording.speaker is not None:
             sessions[recording.speaker].add(recording.session or recording.id)
-        if own.digest:
-            copies[own.digest].append(recording.id)
-    outcomes = dict(zip((each.id for each in recordings), heard, strict=True))
+        if digest := measured[recording.id].digest:
+            ids_by_digest[digest].append(recording.id)
+    results = measured.values()
     return Survey(
         recordings=len(recordings),
         speakers=len(sessions),
-        speakers_with_several_sessions=sum(len(own) > 1 for own in sessions.values()),
-        hours=sum(own.seconds for own in heard) / 3600,
-        speech_hours=sum(own.speech_seconds for own in heard) / 3600,
-        rates=dict(sorted(Counter(own.rate for own in heard if own.rate).items())),
-        narrow_band=sum(own.is_narrow for own in heard),
+        speakers_with_several_sessions=sum(len(names) > 1 for names in sessions.values()),
+        hours=sum(result.seconds for result in results) / 3600,
+        speech_hours=sum(result.speech_seconds for result in results) / 3600,
+        rates=dict(sorted(Counter(result.rate for result in results if result.rate).items())),
+        narrow_band=sum(result.is_narrow for result in results),
         genders=dict(sorted(Counter(gender for name in sessions if (gender := genders[name])).items())),
-        attacks=dict(sorted(Counter(each.attack for each in recordings if each.attack).items())),
-        unlabelled=[each.id for each in recordings if each.speaker is None],
-        unreadable={name: own.error for name, own in outcomes.items() if own.error},
-        silent=[name for name, own in outcomes.items() if not (own.error or own.digest)],
-        duplicates=[group for group in copies.values() if len(group) > 1],
-        shared_speakers=sorted({each.speaker for each in others if each.speaker} & sessions.keys()),
+        attacks=dict(sorted(Counter(recording.attack for recording in recordings if recording.attack).items())),
+        unlabelled=[recording.id for recording in recordings if recording.speaker is None],
+        unreadable={name: result.error for name, result in measured.items() if result.error},
+        silent=[name for name, result in measured.items() if not (result.error or result.digest)],
+        duplicates=[group for group in ids_by_digest.values() if len(group) > 1],
+        shared_speakers=sorted({other.speaker for other in others if other.speaker} & sessions.keys()),
         shared_recordings=[
-            [copies[own.digest][0], each.id]
-            for each, own in zip(others, _hear(others), strict=True)
-            if own.digest and own.digest in copies
+            [ids_by_digest[result.digest][0], other.id]
+            for other, result in zip(others, _measure_all(others), strict=True)
+            if result.digest and result.digest in ids_by_digest
         ],
     )
 
 
-def _hear(recordings: Sequence[Recording]) -> Iterator[_Heard]:
+def _measure_all(recordings: Sequence[Recording]) -> Iterator[_Measurements]:
     front_end = FrontEnd(deltas=0)
 
-    def hear(recording: Recording) -> _Heard:
+    def measure(recording: Recording) -> _Measurements:
         check_not_cancelled()
         advance(1)
         audio = recording.audio
@@ -138,10 +139,12 @@ def _hear(recordings: Sequence[Recording]) -> Iterator[_Heard]:
                 frames, count = front_end.speech_in(statics), len(statics)
                 narrow = front_end.is_narrow(frames)
         except AudioError as error:
-            return _Heard(error=str(error))
+            return _Measurements(error=str(error))
         digest = hashlib.sha256(frames.tobytes()).digest() if len(frames) else None
-        return _Heard(rate, count * front_end.frame_seconds, len(frames) * front_end.frame_seconds, narrow, digest)
+        return _Measurements(
+            rate, count * front_end.frame_seconds, len(frames) * front_end.frame_seconds, narrow, digest
+        )
 
     if recordings:
         with stage("Reading", len(recordings)) as advance:
-            yield from map_recordings(hear, recordings)
+            yield from map_recordings(measure, recordings)

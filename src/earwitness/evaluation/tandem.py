@@ -50,8 +50,9 @@ def min_adcf(targets: Floats, nontargets: Floats, spoofs: Floats, costs: SpoofCo
     """
     miss, alarm, spoof = costs.weights
     thresholds = np.append(targets, np.inf)
-    misses, others, fakes = (kind.searchsorted(thresholds) / len(kind) for kind in (targets, nontargets, spoofs))
-    return float((miss * misses + alarm * (1 - others) + spoof * (1 - fakes)).min() / min(miss, alarm + spoof))
+    misses = targets.searchsorted(thresholds) / len(targets)
+    false_alarms, spoof_alarms = (1 - scores.searchsorted(thresholds) / len(scores) for scores in (nontargets, spoofs))
+    return float((miss * misses + alarm * false_alarms + spoof * spoof_alarms).min() / min(miss, alarm + spoof))
 
 
 def min_tdcf(detector: Roc, verifier: Roc, spoofs: Floats, costs: SpoofCosts = ASVSPOOF_COSTS) -> tuple[float, float]:

@@ -20,7 +20,7 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def write_csv(path: PathLike, table: "pl.DataFrame") -> None:
-    from earwitness.data.tables import as_text
+    from earwitness.data.tables import escape_formulas
 
     with atomic_write(path) as file:
-        as_text(table).write_csv(file, float_precision=6)
+        escape_formulas(table).write_csv(file, float_precision=6)

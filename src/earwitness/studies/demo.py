@@ -32,7 +32,7 @@ class Demo:
     verdicts: dict[str, Verdict]
 
     def __str__(self) -> str:
-        lines = [f"{name:<12}{each.eer:>8.2%}{each.min_dcf:>9.3f}" for name, each in self.evaluations.items()]
+        lines = [f"{name:<12}{result.eer:>8.2%}{result.min_dcf:>9.3f}" for name, result in self.evaluations.items()]
         ending = f"The report is {self.folder / 'report.html'}, beside the audio, lists, model and scores."
         verdicts = [f"{name}\n  {verdict}\n" for name, verdict in self.verdicts.items()]
         return "\n".join([NOTICE, "", f"{'':<12}{'EER':>8}{'minDCF':>9}", *lines, "", *verdicts, ending])
@@ -50,61 +50,59 @@ def run_demo(folder: PathLike = "earwitness-demo") -> Demo:
         write_audio(folder / "train", simulate(80, seed=1))
         advance(1)
         write_audio(folder / "eval", testing := simulate(30, sessions=4, seed=2))
-    enrolled = [each for each in testing if each.session == "session0"]
-    tests = [each for each in testing if each.session != "session0"]
-    genders = {each.speaker: each.gender for each in enrolled}
-    enroll = _write_lines(
-        folder / "enroll.txt",
-        (" ".join([str(name), *(each.id for each in enrolled if each.speaker == name)]) for name in genders),
-    )
-    trials = _write_lines(
-        folder / "trials.txt",
-        (
-            f"{name} {test.id} {'target' if test.speaker == name else 'nontarget'}"
-            for name in genders
-            for test in tests
-            if test.gender == genders[name]
-        ),
-    )
+    enroll, trials = _write_protocol(folder, testing)
 
     system = train(folder / "train", recipe="baseline", settings=SETTINGS)
     system.save(folder / "model.safetensors")
     evaluations = {}
     for seconds in (1, 2, 4):
-        rows = [
-            f"{each.id}\teval/{each.id}\t" + ("\t" if each.session == "session0" else f"0\t{seconds}")
-            for each in testing
-        ]
+        spans = ("\t" if recording.session == "session0" else f"0\t{seconds}" for recording in testing)
+        rows = [f"{recording.id}\teval/{recording.id}\t{span}" for recording, span in zip(testing, spans, strict=True)]
         manifest = _write_lines(folder / f"{seconds}s.tsv", ["id\tpath\tstart\tend", *rows])
         scores = system.score(manifest, trials, enroll)
         scores.save(folder / f"{seconds}s.scores")
         evaluations[f"{seconds} s tests"] = evaluate(scores)
-    under_attack, verdicts = _attack(system, folder, testing)
+    under_attack, verdicts = _evaluate_under_attack(system, folder, testing)
     write_report(folder / "report.html", evaluations | {"4 s, with spoofs": under_attack}, NOTICE)
     return Demo(folder, evaluations, verdicts)
 
 
-def _attack(system: System, folder: Path, testing: list[Recording]) -> tuple[Evaluation, dict[str, Verdict]]:
+def _write_protocol(folder: Path, testing: list[Recording]) -> tuple[Path, Path]:
+    enrolled = [recording for recording in testing if recording.session == "session0"]
+    tests = [recording for recording in testing if recording.session != "session0"]
+    models, trials = [], []
+    for name, gender in {recording.speaker: recording.gender for recording in enrolled}.items():
+        models.append(" ".join([str(name), *(recording.id for recording in enrolled if recording.speaker == name)]))
+        for test in tests:
+            if test.gender == gender:
+                trials.append(f"{name} {test.id} {'target' if test.speaker == name else 'nontarget'}")
+    return _write_lines(folder / "enroll.txt", models), _write_lines(folder / "trials.txt", trials)
+
+
+def _evaluate_under_attack(
+    system: System, folder: Path, testing: list[Recording]
+) -> tuple[Evaluation, dict[str, Verdict]]:
     """Aim a vocoded copy of one test recording at each voice. Then give three verdicts on longer speech."""
-    rng, originals = np.random.default_rng(3), [each for each in testing if each.id.endswith("session1/0.wav")]
+    rng = np.random.default_rng(3)
     spoofs = [
-        replace(each, id=f"{each.speaker}.wav", audio=Audio((vocoded(each.audio.read(RATE), RATE, rng), RATE)))
-        for each in originals
+        replace(test, id=f"{test.speaker}.wav", audio=Audio((vocoded(test.audio.read(RATE), RATE, rng), RATE)))
+        for test in testing
+        if test.id.endswith("session1/0.wav")
     ]
     write_audio(folder / "spoofs", spoofs)
-    rows = [f"{each.id}\teval/{each.id}\tbonafide" for each in testing]
-    rows += [f"spoof-{each.speaker}\tspoofs/{each.id}\tvocoder" for each in spoofs]
+    rows = [f"{recording.id}\teval/{recording.id}\tbonafide" for recording in testing]
+    rows += [f"spoof-{spoof.speaker}\tspoofs/{spoof.id}\tvocoder" for spoof in spoofs]
     manifest = _write_lines(folder / "spoof.tsv", ["id\tpath\tattack", *rows])
     lines = [f"{line} bonafide" for line in (folder / "trials.txt").read_text().splitlines()]
-    lines += [f"{each.speaker} spoof-{each.speaker} spoof vocoder" for each in spoofs]
+    lines += [f"{spoof.speaker} spoof-{spoof.speaker} spoof vocoder" for spoof in spoofs]
     scores = system.score(manifest, _write_lines(folder / "spoof-trials.txt", lines), folder / "enroll.txt")
 
     def joined(recordings: Sequence[Recording]) -> Floats:
-        return np.concatenate([each.audio.read(RATE) for each in recordings])
+        return np.concatenate([recording.audio.read(RATE) for recording in recordings])
 
     known, same, other = joined(testing[:4]), joined(testing[4:8]), joined(testing[16:20])
     questioned = {"The same voice": same, "Another voice": other, "A vocoded copy": vocoded(same, RATE, rng)}
-    return evaluate(scores), {name: system.compare((known, RATE), (each, RATE)) for name, each in questioned.items()}
+    return evaluate(scores), {name: system.compare((known, RATE), (audio, RATE)) for name, audio in questioned.items()}
 
 
 def write_audio(root: Path, recordings: Sequence[Recording]) -> None:

@@ -20,6 +20,9 @@ from earwitness.studies.systems import TABLES, Contender
 
 _GROUPS = {"pooled": "All speakers", "f": "Female speakers", "m": "Male speakers"}
 _AVERAGE = "average"
+_VALUE_AND_INTERVAL = ("", "_low", "_high")  # suffixes of a metric's columns
+
+FILES = ("tables.txt", "results.csv", "report.html")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,20 +50,24 @@ class Study:
     ) -> Self:
         """``figures`` is (1 + draws, groups, conditions, systems, 2), with the trials as they are first."""
         figures = np.concatenate([figures, figures.mean(axis=2, keepdims=True)], axis=2)
-        changes = figures - figures[:, :, :, [systems.index(each.reference) for each in systems]]
+        changes = figures - figures[:, :, :, [systems.index(system.reference) for system in systems]]
         rows = product(sizes, [*conditions.labels, _AVERAGE], systems)
         table = pl.DataFrame(
-            [(group, *sizes[group], label, _flat(each), _flat(each.reference)) for group, label, each in rows],
+            [
+                (group, *sizes[group], label, _full_name(system), _full_name(system.reference))
+                for group, label, system in rows
+            ],
             ["group", "targets", "nontargets", "condition", "system", "reference"],
             orient="row",
         )
-        ends = [np.stack([interval(every[1:, at]) for at in range(len(sizes))], axis=1) for every in (figures, changes)]
-        columns = zip(
-            ("", "_low", "_high", "_change_low", "_change_high"), (figures[0], *ends[0], *ends[1]), strict=True
+        bounds, change_bounds = (
+            np.stack([interval(values[1:, at]) for at in range(len(sizes))], axis=1) for values in (figures, changes)
         )
+        suffixes = (*_VALUE_AND_INTERVAL, "_change_low", "_change_high")
         named = {
             metric + suffix: values[..., at].ravel()
-            for (at, metric), (suffix, values) in product(enumerate(("eer", "min_dcf")), columns)
+            for at, metric in enumerate(("eer", "min_dcf"))
+            for suffix, values in zip(suffixes, (figures[0], *bounds, *change_bounds), strict=True)
         }
         return cls(conditions.title, conditions.axis, costs, len(figures) - 1, table.hstack(pl.DataFrame(named)))
 
@@ -77,11 +84,12 @@ class Study:
     def save(self, folder: PathLike) -> None:
         """Write ``tables.txt``, ``results.csv`` and ``report.html``."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        with atomic_write(Path(folder, "tables.txt")) as file:
+        text, results, report = (Path(folder, name) for name in FILES)
+        with atomic_write(text) as file:
             file.write(f"{self}\n".encode())
-        with atomic_write(Path(folder, "results.csv")) as file:
+        with atomic_write(results) as file:
             self.table.write_csv(file, float_precision=6)
-        page.write_page(Path(folder, "report.html"), self.title, self._page())
+        page.write_page(report, self.title, self._page())
 
     def _page(self) -> Iterator[str]:
         yield page.paragraph(self._legend)
@@ -92,13 +100,9 @@ class Study:
                 yield page.table(self._cells(group, metric, systems))
                 rows, scale = self._rows(group), 100 if metric == "eer" else 1
                 labels = [label for label in rows if label != _AVERAGE]
-                lines = {
-                    _flat(each): scale
-                    * np.array(
-                        [[rows[label][_flat(each)][metric + end] for label in labels] for end in ("", "_low", "_high")]
-                    )
-                    for each in systems
-                }
+                columns, lines = [metric + suffix for suffix in _VALUE_AND_INTERVAL], {}
+                for name in map(_full_name, systems):
+                    lines[name] = scale * np.array([[rows[label][name][key] for label in labels] for key in columns])
                 yield page.image(plots.trends(lines, labels, self.axis, caption.partition(":")[0]), caption)
 
     @property
@@ -110,16 +114,15 @@ class Study:
         )
 
     def _groups(self) -> Iterator[tuple[str, str]]:
-        for group, targets, others in (
-            self.table.select("group", "targets", "nontargets").unique(maintain_order=True).rows()
-        ):
+        sizes = self.table.select("group", "targets", "nontargets").unique(maintain_order=True)
+        for group, targets, others in sizes.rows():
             yield group, f"{_GROUPS[group]}: {targets:,} targets, {others:,} non-targets"
 
     def _tables(self) -> Iterator[tuple[str, str, list[Contender]]]:
         metrics = {"eer": "EER (%)", "min_dcf": f"minDCF (p = {self.costs.prior:g})"}
         present = set(self.table["system"])
         for (name, systems), (metric, label) in product(TABLES.items(), metrics.items()):
-            yield f"{label}: {name}", metric, [each for each in systems if _flat(each) in present]
+            yield f"{label}: {name}", metric, [system for system in systems if _full_name(system) in present]
 
     def _rows(self, group: str) -> dict[str, dict[str, dict[str, Any]]]:
         """By condition, then by system."""
@@ -132,14 +135,16 @@ class Study:
         def cell(row: Mapping[str, Any]) -> str:
             value, low, high = (
                 f"{100 * row[metric + end]:.1f}" if metric == "eer" else f"{row[metric + end]:.2f}"
-                for end in ("", "_low", "_high")
+                for end in _VALUE_AND_INTERVAL
             )
             mark = "< " if row[f"{metric}_change_high"] < 0 else "> " if row[f"{metric}_change_low"] > 0 else ""
             return f"{mark}{value}\n{low}-{high}"
 
-        body = ([label, *(cell(row[_flat(each)]) for each in systems)] for label, row in self._rows(group).items())
-        return [[self.axis, *(each.name for each in systems)], *body]
+        body = (
+            [label, *(cell(row[_full_name(system)]) for system in systems)] for label, row in self._rows(group).items()
+        )
+        return [[self.axis, *(system.name for system in systems)], *body]
 
 
-def _flat(contender: Contender) -> str:
+def _full_name(contender: Contender) -> str:
     return contender.name.replace("\n", " ")

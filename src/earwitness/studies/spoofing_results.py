@@ -19,7 +19,7 @@ DETECTORS = {"dhanush-gmm": "GMM\ndiagonal", "dhanush-gmm-full": "GMM\nfull", "d
 VERIFIERS = {"dhanush-plda": "Stand-alone\nPLDA", "dhanush-fusion": "Score\nfusion"} | _JOINT
 SCATTERS = {"dhanush-plda": VERIFIERS["dhanush-plda"]} | _JOINT
 FOR_EMBEDDINGS = ("dhanush-svm", "dhanush-ivector", "dhanush-plda", "dhanush-fusion")
-NON_TARGETS = None  # stands for them among the attacks
+NON_TARGETS = None  # stands for the non-target trials where an attack is expected
 FILES = ("tables.txt", "results.csv", "scatter.csv", "report.html")
 
 _TITLE = "Spoofing study"
@@ -28,7 +28,7 @@ _TABLES = {
     "verification": ("Verification, targets against each attack (the paper's Table 3)", VERIFIERS),
 }
 _LEGEND = "Figures are EERs in %, on the convex hull. An attack is known if the training data have it."
-_MOST_SCATTER_ROWS = 5
+_MAX_SCATTER_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +47,9 @@ class SpoofingStudy:
         cls, rates: Sequence[tuple[str, str, str | None, int, float]], known: Collection[str], points: pl.DataFrame
     ) -> Self:
         schema = {"task": pl.String, "system": pl.String, "attack": pl.String, "trials": pl.Int64, "eer": pl.Float64}
-        every = pl.DataFrame(rates, schema, orient="row")
+        all_rates = pl.DataFrame(rates, schema, orient="row")
         group = pl.when(pl.col("attack").is_in(list(known))).then(pl.lit("known")).otherwise(pl.lit("unknown"))
-        attacks = every.drop_nulls("attack").with_columns(group=group)
+        attacks = all_rates.drop_nulls("attack").with_columns(group=group)
 
         def mean(rows: pl.DataFrame, label: str) -> pl.DataFrame:
             means = rows.group_by("task", "system", maintain_order=True).agg(pl.sum("trials"), pl.mean("eer"))
@@ -57,12 +57,10 @@ class SpoofingStudy:
 
         parts = []
         for name in ("known", "unknown"):
-            parts += [own := attacks.filter(group=name), mean(own, f"Mean, {name}")]
-        others = every.filter(pl.col("attack").is_null())
-        parts += [
-            mean(attacks, "Mean, all"),
-            others.with_columns(attack=pl.lit("Non-targets"), group=pl.lit("bona fide")),
-        ]
+            parts += [members := attacks.filter(group=name), mean(members, f"Mean, {name}")]
+        others = all_rates.filter(pl.col("attack").is_null())
+        others = others.with_columns(attack=pl.lit("Non-targets"), group=pl.lit("bona fide"))
+        parts += [mean(attacks, "Mean, all"), others]
         return cls(pl.concat(parts, how="diagonal").sort("task", maintain_order=True), points)
 
     def __str__(self) -> str:
@@ -83,8 +81,8 @@ class SpoofingStudy:
         rows = self.table.filter(task=task)
         systems = {name: heading for name, heading in _TABLES[task][1].items() if name in rows["system"]}
         body = []
-        for (_, attack), own in rows.group_by("group", "attack", maintain_order=True):
-            rates = dict(own.select("system", "eer").rows())
+        for (_, attack), attack_rows in rows.group_by("group", "attack", maintain_order=True):
+            rates = dict(attack_rows.select("system", "eer").rows())
             body.append([attack, *(f"{100 * rates[name]:.2f}" for name in systems)])
         return [["Attack", *systems.values()], *body]
 
@@ -95,12 +93,9 @@ class SpoofingStudy:
             yield page.table(self._cells(task))
         yield page.heading("The first two LDA dimensions (the paper's Figure 2)")
         groups = (self.table.filter(group=name)["attack"].unique(maintain_order=True) for name in ("known", "unknown"))
-        for pair in islice(zip_longest(*groups), _MOST_SCATTER_ROWS):
-            labels = {BONA_FIDE: "Bona fide"} | {
-                attack: f"{attack} ({group})"
-                for attack, group in zip(pair, ("known", "unknown"), strict=True)
-                if attack
-            }
+        for pair in islice(zip_longest(*groups), _MAX_SCATTER_ROWS):
+            attacks = zip(pair, ("known", "unknown"), strict=True)
+            labels = {BONA_FIDE: "Bona fide"} | {attack: f"{attack} ({group})" for attack, group in attacks if attack}
             panels = {
                 heading.replace("\n", " "): {
                     label: self.points.filter(system=name, attack=attack).select("x", "y").to_numpy()

@@ -41,17 +41,17 @@ class Contender(NamedTuple):
 
 
 _SOURCES: tuple[Source, ...] = ("oracle", "posterior", "duration")
-_BOTH: tuple[Propagation, ...] = ("ln", "pln")
+_PROPAGATIONS: tuple[Propagation, ...] = ("ln", "pln")
 
-# Past the paper, each scorer keeps the propagation that the paper found best for it.
+# In the two tables that the paper lacks, a scorer uses the propagation that the paper found best for it.
 TABLES = {
     "the paper's systems": [
         Contender("cosine"),
         Contender("plda-average"),
-        *(Contender("ud-average", "oracle", propagation) for propagation in _BOTH),
+        *(Contender("ud-average", "oracle", propagation) for propagation in _PROPAGATIONS),
         Contender("rs"),
-        *(Contender("rs-ud", "oracle", propagation) for propagation in _BOTH),
-        *(Contender("rs-mi", "oracle", propagation) for propagation in _BOTH),
+        *(Contender("rs-ud", "oracle", propagation) for propagation in _PROPAGATIONS),
+        *(Contender("rs-mi", "oracle", propagation) for propagation in _PROPAGATIONS),
     ],
     "PLDA without the oracle": [
         Contender("plda-average"),

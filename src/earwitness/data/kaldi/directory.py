@@ -8,7 +8,7 @@ from earwitness.audio.source import OVERSHOOT_SECONDS, Audio
 from earwitness.audio.stored_features import StoredFeatures, source_of
 from earwitness.data.kaldi import LISTS, list_in
 from earwitness.data.kaldi.archives import entries_of, holds_arrays, keyed_lines, locator
-from earwitness.data.kaldi.pipes import audio_of
+from earwitness.data.kaldi.pipes import audio_from_command
 from earwitness.data.recording import Recording
 from earwitness.runtime.errors import ListError
 
@@ -21,38 +21,30 @@ def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
         decisions = dict(entries_of(folder / "vad.scp")) if (folder / "vad.scp").is_file() else {}
         sources = [(key, Audio(StoredFeatures(entry, decisions.get(key)))) for key, entry in entries_of(listing)]
     else:
-        locate = locator(listing)
-        sources = [
-            (
-                key,
-                audio_of(place, locate, allow_commands, where)
-                if place.endswith("|")
-                else Audio(source_of(locate(place))),
-            )
-            for key, place, where in keyed_lines(listing)
-        ]
+        locate, sources = locator(listing), []
+        for key, place, where in keyed_lines(listing):
+            if place.endswith("|"):
+                sources.append((key, audio_from_command(place, locate, allow_commands, where)))
+            else:
+                sources.append((key, Audio(source_of(locate(place)))))
     if (segments := folder / "segments").is_file() and listing.name in LISTS:
         rows, whole = [(key, rest.split(), where) for key, rest, where in keyed_lines(segments)], dict(sources)
         sessions = {key: fields[0] for key, fields, _ in rows}
         if listing.name == "wav.scp":
             sources = [(key, _segment(whole, fields, where)) for key, fields, where in rows]
 
-    speakers, genders = speakers_in(folder), mapping(folder / "spk2gender")
-    return [
-        Recording(
-            key, audio, speakers.get(key), sessions.get(key), genders.get(speakers.get(key, ""), "").lower()[:1] or None
-        )
-        for key, audio in sources
-    ]
+    speakers, genders = speakers_in(folder), read_mapping(folder / "spk2gender")
+    gender_of = {key: genders.get(speaker, "").lower()[:1] or None for key, speaker in speakers.items()}
+    return [Recording(key, audio, speakers.get(key), sessions.get(key), gender_of.get(key)) for key, audio in sources]
 
 
 def speakers_in(folder: Path) -> dict[str, str]:
     """Each utterance's speaker, from ``utt2spk`` or else ``spk2utt``."""
-    by_speaker = () if (folder / "utt2spk").is_file() else mapping(folder / "spk2utt").items()
-    return mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
+    by_speaker = () if (folder / "utt2spk").is_file() else read_mapping(folder / "spk2utt").items()
+    return read_mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
 
 
-def mapping(path: Path) -> dict[str, str]:
+def read_mapping(path: Path) -> dict[str, str]:
     """Empty if the file is missing or is."""
     return {key: value for key, value, _ in keyed_lines(path)} if path.is_file() and path.stat().st_size else {}
 

@@ -16,7 +16,7 @@ from earwitness.runtime.errors import FormatError
 Encoding: TypeAlias = Literal["binary", "text", "compressed"]
 
 BINARY_MARK = b"\0B"
-MOST_VALUES = 1 << 30
+MAX_VALUES = 1 << 30
 _LONGEST_LINE = 1 << 24
 _PLAIN = {b"FV": ("<f4", 1), b"DV": ("<f8", 1), b"FM": ("<f4", 2), b"DM": ("<f8", 2)}
 _EVEN_STEPS = {b"CM2": "<u2", b"CM3": "u1"}
@@ -85,7 +85,7 @@ def encoded(array: Floats, encoding: Encoding) -> bytes:
     # Each column's four knots must rise strictly.
     quartiles, ranks = np.quantile(steps, [0, 0.25, 0.75, 1], axis=0).T.round(), np.arange(4)
     quartiles = np.maximum.accumulate(np.minimum(quartiles - ranks, 65532), axis=1) + ranks
-    codes = np.stack([np.interp(column, own, _KNOTS) for column, own in zip(steps.T, quartiles, strict=True)])
+    codes = np.stack([np.interp(column, knots, _KNOTS) for column, knots in zip(steps.T, quartiles, strict=True)])
     return BINARY_MARK + b"CM " + header + quartiles.astype("<u2").tobytes() + codes.round().astype("u1").tobytes()
 
 
@@ -98,8 +98,8 @@ def _unpack(file: BinaryIO, layout: str) -> tuple[int, ...]:
 def _values(file: BinaryIO, dtype: np.dtype, shape: tuple[int, ...], skip: bool) -> Any:
     count, start = shape[0] * (shape[1] if shape[1:] else 1), file.tell()
     claim = f"claims {' × '.join(f'{size:,}' for size in shape)} values"
-    if min(shape) < 0 or max(count, *shape) > MOST_VALUES or (not count and max(shape) > 1 << 16):
-        raise FormatError(f"{claim}; the limit is {MOST_VALUES:,}")
+    if min(shape) < 0 or max(count, *shape) > MAX_VALUES or (not count and max(shape) > 1 << 16):
+        raise FormatError(f"{claim}; the limit is {MAX_VALUES:,}")
     if start + count * dtype.itemsize > file.seek(0, os.SEEK_END):
         raise FormatError(f"{claim}, but is cut short")
     file.seek(start + count * dtype.itemsize * skip)

@@ -28,7 +28,7 @@ _DECODERS = {
 _PATTERNS = {program: re.compile(pattern.replace(" ", "\0"), re.ASCII) for program, pattern in _DECODERS.items()}
 
 
-def audio_of(command: str, locate: Callable[[str], Path], allow_commands: bool, where: str) -> Audio:
+def audio_from_command(command: str, locate: Callable[[str], Path], allow_commands: bool, where: str) -> Audio:
     """``command`` ends in ``|``."""
     try:
         words = shlex.shlex(command, posix=True, punctuation_chars=True)
