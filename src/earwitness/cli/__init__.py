@@ -1,4 +1,4 @@
-"""The command line: arguments and printing, and nothing else."""
+"""This package is the command line. It only parses arguments, calls the library and prints."""
 
 from earwitness.cli.main import main
 

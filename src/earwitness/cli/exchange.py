@@ -1,4 +1,4 @@
-"""The commands that look a corpus over, and exchange files with other tools."""
+"""These commands check a corpus, and exchange files with other tools."""
 
 import json
 from pathlib import Path

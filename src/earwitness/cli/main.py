@@ -1,4 +1,4 @@
-"""The entry point: global options, notes, and turning errors into one line."""
+"""Run the command line: parse the global options, print warnings, and report each error in one line."""
 
 import gc
 import logging
@@ -38,7 +38,7 @@ def global_options(
 
 
 def main() -> NoReturn:
-    """Run a command. Any error is one line and exit status 2; EARWITNESS_TRACEBACK=1 shows where it arose."""
+    """Run a command. An error prints one line and exits 2, unless `EARWITNESS_TRACEBACK=1` asks for a traceback."""
     log.addHandler(_StandardError())
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # exit in order, so that temporary files are removed
         if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
@@ -58,6 +58,7 @@ def main() -> NoReturn:
 
 
 def _explain(error: Exception) -> str:
+    """Return the message to show for an error, with a remedy where there is one."""
     match error:
         case typer.TyperException():
             return f"{error.format_message()} (see --help)"
@@ -71,7 +72,7 @@ def _explain(error: Exception) -> str:
 
 
 class _StandardError(logging.Handler):
-    """Looks standard error up for each note, since a progress bar replaces it while it shows."""
+    """This handler looks up `sys.stderr` for every message, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         sys.stderr.write(f"{'note: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}\n")

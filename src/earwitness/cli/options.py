@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Define and parse the arguments that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -47,7 +47,7 @@ Device = Annotated[str | None, Option(metavar="cpu|cuda", help="The device to co
 
 
 def command_group(**options: Any) -> Typer:
-    """Help is plain text, which starts faster than Rich does."""
+    """Create a group of commands with plain-text help, which starts faster than Rich's."""
     return Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -58,7 +58,7 @@ def command_group(**options: Any) -> Typer:
 
 
 def corpus(data: str, allow_commands: bool) -> Any:
-    """DATA as it is, or read here if it may run programs."""
+    """Return a DATA argument unchanged or, if it may run programs, read the corpus here with that permission."""
     if not allow_commands:
         return data
     from earwitness.data.embeddings import is_embeddings_file
@@ -67,6 +67,7 @@ def corpus(data: str, allow_commands: bool) -> Any:
 
 
 def settings(changes: list[str] | None) -> dict[str, str]:
+    """Parse the `--set KEY=VALUE` options into a dictionary."""
     if unequal := [text for text in changes or [] if "=" not in text]:
         raise RecipeError(f"--set {unequal[0]}: expected KEY=VALUE, such as ubm.components=256")
     pairs = (text.split("=", 1) for text in changes or [])
@@ -74,6 +75,7 @@ def settings(changes: list[str] | None) -> dict[str, str]:
 
 
 def numbers(text: str, option: str, count: int | None = None) -> list[float]:
+    """Parse the comma-separated numbers of `option`, ignoring the words `full` and `clean`."""
     try:
         values = [float(word) for word in text.replace(",", " ").split() if word not in ("full", "clean")]
     except ValueError:

@@ -1,4 +1,4 @@
-"""The commands that embed, score and evaluate."""
+"""These commands embed recordings, score trials and evaluate scores."""
 
 import json
 from pathlib import Path
@@ -95,9 +95,7 @@ def evaluate(
     prior: options.Prior = 0.01,
     miss_cost: options.MissCost = 1.0,
     false_alarm_cost: options.FalseAlarmCost = 1.0,
-    column: Annotated[
-        str | None, Option(metavar="NAME", help="The score column to read, if there are several.")
-    ] = None,
+    column: Annotated[str | None, Option(metavar="NAME", help="Which of several score columns to read.")] = None,
     resamples: options.Resamples = 1000,
     spoof_priors: Annotated[
         str, Option(metavar="P,P,P", help="The priors of a target, a non-target and a spoof.")
@@ -108,9 +106,7 @@ def evaluate(
     verifier: Annotated[
         Path | None, Option(metavar="SCORES", help="A verifier's scores, to add the detector's t-DCF.")
     ] = None,
-    verifier_key: Annotated[
-        Path | None, Option(metavar="TRIALS", help="The key for --verifier, if it has none.")
-    ] = None,
+    verifier_key: Annotated[Path | None, Option(metavar="TRIALS", help="The labels for --verifier.")] = None,
 ) -> None:
     """Measure EER, minDCF, actDCF and Cllr, and under attack SASV-EER, a-DCF and t-DCF."""
     if report:

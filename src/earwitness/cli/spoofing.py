@@ -1,4 +1,4 @@
-"""The commands that detect spoofs, and fuse a detector's scores with a verifier's."""
+"""These commands detect spoofs, and fuse a detector's scores with a verifier's."""
 
 from pathlib import Path
 from typing import Annotated
@@ -58,7 +58,7 @@ def fuse(
     spoof_share: Annotated[float, Option(help="The share of spoofs among the trials to reject.")] = 0.84,
     layout: options.Layout = "plain",
 ) -> None:
-    """Learn one likelihood ratio, of the target against someone else or a spoof, from any two systems' scores."""
+    """Fuse a verifier's scores and a spoof detector's into one likelihood ratio, learnt from labelled trials."""
     if max(len(scores), len(train)) > 2:
         raise EarwitnessError("fusion takes a verifier's scores and a detector's, so at most two files of each kind")
     check_destination(out, [*scores, *train, key])

@@ -1,4 +1,4 @@
-"""The commands that run the papers' experiments."""
+"""These commands run the papers' experiments."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +18,7 @@ app = options.command_group(help="Run an experiment from the papers on your own 
 
 _PAPER = "saeidi-alku"
 
-Test = Annotated[
-    str, Option(metavar="DATA", help=f"{options.AUDIO}, or embeddings, with the enrolments and the tests.")
-]
+Test = Annotated[str, Option(metavar="DATA", help=f"{options.AUDIO}, or embeddings, to enrol and test.")]
 Out = Annotated[Path, Option(metavar="FOLDER", help="Where to write the tables, the CSV, the report and the model.")]
 Train = Annotated[list[str] | None, Option(metavar="DATA", help="A corpus to train on. May be given several times.")]
 Trained = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model to use in place of --train.")]
@@ -44,7 +42,7 @@ def duration(
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
 ) -> None:
-    """Saeidi and Alku's Tables 2 and 3: every scorer on truncated tests."""
+    """Evaluate every scorer on truncated tests, as in Saeidi and Alku's Tables 2 and 3."""
     from earwitness.studies.conditions import truncations
 
     source = _Source(train or [], model, recipe, options.settings(changes), cache, allow_commands)
@@ -71,7 +69,7 @@ def noise(
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
 ) -> None:
-    """The same scorers on noisy tests, with the clean recording as the oracle."""
+    """Evaluate every scorer on noisy tests, with the clean recording as the oracle."""
     from earwitness.studies.conditions import noise_levels
 
     source = _Source(train or [], model, recipe, options.settings(changes), cache, allow_commands)
@@ -92,7 +90,7 @@ def spoofing(
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
 ) -> None:
-    """Dhanush and others' Tables 2 and 3 and Figure 2: detectors and verifiers under attack."""
+    """Evaluate detectors and verifiers under attack, as in Dhanush and others' Tables 2 and 3 and Figure 2."""
     from earwitness.studies.spoofing_results import FILES
 
     _prepare_folder(out, FILES, [test, trials, enroll, *train])
@@ -112,6 +110,8 @@ def spoofing(
 
 
 class _Paths(NamedTuple):
+    """These are the inputs and the output folder of a duration or noise study."""
+
     test: str
     trials: Path
     enroll: Path | None
@@ -120,6 +120,11 @@ class _Paths(NamedTuple):
 
 @dataclass
 class _Source:
+    """This class supplies a study's system, either from a model file or by training on `data`.
+
+    Training is put off until `system` is called, so that everything else can be checked first.
+    """
+
     data: list[str]
     model: Path | None
     recipe_name: str
@@ -135,6 +140,7 @@ class _Source:
         self.recipe = self._loaded.recipe if self._loaded else ew.load_recipe(self.recipe_name, self.changes)
 
     def system(self, out: Path) -> "ew.System":
+        """Return the system. A newly trained one is saved in `out` at once, in case the study then fails."""
         if self._loaded:
             return self._loaded
         corpora = [options.corpus(name, self.allow_commands) for name in self.data]
@@ -152,6 +158,7 @@ def _run(
     cluster: str | None,
     device: str | None,
 ) -> None:
+    """Check the protocol and the destinations, then run the study, save it and print it."""
     from earwitness.runtime.workers import running_on
     from earwitness.studies.results import FILES
     from earwitness.studies.uncertainty import run_study
@@ -165,6 +172,7 @@ def _run(
 
 
 def _prepare_folder(out: Path, names: tuple[str, ...], inputs: list[str | Path | None]) -> None:
+    """Create the output folder, and check that the named files can be written without destroying an input."""
     out.mkdir(parents=True, exist_ok=True)
     for name in names:
         check_destination(out / name, inputs)

@@ -1,4 +1,4 @@
-"""The commands that make a model, or make it fit other data."""
+"""These commands train, calibrate, adapt and describe models, and run the demo."""
 
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +24,7 @@ def train(
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
 ) -> None:
-    """Train and calibrate a model on recordings with known speakers. Run it again to resume after a kill."""
+    """Train and calibrate a model on recordings with known speakers. If interrupted, run it again to resume."""
     from earwitness.runtime.cache import discard_checkpoints
 
     check_destination(out, [*data, recipe])
@@ -74,10 +74,7 @@ def adapt(
         str | None, Argument(metavar="[DATA]", help="Audio or embeddings of many people. Labels are ignored.")
     ] = None,
     labelled: Annotated[
-        str | None,
-        Option(
-            "--labelled", "--labeled", metavar="DATA", help="A few known speakers, with two or more recordings each."
-        ),
+        str | None, Option("--labelled", "--labeled", metavar="DATA", help="Speakers with 2 or more recordings each.")
     ] = None,
     model: options.Model = None,
     weight: Annotated[

@@ -1,4 +1,4 @@
-"""The everyday commands: comparing, enrolling, verifying, identifying and forgetting."""
+"""These commands compare recordings, and enrol, verify, identify and forget speakers."""
 
 import json
 import re
@@ -67,7 +67,7 @@ def enroll(
 
 @app.command("enroll-all")
 def enroll_all(embeddings: options.Embeddings, store: Store = None, model: options.Model = None) -> None:
-    """Make a voiceprint for every speaker in a file of embeddings, in place of any of the same name."""
+    """Make a voiceprint for every speaker in a file of embeddings, replacing any that has the same name."""
     ew.Voiceprints(store, ew.load(model)).enroll_embeddings(embeddings)
 
 
@@ -130,7 +130,10 @@ def list_speakers(store: Store = None, as_json: options.Json = False) -> None:
 
 
 def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":
-    """A file whose own name looks like a span or a channel is taken as that file. --channel passes a mono one by."""
+    """Parse an AUDIO argument, `FILE[@START-END][:CHANNEL]`, or the name of stored embeddings.
+
+    If a file exists under the whole text as its name, that file is read. `--channel` is ignored for mono audio.
+    """
     from earwitness.system.sources import stored_in
 
     if stored := stored_in(text):
@@ -144,5 +147,6 @@ def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":
 
 
 def _print_and_exit(verdict: "ew.Verdict", as_json: bool) -> NoReturn:
+    """Print a verdict, and exit with the status for its decision."""
     print(json.dumps(verdict.as_dict()) if as_json else verdict)
     raise Exit(_STATUS[verdict.decision])

@@ -1,1 +1,1 @@
-"""Audio, lists, embeddings and model files."""
+"""This package reads and writes corpora, trial lists, scores, embeddings and other tools' formats."""

@@ -1,4 +1,4 @@
-"""Corpora: audio files, folders, manifests and Kaldi's directories, as one list of recordings."""
+"""Read audio files, folders, manifests and Kaldi data directories as one list of recordings."""
 
 import os
 from collections.abc import Iterable, Mapping, Set
@@ -21,7 +21,12 @@ CorpusLike: TypeAlias = AudioLike | Mapping[str, AudioLike] | Iterable[Recording
 
 
 class Corpus(list[Recording]):
-    """Recordings, where they are from, and the ids of those that their corpus keeps for evaluation."""
+    """A corpus is a list of recordings that also remembers where they came from.
+
+    Attributes:
+        origin: The path or description that error messages use for the corpus.
+        held_out: The ids of the recordings that the corpus reserves for evaluation. Training leaves them out.
+    """
 
     def __init__(self, recordings: Iterable[Recording], origin: str, held_out: Set[str] = frozenset()) -> None:
         super().__init__(recordings)
@@ -29,10 +34,25 @@ class Corpus(list[Recording]):
 
 
 def read_corpus(data: CorpusLike, channel: int | None = None, *, allow_commands: bool = False) -> Corpus:
-    """Read a file, a folder, a manifest, a list of those or of recordings, or a mapping from id to audio.
+    """Read a corpus as a list of recordings with their labels. No audio is decoded.
 
-    ``channel`` serves the recordings that name none of their own. ``allow_commands`` lets a Kaldi ``wav.scp`` run
-    programs, so use it only on lists that you trust.
+    In a folder, a recording's id is its path below the folder, its speaker is the first subfolder, and its session
+    is the subfolders after that. ASVspoof, VoxCeleb and LibriSpeech are recognised as they are unpacked, and are
+    labelled from the lists that come with them.
+
+    Args:
+        data: An audio file, a folder, a manifest, a Kaldi data directory or list, or an ASVspoof protocol; a list
+            of those or of `Recording` objects; audio in memory; or a mapping from id to audio.
+        channel: The channel to read, counting from 1, for recordings that do not specify one.
+        allow_commands: Whether a Kaldi `wav.scp` may run programs. Use it only on lists that you trust.
+
+    Returns:
+        The recordings in order, as a list. A recording that is given twice is kept once.
+
+    Raises:
+        DataError: If a path does not exist, or there are no recordings.
+        ListError: If a list is malformed, or one id is used with different audio or labels.
+        FormatError: If a Kaldi archive is damaged.
     """
     held_out = set(data.held_out) if isinstance(data, Corpus) else set()
     if isinstance(data, str | os.PathLike):
@@ -58,17 +78,20 @@ def read_corpus(data: CorpusLike, channel: int | None = None, *, allow_commands:
 
 
 def describe_source(data: object) -> str:
+    """Return the name that error messages use for `data`: its path, if it has one."""
     if isinstance(data, Corpus):
         return data.origin
     return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
 
 
 def _is_audio_in_memory(data: object) -> bool:
+    """Return True for `(samples, rate)`, bytes, an open file or an array, which are iterable but are not lists."""
     samples_and_rate = isinstance(data, tuple) and len(data) == 2 and hasattr(data[1], "__int__")
     return samples_and_rate or isinstance(data, bytes) or hasattr(data, "read") or hasattr(data, "dtype")
 
 
 def _from_path(name: PathLike, allow_commands: bool) -> tuple[list[Recording], set[str]]:
+    """Return the recordings at a path of any supported kind, and the ids that are held out of training."""
     audio, path = Audio.of(name), Path(name)
     if not path.exists():
         raise DataError(f"{name}: no such file or folder")
@@ -88,7 +111,10 @@ def _from_path(name: PathLike, allow_commands: bool) -> tuple[list[Recording], s
 
 
 def _from_folder(root: Path) -> tuple[list[Recording], set[str]]:
-    """The id is the path below the root, the speaker its first folder, the session the folders after that."""
+    """Return the recordings in a folder, and the ids that are held out of training.
+
+    The id is the path below the root, the speaker is its first folder, and the session is the folders after that.
+    """
     files = _files_in(root)
     audio_files = [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
     chosen = audio_files or [file for file in files if file.suffix.lower() in htk.SUFFIXES]
@@ -105,6 +131,7 @@ def _from_folder(root: Path) -> tuple[list[Recording], set[str]]:
 
 
 def _files_in(root: Path) -> list[Path]:
+    """List the files below a folder in sorted order, skipping hidden ones and links that would loop."""
     found = []
     for folder, subfolders, files in os.walk(root, followlinks=True):
         here = Path(folder)
@@ -119,6 +146,7 @@ def _files_in(root: Path) -> list[Path]:
 
 
 def _without_repeats(recordings: list[Recording], where: PathLike) -> list[Recording]:
+    """Drop exact repeats, and raise if one id is used with different audio or labels."""
     seen: dict[str, Recording] = {}
     for recording in recordings:
         first = seen.setdefault(recording.id, recording)

@@ -1,4 +1,7 @@
-"""The containers of embeddings: .npz, Parquet and Kaldi's archives. Each gives and takes named arrays."""
+"""Read and write embeddings as .npz files, Parquet files and Kaldi archives.
+
+Every reader returns a mapping of named arrays, and every writer accepts one.
+"""
 
 import io
 import zipfile
@@ -25,6 +28,7 @@ _COLUMNS = {name: name.removesuffix("s") for name in (*TEXT, "embeddings", "dura
 
 
 def read_npz(path: PathLike, known: Collection[str]) -> dict[str, Any]:
+    """Read the arrays named in `known` from an .npz file, without unpickling anything."""
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             assert archive.zip
@@ -43,7 +47,10 @@ def write_npz(path: PathLike, arrays: Mapping[str, Any]) -> None:
 
 
 def read_parquet(path: PathLike, known: Collection[str]) -> dict[str, Any]:
-    """A row for each recording, under the arrays' names or their singulars. The scalars are in the metadata."""
+    """Read the arrays named in `known` from a Parquet file that has one row per recording.
+
+    A column may have the array's name or its singular. The scalars are stored in the file's metadata.
+    """
     import polars as pl
 
     try:
@@ -72,6 +79,7 @@ def read_parquet(path: PathLike, known: Collection[str]) -> dict[str, Any]:
 
 
 def write_parquet(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    """Write one row per recording, with the scalars in the file's metadata."""
     import polars as pl
 
     table = pl.DataFrame(
@@ -84,7 +92,10 @@ def write_parquet(path: PathLike, arrays: Mapping[str, Any]) -> None:
 
 
 def read_kaldi(path: PathLike) -> dict[str, Any]:
-    """Speakers, genders and seconds come from the ``utt2spk``, ``spk2gender`` and ``utt2dur`` beside it, if any."""
+    """Read vectors from a Kaldi ark or scp.
+
+    Speakers, genders and durations come from `utt2spk`, `spk2gender` and `utt2dur`, if they are in the same folder.
+    """
     from earwitness.data.kaldi.archives import entries_of, read_entries
     from earwitness.data.kaldi.directory import read_mapping, speakers_in
 
@@ -110,7 +121,10 @@ def read_kaldi(path: PathLike) -> dict[str, Any]:
 
 
 def write_kaldi(path: PathLike, arrays: Mapping[str, Any], encoding: "Encoding") -> None:
-    """An archive holds vectors alone. It has no way to mark those with no speech, so they are left out."""
+    """Write the vectors, and nothing else, to a Kaldi archive.
+
+    The format cannot mark recordings that have no speech, so those are left out with a warning.
+    """
     from earwitness.data.kaldi.archives import write_archive
 
     has_speech = arrays.get("seconds", np.ones(len(arrays["ids"]))) > 0

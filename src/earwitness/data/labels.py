@@ -1,4 +1,4 @@
-"""Which recordings are spoofed, as the key to a detector's scores."""
+"""Read which recordings are spoofed, as the key for a spoof detector's scores."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from earwitness.runtime.files import PathLike
 
 
 def labels_of(ids: Sequence[str], attacks: Sequence[str | None]) -> pl.DataFrame:
-    """The column ``test`` and, if any of the recordings is a spoof, ``key`` and ``attack``."""
+    """Return a table with the ids in `test` and, if any recording is a spoof, the columns `key` and `attack`."""
     if not any(attacks):
         return pl.DataFrame({"test": ids}, {"test": pl.String})
     rows = [
@@ -25,7 +25,7 @@ def labels_of(ids: Sequence[str], attacks: Sequence[str | None]) -> pl.DataFrame
 
 
 def read_labels(source: TrialsLike) -> Trials:
-    """Read a corpus that has attacks, lines of ``id key``, or any trial list or ASVspoof protocol."""
+    """Read labels from a corpus with attacks, lines of `id key`, a trial list or an ASVspoof protocol."""
     if not isinstance(source, str | os.PathLike):
         return read_trials(source)
     if Path(source).is_dir():
@@ -42,6 +42,7 @@ def read_labels(source: TrialsLike) -> Trials:
 
 
 def _corpus_labels(source: PathLike) -> Trials:
+    """Return the labels of a folder or manifest, which must mark some recordings as spoofed."""
     recordings = read_corpus(source) if Path(source).is_dir() else read_manifest(source)
     if not any(attacks := [recording.attack for recording in recordings]):
         raise ListError(f"{source}: has no attack column or list that marks some recordings as spoofed")

@@ -1,4 +1,4 @@
-"""Manifests: tables with a row for each recording."""
+"""Read manifests, which are tables with one row per recording."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,10 @@ _GENDERS = {"male": "m", "female": "f"}
 
 
 def read_manifest(path: PathLike) -> list[Recording]:
-    """Only ``path`` is required, and is relative to the manifest. Unknown columns are ignored."""
+    """Read the recordings that a manifest lists.
+
+    Only the `path` column is required, and paths are relative to the manifest. Unknown columns are ignored.
+    """
     table = read_table(path, PATH_HEADINGS)
     if (paths := table.named(*PATH_HEADINGS)) is None:
         raise ListError(f"{path}: a manifest needs a header row with a column named path")
@@ -61,13 +64,14 @@ def read_manifest(path: PathLike) -> list[Recording]:
 
 
 def _time_headings(*names: str) -> list[str]:
+    """Return the headings that a column of seconds may have, such as `start` and `starttimesecs`."""
     return [
         name + word + unit for name in names for word in ("", "time") for unit in ("", "s", "sec", "secs", "seconds")
     ]
 
 
 def _channels(table: Table, column: pl.Series) -> pl.Series:
-    """1, 2, ... or A and B choose a channel. Other words, such as "telephone", are only labels."""
+    """Parse the channel column: 1, 2, ..., A, B, left and right. Other words, such as "telephone", give null."""
     channels = column.str.to_lowercase().replace({"a": "1", "b": "2", "left": "1", "right": "2"})
     numbers = channels.cast(pl.Float64, strict=False)
     table.raise_for((numbers < 1) | (numbers % 1 != 0), column, "there is no channel {}; channels count from 1")

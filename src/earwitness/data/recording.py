@@ -1,4 +1,4 @@
-"""One row of a corpus."""
+"""Define the labelled recording that corpora are made of."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,16 @@ BONA_FIDE_WORDS = (BONA_FIDE, "bona fide", "bona-fide", "bona_fide", "human", "g
 
 @dataclass(frozen=True, slots=True)
 class Recording:
-    """A stretch of audio and its labels. ``attack`` is None for bona fide speech."""
+    """A recording is a span of audio together with its id and labels.
+
+    Attributes:
+        id: The name by which trial and enrolment lists refer to the recording.
+        audio: Where the samples come from.
+        speaker: The speaker's name, if known.
+        session: The recording session, if known.
+        gender: The speaker's gender, usually `"f"` or `"m"`, if known.
+        attack: The name of the spoofing attack, or None for bona fide speech.
+    """
 
     id: str
     audio: Audio

@@ -1,4 +1,4 @@
-"""Score files, and joining them to a key."""
+"""Read and write score files, and join scores to their key."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,10 +30,13 @@ _SASV_HEADINGS = {
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """``table`` has ``score`` and, where they are known, ``model``, ``test``, ``key`` and ``attack``.
+    """This class holds the scores of trials, or a spoof detector's scores of recordings.
 
-    A detector's scores are of recordings and not of trials, so they have a ``test`` but no ``model``. Joint
-    scores come with their parts, ``speaker_llr`` and ``spoof_llr``.
+    Attributes:
+        table: A Polars data frame with the column `score` and, where known, `model`, `test`, `key` and `attack`.
+            A detector scores recordings rather than trials, so its table has `test` but no `model`. Joint scores
+            also have their two parts, `speaker_llr` and `spoof_llr`.
+        origin: The path or description that error messages use for the scores.
     """
 
     table: pl.DataFrame
@@ -44,18 +47,28 @@ class Scores:
 
     @property
     def values(self) -> Floats:
+        """Return the scores as an array of shape (N,), in the table's order."""
         return self.table["score"].to_numpy()
 
     @property
     def ids(self) -> list[str]:
-        """The columns that say what was scored."""
+        """Return the names of the id columns that the table has, out of `model` and `test`."""
         return [name for name in _PAIR if name in self.table.columns]
 
     def save(self, path: PathLike, layout: Layout = "plain") -> None:
-        """Write ``model test score`` or ``id score`` with no header, or what a challenge's scorer takes.
+        """Write the scores to a text file, rounded to six decimals.
 
-        Tabs part the fields if an id would be misread. In a .csv file, an id that a spreadsheet would run as a
-        formula gets an apostrophe in front.
+        Fields are separated by tabs if an id has a blank, comma, semicolon or quotation mark in it. In a .csv file,
+        an id that a spreadsheet would run as a formula gets an apostrophe in front.
+
+        Args:
+            path: The file to write. It is compressed if its name ends in `.gz`.
+            layout: `"plain"` writes `model test score` or `id score` with no header. `"voxsrc"` and `"asvspoof5"`
+                write what those challenges' scoring tools read.
+
+        Raises:
+            ListError: If the scores lack the ids that the layout needs.
+            EarwitnessError: If the file cannot be written.
         """
         awkward = self.table.select(pl.col(self.ids).unique().str.contains(r'[\s,;"]').any()).row(0)
         table = self._in_layout(layout, path).with_columns(pl.col(pl.Float64).round(6))
@@ -71,6 +84,7 @@ class Scores:
             )
 
     def _in_layout(self, layout: Layout, path: PathLike) -> pl.DataFrame:
+        """Return the columns that a layout has, in its order and under its headings."""
         match layout, self.ids:
             case "plain", _:
                 return self.table.select(*self.ids, "score")
@@ -84,7 +98,18 @@ class Scores:
         raise ListError(f"{path}: these scores cannot be written in the layout {layout!r}")
 
     def with_key(self, key: Trials) -> "Scores":
-        """Join by id, in whatever order the two come. Each must cover the other."""
+        """Label the scores by joining them to a key on their ids. The two may be in different orders.
+
+        Args:
+            key: Labelled trials, as `read_trials` returns them.
+
+        Returns:
+            The scores in their original order, with the key's `key` and `attack` columns.
+
+        Raises:
+            ListError: If either side has trials that the other lacks, if a repeated trial has conflicting scores
+                or labels, or if the ids or the labels are missing.
+        """
         if "key" not in key.table.columns:
             raise ListError(f"{key.origin}: has no column that says which trials are targets")
         if not (ids := self.ids):
@@ -93,7 +118,7 @@ class Scores:
         if ids != _PAIR:
             spoof_or_bona_fide = pl.when(pl.col("key") == "spoof").then("key").otherwise(pl.lit("bonafide", KEY))
             labels = labels.drop("model", strict=False).with_columns(key=spoof_or_bona_fide)
-        # Selecting from a long table would copy its columns into one piece each, so they are taken one by one.
+        # Selecting from a long table would copy its columns into one piece each, so they are fetched one by one.
         scored, listed = ([table[name] for name in ids] for table in (self.table, labels))
         kept = [*scored, self.table["score"]]
         key_columns = pl.DataFrame([column for column in labels if column.name not in ids])
@@ -126,7 +151,10 @@ def _rows(columns: list[pl.Series], rows: Integers) -> pl.DataFrame:
 
 
 def _sorted_codes(*tables: list[pl.Series]) -> list[tuple[Integers, Integers]]:
-    """For each table, rising numbers that are the same where rows are, and the row of each."""
+    """Encode the rows of each table as integers, such that equal rows have equal codes in every table.
+
+    For each table, this returns the codes in ascending order and the row that each code came from.
+    """
     kinds = {column.name: pl.Categorical(pl.Categories.random()) for column in tables[0]}
 
     def number(coded: list[pl.Series]) -> tuple[Integers, Integers]:
@@ -138,26 +166,39 @@ def _sorted_codes(*tables: list[pl.Series]) -> list[tuple[Integers, Integers]]:
         numbers.sort()
         return numbers, order
 
-    # Every table is coded before any is let go, since Polars forgets categories that no column uses.
+    # Every table is encoded before any is released, since Polars forgets categories that no column uses.
     coded_tables = list(map_shards(lambda table: [column.cast(kinds[column.name]) for column in table], tables))
     return list(map_shards(number, coded_tables))
 
 
 def _repeats(ordered: Integers, order: Integers) -> tuple[Integers, Integers]:
-    """The pairs of rows that have the same number, from ``_sorted_codes``."""
+    """Return the pairs of rows that have the same code, given one table's result from `_sorted_codes`."""
     places = np.flatnonzero(ordered[1:] == ordered[:-1])
     return order[places], order[places + 1]
 
 
 def raise_for_rows(ids: pl.DataFrame, cause: str) -> None:
-    """Raise, naming the first few of these rows, if there are any."""
+    """Raise a `ListError` that names the first few rows of `ids`, unless there are none."""
     if len(ids):
         names = ids.select(pl.concat_str(pl.all(), separator=" ").unique(maintain_order=True))
         raise ListError(f"{cause} {first_few(names.to_series().to_list())}")
 
 
 def read_scores(path: PathLike, column: str | None = None) -> Scores:
-    """Read ``model test score`` or ``id score``, with or without a key. ``column`` names one of several scores."""
+    """Read a score file with lines of `model test score` or `id score`.
+
+    The file may have a header and a column of labels, and may be separated by blanks, tabs, commas or semicolons.
+
+    Args:
+        path: The file to read. It is decompressed if its name ends in `.gz`.
+        column: The heading of the score column to read, if there are several.
+
+    Returns:
+        The scores in the file's order, with any labels that it has.
+
+    Raises:
+        ListError: If the file is unreadable or malformed, or its score column is missing or ambiguous.
+    """
     headings = MODEL_HEADINGS + TEST_HEADINGS + KEY_HEADINGS + SCORE_HEADINGS + ID_HEADINGS
     table = read_table(path, headings, min_headings=2)
     only_scores = table.names is None and len(table.columns) == 3 and _is_numeric(table.columns[2])
@@ -190,18 +231,24 @@ def read_scores(path: PathLike, column: str | None = None) -> Scores:
 
 
 def _is_numeric(column: pl.Series) -> bool:
+    """Return True if any of a column's first values is a number."""
     sample = column.head(20).str.replace(",", ".").str.replace("−", "-")
     return sample.cast(pl.Float64, strict=False).is_not_null().any()
 
 
 def _has_key_words(table: Table) -> bool:
+    """Return True if the first row has a label such as `target` or `spoof`."""
     return any(
         column.head(1).str.contains("(?i)^(non-?target|target|bonafide|spoof)$").any() for column in table.columns
     )
 
 
 def _guess_score(table: Table, columns: list[pl.Series]) -> pl.Series:
-    """Ids come first and may look like numbers, so the only column with fractions wins, or else one after them."""
+    """Choose the score column of a table whose headings do not name one.
+
+    Ids may look like numbers. If only one column has fractions, it is chosen. Otherwise, since ids usually come
+    first, a numeric column after the first two is preferred.
+    """
     numeric = list(filter(_is_numeric, columns))
     fractional = [column for column in numeric if column.head(100).str.contains(r"[.,]\d").any()]
     if len(fractional) == 1:

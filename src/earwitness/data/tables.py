@@ -1,4 +1,7 @@
-"""Text tables as programs, spreadsheets and people write them. Every field stays text until asked for."""
+"""Read text tables as programs, spreadsheets and people write them.
+
+Every field stays text until the caller asks for numbers.
+"""
 
 import codecs
 import csv
@@ -22,25 +25,26 @@ MAX_COLUMNS = 10_000
 SEPARATORS = "\t;, "
 COMMENT = r"#+(\s|$)"  # an id may start with the mark, so a blank must follow it
 LINE = "line"  # the column that holds each row's line number
-FORMULA = r"[=+\-@\t\r]"  # what starts one, to a spreadsheet
+FORMULA = r"[=+\-@\t\r]"  # a spreadsheet runs a cell that starts with one of these
 _MALFORMED = "is not a well-formed table; look for a stray quotation mark"
 _CHUNK_BYTES = 1 << 24
 _SAMPLED_BYTES, _SAMPLED_LINES = 1 << 16, 50
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """The content of a text file, unpacked if its name ends in ``.gz``."""
+    """Return the content of a file, decompressed if its name ends in `.gz`."""
     return b"".join(_blocks(path))
 
 
 def _blocks(path: PathLike) -> Iterator[bytes]:
+    """Yield a file's content in blocks that usually end at a line break, up to the size limit."""
     try:
         size = Path(path).stat().st_size
         with (gzip.open if Path(path).suffix.lower() == ".gz" else open)(path, "rb") as file:
             read = 0
             while max(size, read) <= MAX_BYTES and (block := file.read(_CHUNK_BYTES)):
                 read += len(block)
-                yield block + (tail := file.readline(_SAMPLED_BYTES))  # so that most need no second cut
+                yield block + (tail := file.readline(_SAMPLED_BYTES))  # finish the line, to save a second cut
                 read += len(tail)
     except (OSError, EOFError, zlib.error) as error:
         raise ListError(f"{path}: {str(getattr(error, 'strerror', None) or error).lower()}") from error
@@ -49,7 +53,7 @@ def _blocks(path: PathLike) -> Iterator[bytes]:
 
 
 def _chunks(path: PathLike) -> Iterator[bytes]:
-    """Blocks cut between lines, and outside quotation marks if they can be."""
+    """Yield a file's content in chunks of whole lines, cut outside quotation marks where possible."""
     rest, ends_in_cr = b"", None
     for block in _blocks(path):
         ends_in_cr = b"\n" not in block[:_SAMPLED_BYTES] if ends_in_cr is None else ends_in_cr
@@ -66,6 +70,7 @@ def _chunks(path: PathLike) -> Iterator[bytes]:
 
 
 def decode(content: bytes, path: PathLike, first_line: int = 1) -> str:
+    """Decode UTF-8 text, or raise an error that names the line at fault."""
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -74,18 +79,21 @@ def decode(content: bytes, path: PathLike, first_line: int = 1) -> str:
 
 
 def escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Put an apostrophe in front of any text that a spreadsheet would run as a formula."""
     return table.with_columns(pl.col(pl.String).str.replace(f"^{FORMULA}", "'$0"))
 
 
 def plain_heading(heading: str) -> str:
-    """``" Speaker ID "`` and ``"speaker_id"`` both give ``"speakerid"``."""
+    """Normalise a heading, so that `" Speaker ID "` and `"speaker_id"` both give `"speakerid"`."""
     return re.sub(r"[\W_]", "", heading.lower())
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of text, with null for an empty field. ``names`` are the plain headings, if there is a header."""
+    """A table holds rows of text, with null for an empty field, and each row's line number.
+
+    `names` has the normalised headings, or is None if the file has no header.
+    """
 
     path: PathLike
     rows: pl.DataFrame
@@ -97,7 +105,7 @@ class Table:
         return [column for column in self.rows.get_columns() if column.name != LINE]
 
     def named(self, *headings: str) -> pl.Series | None:
-        """The column under the first of these headings that the table has."""
+        """Return the column under the first of these headings that the table has, or None."""
         for heading in headings:
             if self.names and heading in self.names:
                 if self.names.count(heading) > 1:
@@ -106,17 +114,18 @@ class Table:
         return None
 
     def raise_for(self, faulty: pl.Series, column: pl.Series, cause: str) -> None:
-        """Raise for the first faulty row, if there is one. ``{}`` in the cause stands for its value."""
+        """Raise a `ListError` for the first faulty row, if any. `{}` in `cause` stands for its value in `column`."""
         if faulty.any():
             row = faulty.arg_true()[0]
             raise ListError(f"{self.path}, line {self.rows[LINE][row]}: " + cause.format(repr(column[row] or "")))
 
     def required(self, column: pl.Series, what: str) -> pl.Series:
+        """Return the column, after checking that none of its fields is empty."""
         self.raise_for(column.is_null(), column, f"has no {what}")
         return column
 
     def numbers(self, column: pl.Series, what: str) -> pl.Series:
-        """A column as float64, with a decimal point or a decimal comma."""
+        """Parse a column as float64, accepting a decimal point or a decimal comma."""
         values = column.cast(pl.Float64, strict=False)
         if values.null_count() > column.null_count():
             commas = column.str.contains(",", literal=True)
@@ -132,8 +141,8 @@ class Table:
 def read_table(path: PathLike, headings: Collection[str], min_headings: int = 1) -> Table:
     """Read a table separated by tabs, semicolons, commas or spaces.
 
-    The header is the first line that holds ``min_headings`` of ``headings``; lines above it are titles.
-    Empty rows and ``# comments`` are passed over.
+    The header is the first line that has at least `min_headings` of `headings`. Lines above it, empty rows and
+    `# comments` are skipped.
     """
     chunks = _chunks(path)
     content = next(chunks, b"")
@@ -179,7 +188,7 @@ def read_table(path: PathLike, headings: Collection[str], min_headings: int = 1)
 
 
 def _numbered(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each with the number of its first line."""
+    """Yield each chunk after the number of its first line."""
     line = 1
     for chunk in chunks:
         yield line, chunk
@@ -187,7 +196,10 @@ def _numbered(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _interned(column: pl.Series) -> pl.Series:
-    """The same, with each long name held once. Polars keeps a short one inside its 16-byte view anyway."""
+    """Return the column with each repeated long name stored only once, to save memory.
+
+    Short names need no such care, because Polars stores them inside their 16-byte views.
+    """
     if column.dtype != pl.String or (column.head(100).str.len_bytes() <= 12).all():
         return column
     coded = column.cast(pl.Categorical(names := pl.Categories.random()))
@@ -202,7 +214,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _layout(
     sample: list[tuple[int, str]], headings: Collection[str], min_headings: int
 ) -> tuple[list[str] | None, str, int]:
-    """The header's names, the separator, and the index of the first line of data."""
+    """Return the normalised headings (None without a header), the separator, and the index of the first data line."""
     for at, line in sample:
         separator = next((mark for mark in SEPARATORS if mark in line.strip(" \r")), "\t")
         names = [plain_heading(field) for field in _split(line, separator)]
@@ -215,7 +227,7 @@ def _layout(
 
 
 def _parse(content: bytes, separator: str, first: int, width: int, line: int) -> pl.DataFrame:
-    """Parse ``width`` fields and one spare, which catches rows that are too long. The content starts at ``line``."""
+    """Parse `width` fields and a spare one, which reveals rows that are too long. `content` starts at `line`."""
     names = [str(at) for at in range(width + 1)]
 
     def parse(text: bytes) -> pl.DataFrame:

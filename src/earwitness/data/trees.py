@@ -1,6 +1,7 @@
-"""ASVspoof, VoxCeleb and LibriSpeech as they are unpacked: told by their files' names, labelled by their own lists.
+"""Read ASVspoof, VoxCeleb and LibriSpeech in the folder layouts that they are distributed in.
 
-Each reader takes the files of a folder, and gives their recordings and the ids of those that are not for training.
+A corpus is recognised by its file names and labelled from the lists that come with it. Each reader receives the
+files of a folder, and returns their recordings and the ids of those that are held out of training.
 """
 
 import os
@@ -30,7 +31,10 @@ _LIST_FOLDERS = r"(?i).*protocols?|keys|.*keys-\w+|LA|PA|DF|CM"
 
 
 def read_tree(root: Path, files: Sequence[Path]) -> Tree | None:
-    """None unless most of the files are named as one of these corpora names them. The rest get no labels."""
+    """Read a folder as one of these corpora, or return None unless most of its files are named that way.
+
+    Files with other names become recordings without labels, and are held out of training.
+    """
     for reader, matches in (
         (_asvspoof, lambda file, _: _ASVSPOOF.fullmatch(file.name)),
         (_voxceleb, lambda _, tail: _VOXCELEB.fullmatch(tail)),
@@ -52,11 +56,12 @@ def read_tree(root: Path, files: Sequence[Path]) -> Tree | None:
 
 
 def is_protocol(path: Path) -> bool:
+    """Return True if the file is named like an ASVspoof detection protocol."""
     return re.fullmatch(_ASVSPOOF_DETECTION, path.name) is not None
 
 
 def protocol_recordings(protocol: Path) -> list[Recording]:
-    """Just the recordings of an ASVspoof detection protocol, in its order, from the tree that it is in."""
+    """Return the recordings that an ASVspoof detection protocol lists, in order, from the folders near it."""
     from earwitness.data.trials import read_protocol
 
     labels, files = read_protocol(protocol), dict[str, Path]()
@@ -73,10 +78,12 @@ def protocol_recordings(protocol: Path) -> list[Recording]:
 
 
 def _tail(file: Path) -> str:
+    """Return the last three parts of a path, which VoxCeleb and LibriSpeech use for speaker, session and file."""
     return "/".join((file if len(file.parts) > 2 else file.absolute()).parts[-3:])
 
 
 def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
+    """Label ASVspoof files from the protocols nearby. All but the labelled training files are held out."""
     from earwitness.data.trials import read_enrolment, read_protocol
 
     labels: dict[str, tuple[str, str | None, str | None]] = {}
@@ -97,7 +104,10 @@ def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
 
 
 def _voxceleb(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
-    """A row of its meta files has the id, and somewhere the gender and dev or test."""
+    """Label VoxCeleb files from their paths and the metadata files, and hold the test speakers out.
+
+    A row of metadata starts with the speaker's id. The gender and `dev` or `test` may be in any later column.
+    """
     rows = (line.replace(",", " ").split() for line in _list_lines(root, r"vox[12]_meta\.csv"))
     metadata = {fields[0]: set(fields[1:]) for fields in rows if fields}
     recordings, held_out = [], set()
@@ -111,6 +121,7 @@ def _voxceleb(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
 
 
 def _librispeech(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
+    """Label LibriSpeech files from their paths and `SPEAKERS.TXT`, and hold the dev and test subsets out."""
     rows = (line.split("|") for line in _list_lines(root, r"SPEAKERS\.TXT") if not line.startswith(";"))
     genders = {fields[0].strip(): fields[1].strip().lower() for fields in rows if len(fields) > 1}
     recordings = []
@@ -121,6 +132,7 @@ def _librispeech(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
 
 
 def _list_lines(root: Path, pattern: str) -> Iterator[str]:
+    """Yield the lines of every nearby file whose name matches `pattern`."""
     from earwitness.data.tables import read_bytes
 
     for path in _find_lists(root, pattern):
@@ -128,7 +140,11 @@ def _list_lines(root: Path, pattern: str) -> Iterator[str]:
 
 
 def _find_lists(root: Path, pattern: str) -> list[Path]:
-    """The files so named in the folder, in those just below it or the two above, and in their folders of lists."""
+    """Find the files near `root` whose names match `pattern`.
+
+    The search covers `root`, its direct subfolders and the folders of protocols and keys below them. If that finds
+    nothing, it tries each of the two folders above `root`, with their folders of protocols and keys.
+    """
     root, found = Path(os.path.abspath(root)), set[Path]()  # noqa: PTH100
     for top in (root, *root.parents[:2]):
         for folder, subfolders, names in os.walk(top):

@@ -1,4 +1,4 @@
-"""Trial lists and enrolment lists."""
+"""Read trial lists, enrolment lists and ASVspoof protocols."""
 
 import os
 import re
@@ -31,7 +31,12 @@ _KEY_WORDS = {
 
 @dataclass(frozen=True, eq=False)
 class Trials:
-    """Pairs to score, in order. ``table`` has the columns ``model``, ``test`` and, if known, ``key`` and ``attack``."""
+    """This class holds the pairs of a model and a test to be scored, in order.
+
+    Attributes:
+        table: A Polars data frame with the columns `model`, `test` and, if known, `key` and `attack`.
+        origin: The path or description that error messages use for the trials.
+    """
 
     table: pl.DataFrame
     origin: str = "the trials"
@@ -40,13 +45,14 @@ class Trials:
         return len(self.table)
 
     def bona_fide(self) -> "Trials":
-        """The target and non-target trials, of which there must be both."""
+        """Select the target and non-target trials, and raise a `ListError` unless there are some of both."""
         if "key" not in self.table.columns or not {"target", "nontarget"} <= set(self.table["key"].unique()):
             raise ListError(f"{self.origin}: needs trials marked target and trials marked nontarget")
         return Trials(self.table.filter(pl.col("key").is_in(["target", "nontarget"])), self.origin)
 
     @property
     def is_target(self) -> Flags:
+        """Return a mask of shape (N,) that is True for the target trials."""
         return (self.table["key"] == "target").to_numpy()
 
 
@@ -55,7 +61,20 @@ EnrolmentLike: TypeAlias = PathLike | Mapping[str, str | Iterable[str]]
 
 
 def read_trials(source: TrialsLike) -> Trials:
-    """Read a list of ``model test [key]`` in any of the usual layouts, or take such tuples as they are."""
+    """Read a trial list with lines of `model test [key [attack]]`.
+
+    The layouts of Kaldi, VoxCeleb, NIST and ASVspoof are recognised, with or without a header.
+
+    Args:
+        source: The path of a list, or tuples of `(model, test)`, `(model, test, key)` or
+            `(model, test, key, attack)`. A `Trials` object is returned unchanged.
+
+    Returns:
+        The trials in their original order. Keys become `target`, `nontarget`, `spoof` or `bonafide`.
+
+    Raises:
+        ListError: If the list is unreadable or malformed, or a key is not recognised.
+    """
     if isinstance(source, Trials):
         return source
     if isinstance(source, str | os.PathLike):
@@ -78,11 +97,15 @@ def read_trials(source: TrialsLike) -> Trials:
 
 
 def holds_genders(column: pl.Series) -> bool:
+    """Return True if a column's first 1,000 values are all genders."""
     return column.head(1000).str.to_lowercase().is_in(["f", "m", "female", "male"]).fill_null(False).all()
 
 
 def with_side(tests: pl.Series, following: Sequence[pl.Series]) -> pl.Series:
-    """NIST's lists give a call's side next. If both sides occur, a test is ``segment:a`` or ``segment:b``."""
+    """Append the side of a call to each test id, as `segment:a` or `segment:b`, if both sides occur.
+
+    NIST's lists give the side in the column after the test, which is the first of `following`.
+    """
     if following and following[0][0] in ("a", "b", "A", "B"):
         sides = following[0].str.to_lowercase()
         if set(sides.unique()) == {"a", "b"}:
@@ -91,6 +114,7 @@ def with_side(tests: pl.Series, following: Sequence[pl.Series]) -> pl.Series:
 
 
 def _from_tuples(source: Iterable[Sequence[object]]) -> Table:
+    """Build a table of text from trials that are given in memory."""
     rows = source.rows() if isinstance(source, pl.DataFrame) else list(source)
     if any(isinstance(row, str) for row in rows) or {len(row) for row in rows} not in ({2}, {3}, {4}):
         raise ListError("trials must be tuples of one length: (model, test), with a key, or with a key and an attack")
@@ -100,13 +124,16 @@ def _from_tuples(source: Iterable[Sequence[object]]) -> Table:
 
 
 def distinct(column: pl.Series) -> tuple[list[str], Integers]:
-    """The distinct ids, and each row's index among them."""
+    """Return the distinct ids in sorted order, and each row's index among them."""
     names = column.unique().sort()
     return names.to_list(), column.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.intp)
 
 
 def split_labels(table: Table) -> tuple[dict[str, pl.Series], list[pl.Series]]:
-    """Whichever the table has of ``key`` and of the spoofs' ``attack``, and its other columns."""
+    """Separate a table's labels from its other columns.
+
+    The labels are whichever of `key` and `attack` the table has. `attack` is null except for spoofs.
+    """
     column = table.named(*KEY_HEADINGS)
     if column is None:
         column = _guess_key(table)
@@ -126,12 +153,15 @@ def split_labels(table: Table) -> tuple[dict[str, pl.Series], list[pl.Series]]:
 
 
 def _words(column: pl.Series) -> set[str]:
-    """A piece at a time, since ``unique`` would first copy a long column whole."""
+    """Return a column's distinct values. It goes by chunks, since `unique` would first copy the whole column."""
     return {word for part in column.get_chunks() for word in part.unique()}
 
 
 def _guess_attack(columns: list[pl.Series], spoofed: pl.Series) -> pl.Series | None:
-    """The last column that marks all the real speech as such, and none of the spoofs."""
+    """Find the attack column: the last one that says bona fide for all the real speech and for none of the spoofs.
+
+    If there are only spoofs, it is the last column of codes such as `A01`.
+    """
 
     def means_bona_fide(words: pl.Series) -> pl.Series:
         return words.unique().str.to_lowercase().is_in(BONA_FIDE_WORDS)
@@ -144,7 +174,11 @@ def _guess_attack(columns: list[pl.Series], spoofed: pl.Series) -> pl.Series | N
 
 
 def _guess_key(table: Table) -> pl.Series | None:
-    """Words outrank digits, which may be ids. A digit key comes first (VoxCeleb) or last."""
+    """Find the key column of a table whose headings do not name one, or return None.
+
+    A column of words is preferred to one of digits, which may be ids. A key of digits must be the first column, as
+    in VoxCeleb, or the last.
+    """
     columns = table.columns
     words = {
         at: {str(word).lower() for word in _words(column)}
@@ -162,7 +196,10 @@ def _guess_key(table: Table) -> pl.Series | None:
 
 
 def read_protocol(path: PathLike) -> dict[str, tuple[str, str | None, str | None]]:
-    """Each id's speaker, gender and attack in an ASVspoof detection protocol. Its lines start `speaker id`."""
+    """Return each id's speaker, gender and attack from an ASVspoof detection protocol.
+
+    Its lines start with `speaker id`.
+    """
     table = read_table(path, ())
     labels, others = split_labels(table)
     if "key" not in labels or len(others) < 2:
@@ -174,7 +211,10 @@ def read_protocol(path: PathLike) -> dict[str, tuple[str, str | None, str | None
 
 
 def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
-    """Read lines of ``model id id ...``. A model may take several lines; a repeated id counts once."""
+    """Return each model's recording ids, from lines of `model id id ...` or from a mapping.
+
+    A model may span several lines, and a repeated id counts once.
+    """
     if isinstance(source, Mapping):
         rows = [[name, *([ids] if isinstance(ids, str) else ids)] for name, ids in source.items()]
         where = ["the enrolment"] * len(rows)
@@ -199,7 +239,10 @@ def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:
 
 
 def _fields(line: str) -> list[str]:
-    """Tabs, where a line has them, let ids hold spaces; so do quotation marks. A lone list of ids may have commas."""
+    """Split a line of an enrolment list into its fields.
+
+    An id may contain spaces if it is quoted or the line has tabs. After a single tab, commas may separate the ids.
+    """
     fields = line.split("\t") if "\t" in line.strip() else re.findall(r'"[^"]*"|[^\s,;]+', line)
     if "\t" in line.strip() and len(fields) == 2 and '"' not in fields[1]:
         fields = [fields[0], *fields[1].split(",")]
@@ -207,5 +250,6 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_header(fields: list[str]) -> bool:
+    """Return True if the second field is a heading for recording ids."""
     known = (*TEST_HEADINGS, "id", "ids", "recording", "recordings", "utterance", "utterances", "file", "path")
     return len(fields) > 1 and plain_heading(fields[1]) in known

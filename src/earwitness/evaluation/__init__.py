@@ -1,1 +1,1 @@
-"""Metrics, plots and reports."""
+"""This package measures the accuracy of scores, and presents it in tables, plots and reports."""

@@ -1,4 +1,4 @@
-"""Figures under attack, pooled and for each attack, of a verifier or of a detector."""
+"""Measure a verifier or a spoof detector under attack, both pooled and for each attack."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +32,13 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class UnderAttack:
-    """``attacks`` is empty where nothing names them. ``method`` states the conventions."""
+    """This class holds the metrics that involve spoofed trials.
+
+    Attributes:
+        pooled: Each metric over all the spoofs together.
+        attacks: The same metrics for each attack. It is empty if the key does not name attacks.
+        method: A statement of the EER convention, the priors and the costs.
+    """
 
     pooled: Figures
     attacks: dict[str, Figures]
@@ -40,12 +46,15 @@ class UnderAttack:
 
     @property
     def mean(self) -> Figures:
-        """Each figure's mean over the attacks."""
+        """Return each metric's mean over the attacks."""
         rows = list(self.attacks.values()) or [self.pooled]
         return {name: float(np.mean([row[name] for row in rows])) for name in self.pooled if name != "spoofs"}
 
     def as_dict(self) -> dict[str, Any]:
-        """A figure that is undefined, as is t-DCF for an attack that never passes the verifier, is None."""
+        """Return the metrics in a form that can be written as JSON.
+
+        An undefined metric is None. An example is the t-DCF of an attack that never passes the verifier.
+        """
 
         def plain(figures: Figures) -> dict[str, float | None]:
             return {name: None if np.isnan(value) else value for name, value in figures.items()}
@@ -54,6 +63,8 @@ class UnderAttack:
         return plain(self.pooled) | ({"attacks": attacks, "attack_mean": plain(self.mean)} if attacks else {})
 
     def rows(self) -> list[list[str]]:
+        """Return a table of formatted cells, with a header row and a row for each attack."""
+
         def cell(name: str, value: float) -> str:
             form = "," if name == "spoofs" else ".2%" if "eer" in name else ".4f"
             return "" if np.isnan(value) else format(value, form)
@@ -64,7 +75,11 @@ class UnderAttack:
 
 
 def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, eer: EerConvention) -> UnderAttack:
-    """``roc`` is of the targets against the non-targets, if there are any."""
+    """Compute a verifier's SASV-EER, SV-EER, spoof EER and min a-DCF.
+
+    `roc` is the curve of targets against non-targets. If there are no non-targets, it is None, and only the spoof
+    EER is computed.
+    """
     targets = np.sort(scores_with_key(scores, "target"))
 
     def figures(spoofs: Floats, _: str | None) -> Figures:
@@ -84,7 +99,10 @@ def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, ee
 def detector_under_attack(
     scores: Scores, verifier: Scores | None, costs: SpoofCosts, eer: EerConvention
 ) -> UnderAttack:
-    """``verifier`` holds the labelled scores of the system that the detector guards, for t-DCF."""
+    """Compute a spoof detector's EER, minDCF and actDCF.
+
+    Given `verifier`, the labelled scores of the system that the detector protects, this also computes t-DCF.
+    """
     bona_fide = scores_with_key(scores, "bonafide")
     if verifier and not {"target", "nontarget", "spoof"} <= set(verifier.table["key"].unique()):
         raise ListError(f"{verifier.origin}: t-DCF needs the verifier's target, nontarget and spoof trials")
@@ -110,7 +128,7 @@ def detector_under_attack(
 
 
 def scores_with_key(scores: Scores, key: str, attack: str | None = None) -> Floats:
-    """The scores under one key, and of one attack if they name attacks."""
+    """Select the scores that have this key and, if the table names attacks, this attack."""
     table = scores.table
     chosen = table["key"] == key
     if attack is not None and "attack" in table.columns:
@@ -119,13 +137,14 @@ def scores_with_key(scores: Scores, key: str, attack: str | None = None) -> Floa
 
 
 def attack_names(names: pl.Series) -> list[str]:
-    """The distinct ones, with S2 before S10."""
+    """Return the distinct attack names in natural order, with S2 before S10."""
     name = pl.col("name")
     table = names.drop_nulls().unique().to_frame("name")
     return table.sort(name.str.replace(r"\d+$", ""), name.str.len_chars(), name)["name"].to_list()
 
 
 def _by_attack(scores: Scores, figures: Callable[[Floats, str | None], Figures], method: str) -> UnderAttack:
+    """Apply `figures` to the scores of all the spoofs, and then to those of each attack."""
     names = attack_names(scores.table["attack"]) if "attack" in scores.table.columns else []
     if len(names) > MAX_ATTACKS:
         raise ListError(f"{scores.origin}: names {len(names):,} attacks; the limit is {MAX_ATTACKS:,}")

@@ -1,4 +1,4 @@
-"""Comparing two systems on the same trials, by paired resampling of speakers."""
+"""Compare two systems on the same trials, with a paired bootstrap over speakers."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _FIGURES = {"eer": ("EER", ".2%"), "min_dcf": ("minDCF", ".4f"), "act_dcf": ("ac
 
 
 class Difference(NamedTuple):
-    """The first system's figure less the second's, and its 95% interval."""
+    """A difference is the first system's metric minus the second's, with the ends of its 95% interval."""
 
     difference: float
     low: float
@@ -29,15 +29,26 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison holds two systems' metrics and their differences. Printing it gives a table.
+
+    Attributes:
+        evaluations: The two systems' evaluations, in order, under the names of their scores.
+        differences: For `eer`, `min_dcf`, `act_dcf` and `cllr`, the first system's value minus the second's, as
+            `(difference, low, high)` with a 95% interval. A negative difference favours the first.
+        method: A statement of how the intervals were computed.
+    """
+
     evaluations: dict[str, Evaluation]
     differences: dict[str, Difference]
     method: str
 
     def as_dict(self) -> dict[str, object]:
+        """Return the first system's metrics, with the second's under `against`, and the `differences`."""
         first, second = (evaluation.as_dict() for evaluation in self.evaluations.values())
         return {**first, "against": second, "differences": {k: v._asdict() for k, v in self.differences.items()}}
 
     def rows(self) -> list[list[str]]:
+        """Return a table of formatted cells, with a header row and a row for each metric."""
         names = list(self.evaluations)
         rows = [["", *names, "Difference", "95% interval", "Better"]]
         for key, (difference, low, high) in self.differences.items():
@@ -62,7 +73,28 @@ def compare_scores(
     spoof_costs: SpoofCosts = ASVSPOOF_COSTS,
     resamples: int = 1000,
 ) -> Comparison:
-    """Both must score the same trials, in any order. The other arguments are those of ``evaluate``."""
+    """Evaluate two systems on the same trials, and give a 95% interval for each difference.
+
+    The intervals come from resampling speakers, with the same draws for both systems.
+
+    Args:
+        first: The first system's scores, or the path of a score file.
+        second: The second system's scores. They must cover the same trials, in any order.
+        key: The labelled trials. It is needed unless `first` has labels.
+        costs: The prior and costs for minDCF and actDCF.
+        eer: The EER convention, as for `evaluate`.
+        column: The heading of the score column to read, if the files have several.
+        spoof_costs: The priors and costs for a-DCF.
+        resamples: The number of bootstrap draws, from 10 to 100,000.
+
+    Returns:
+        Both evaluations and the differences between them.
+
+    Raises:
+        ListError: If the scores lack ids or labels, or do not cover the same trials.
+        DataError: If there are no target or no non-target trials, or a score is not finite.
+        EarwitnessError: If `resamples` is out of range.
+    """
     first = labelled_scores(first, key, column)
     if "model" not in first.table.columns:
         raise ListError(f"{first.origin}: has no model and test ids, by which to pair its trials")

@@ -1,4 +1,4 @@
-"""Detection metrics. A trial is accepted when its score is at or above the threshold."""
+"""Compute detection metrics. A trial is accepted when its score is at or above the threshold."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,16 @@ EerConvention: TypeAlias = Literal["hull", "nearest", "interpolated"]
 
 @dataclass(frozen=True)
 class Costs:
-    """An application: the prior of a target, and what each kind of error costs."""
+    """Costs describe an application by the prior of a target and the cost of each kind of error.
+
+    Attributes:
+        prior: The prior probability p that a trial is a target.
+        miss: The cost C_miss of rejecting a target.
+        false_alarm: The cost C_fa of accepting a non-target.
+
+    Raises:
+        EarwitnessError: If the prior is not strictly between 0 and 1, or a cost is not positive and finite.
+    """
 
     prior: float = 0.01
     miss: float = 1.0
@@ -27,11 +36,21 @@ class Costs:
 
     @property
     def threshold(self) -> float:
-        """The Bayes threshold on a log-likelihood ratio: log((1 − p) C_fa / (p C_miss))."""
+        """Return the Bayes threshold on a log-likelihood ratio, log((1 − p) C_fa / (p C_miss))."""
         return float(np.log((1 - self.prior) * self.false_alarm / (self.prior * self.miss)))
 
     def normalised(self, misses: Floats, false_alarms: Floats) -> Floats:
-        """(p C_miss P_miss + (1 − p) C_fa P_fa), over the cost of always giving the cheaper answer."""
+        """Compute the normalised detection cost of given error rates.
+
+            (p C_miss P_miss + (1 − p) C_fa P_fa) / min(p C_miss, (1 − p) C_fa)
+
+        Args:
+            misses: The miss rates P_miss.
+            false_alarms: The false-alarm rates P_fa, of the same shape.
+
+        Returns:
+            The costs, on a scale where always giving the cheaper answer costs 1.
+        """
         miss_weight, alarm_weight = self.prior * self.miss, (1 - self.prior) * self.false_alarm
         return (miss_weight * misses + alarm_weight * false_alarms) / min(miss_weight, alarm_weight)
 
@@ -40,9 +59,10 @@ DEFAULT_COSTS = Costs()
 
 
 class Curve:
-    """Error rates at each threshold, given the weight of targets (K,) and non-targets (K,) in rising bins.
+    """A curve holds the error rates at every threshold between K bins of scores.
 
-    ``misses`` and ``false_alarms`` (K + 1,) run from everything accepted to everything rejected.
+    It is built from the weights of the targets (K,) and of the non-targets (K,) in bins of ascending score.
+    `misses` and `false_alarms` (K + 1,) run from accepting every trial to rejecting every trial.
     """
 
     def __init__(self, targets: Floats | Integers, nontargets: Floats | Integers) -> None:
@@ -54,7 +74,7 @@ class Curve:
 
     @cached_property
     def hull(self) -> Integers:
-        """The corners of the convex hull: the block edges of an isotonic fit of P(target | score)."""
+        """Return the indices of the convex hull's corners: the block edges of an isotonic fit of P(target | score)."""
         from scipy.optimize import isotonic_regression
 
         # No corner lies inside a run of bins that have no targets, so each such run is fitted as one.
@@ -65,10 +85,18 @@ class Curve:
         return np.append(starts, len(self._trials))[isotonic_regression(targets / trials, weights=trials).blocks]
 
     def eer(self, convention: EerConvention = "hull") -> float:
-        """The rate at which misses equal false alarms.
+        """Compute the equal error rate, at which misses are as frequent as false alarms.
 
-        ``hull`` is where the convex hull crosses that line (BOSARIS), ``interpolated`` is where the ROC
-        itself does (SASV, VoxSRC), and ``nearest`` is the mean rate at the closest threshold (ASVspoof).
+        Args:
+            convention: `"hull"` finds that point on the ROC's convex hull, as BOSARIS does. `"interpolated"` finds
+                it on the ROC itself, as SASV and VoxSRC do. `"nearest"` averages the two rates at the threshold
+                where they are closest, as ASVspoof does.
+
+        Returns:
+            The rate, as a fraction.
+
+        Raises:
+            EarwitnessError: If the convention is unknown.
         """
         if convention not in get_args(EerConvention):
             raise EarwitnessError(f"the EER convention {convention!r} is not hull, nearest or interpolated")
@@ -80,14 +108,26 @@ class Curve:
         return float(np.interp(0, gap, misses))
 
     def min_dcf(self, costs: Costs = DEFAULT_COSTS) -> float:
-        """The normalised cost at the best threshold."""
+        """Compute minDCF, the normalised detection cost at the best threshold.
+
+        Args:
+            costs: The prior and the costs of errors.
+
+        Returns:
+            The cost, from 0 to 1.
+        """
         return float(costs.normalised(self.misses[self.hull], self.false_alarms[self.hull]).min())
 
     def min_cllr(self) -> float:
-        """Cllr after the best monotonic recalibration.
+        """Compute minCllr, which is Cllr after the best monotonic recalibration.
 
         An edge of the hull holds shares t of the targets and n of the non-targets, so its likelihood ratio
-        is t / n, and it costs ½ t log₂((t + n) / t) + ½ n log₂((t + n) / n).
+        is t / n, and it costs
+
+            ½ t log₂((t + n) / t) + ½ n log₂((t + n) / n)
+
+        Returns:
+            The sum of those costs in bits, from 0 to 1.
         """
         shares = np.stack([np.diff(self.misses[self.hull]), -np.diff(self.false_alarms[self.hull])])
         ratios = np.divide(shares.sum(axis=0), shares, out=np.ones_like(shares), where=shares > 0)
@@ -95,10 +135,24 @@ class Curve:
 
 
 class Roc(Curve):
-    """The curve of two sets of scores, with a bin for each of the distinct scores in ``thresholds``.
+    """This class computes the ROC curve of target and non-target scores, and the metrics that follow from it.
 
     Equal scores are accepted or rejected together, so no metric depends on the order of the trials.
-    The cost is one sort, and memory is linear in the trials.
+    The cost is one sort, and memory is linear in the number of trials.
+
+    Args:
+        targets: The scores of the target trials.
+        nontargets: The scores of the non-target trials.
+
+    Attributes:
+        targets: The target scores in ascending order.
+        nontargets: The non-target scores in ascending order.
+        thresholds: The K distinct scores in ascending order.
+        misses: The miss rate at each threshold, and then with every trial rejected, of shape (K + 1,).
+        false_alarms: The false-alarm rates at the same points.
+
+    Raises:
+        DataError: If either set is empty, or a score is NaN or at least 1e100 in size.
     """
 
     def __init__(self, targets: ArrayLike, nontargets: ArrayLike) -> None:
@@ -114,11 +168,24 @@ class Roc(Curve):
         super().__init__(hits, trials - hits)
 
     def act_dcf(self, costs: Costs = DEFAULT_COSTS) -> float:
-        """The normalised cost at the Bayes threshold, taking scores as natural-log likelihood ratios."""
+        """Compute actDCF, the normalised cost at the Bayes threshold, reading scores as natural-log likelihood ratios.
+
+        Args:
+            costs: The prior and the costs of errors, which set the threshold.
+
+        Returns:
+            The cost. It can exceed 1 if the scores are badly calibrated.
+        """
         point = np.searchsorted(self.thresholds, costs.threshold)
         return float(costs.normalised(self.misses[point], self.false_alarms[point]))
 
     def cllr(self) -> float:
-        """½ mean log₂(1 + e^−s) over targets + ½ mean log₂(1 + e^s) over non-targets."""
+        """Compute Cllr, the cost of the scores s as natural-log likelihood ratios.
+
+            ½ mean log₂(1 + e^−s) over targets + ½ mean log₂(1 + e^s) over non-targets
+
+        Returns:
+            The cost in bits. Scores that are always 0 cost 1.
+        """
         nats = np.logaddexp(0, -self.targets).mean() + np.logaddexp(0, self.nontargets).mean()
         return float(nats / (2 * np.log(2)))

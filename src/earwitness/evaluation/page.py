@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. Every function here escapes the text that it is given."""
+"""Build self-contained HTML pages. Every function here escapes the text that it is given."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ p { color: #555; max-width: 46rem }
 
 
 def write_page(path: PathLike, title: str, parts: Iterable[str]) -> None:
-    """``parts`` come from the functions below."""
+    """Write a page with a title. `parts` are HTML fragments made by the other functions in this module."""
     head = (
         '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -41,7 +41,7 @@ def paragraph(text: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row and column are headings. A cell's second line is set small."""
+    """Return a table whose first row and first column are headings. A cell's second line is in small type."""
 
     def cell(text: str, is_heading: bool) -> str:
         first, _, second = escape(text).partition("\n")
@@ -52,6 +52,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def image(figure: Figure, description: str) -> str:
+    """Return an `img` element with the figure embedded in it as SVG."""
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     encoded = base64.b64encode(svg.getvalue()).decode()

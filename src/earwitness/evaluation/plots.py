@@ -1,4 +1,4 @@
-"""Plots of evaluations, as Matplotlib figures that touch no global state."""
+"""Plot evaluations as Matplotlib figures, without using any global state."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _DRAWN_STEP = 0.004  # in normal deviates: finer than a screen shows, and indepe
 
 
 def det_curves(evaluations: Mapping[str, Evaluation]) -> Figure:
-    """Misses against false alarms on normal-deviate axes, with each minDCF point marked."""
+    """Plot misses against false alarms on normal-deviate axes, and mark each system's minDCF point."""
     figure, axes = _new_axes(5.4, 5.2)
     limits = ndtri([0.0001, 0.7])
     lines = []
@@ -39,7 +39,7 @@ def det_curves(evaluations: Mapping[str, Evaluation]) -> Figure:
 
 
 def score_distributions(name: str, evaluation: Evaluation) -> Figure:
-    """Histograms of both kinds of trial, each of unit area, with the Bayes threshold if it is in range."""
+    """Plot a histogram of unit area for each kind of trial, and the Bayes threshold if it is in range."""
     figure, axes = _new_axes(5.4, 3.0)
     roc = evaluation.roc
     edges = np.histogram_bin_edges(roc.thresholds[[0, -1]], bins=80)
@@ -55,7 +55,7 @@ def score_distributions(name: str, evaluation: Evaluation) -> Figure:
 
 
 def tippett(evaluations: Mapping[str, Evaluation]) -> Figure:
-    """The share of targets (solid) and of non-targets (dashed) that score at or above each value."""
+    """Plot the share of targets (solid) and of non-targets (dashed) that score at or above each value."""
     figure, axes = _new_axes(5.4, 3.8)
     lines, shares = [], np.linspace(0, 1, 501)
     for evaluation in evaluations.values():
@@ -68,7 +68,7 @@ def tippett(evaluations: Mapping[str, Evaluation]) -> Figure:
 
 
 def bayes_errors(evaluations: Mapping[str, Evaluation]) -> Figure:
-    """actDCF (solid) and minDCF (dashed) against the prior log odds of a target."""
+    """Plot actDCF (solid) and minDCF (dashed) against the prior log odds of a target."""
     figure, axes = _new_axes(5.4, 3.8)
     lines, log_odds = [], np.linspace(-8, 4, 241)
     applications = [Costs(prior) for prior in expit(log_odds)]
@@ -82,7 +82,7 @@ def bayes_errors(evaluations: Mapping[str, Evaluation]) -> Figure:
 
 
 def trends(systems: Mapping[str, Floats], conditions: Sequence[str], across: str, up: str) -> Figure:
-    """A line for each system, given its values, lower ends and upper ends (3, conditions)."""
+    """Plot a line with error bars for each system, given its values, lower ends and upper ends (3, conditions)."""
     figure, axes = _new_axes(9, 3.8)
     for at, (name, (values, low, high)) in enumerate(systems.items()):
         places = np.arange(len(conditions)) + 0.04 * (at - (len(systems) - 1) / 2)
@@ -95,7 +95,7 @@ def trends(systems: Mapping[str, Floats], conditions: Sequence[str], across: str
 
 
 def scatters(panels: Mapping[str, Mapping[str, Floats]]) -> Figure:
-    """Side by side, each panel's sets of points (N, 2), which have the same names in every panel."""
+    """Draw scatter plots side by side. Every panel has sets of points (N, 2) under the same names."""
     figure = Figure((3 * len(panels), 3.1), layout="constrained")
     for axes, (title, sets) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         dots = [
@@ -111,7 +111,7 @@ def scatters(panels: Mapping[str, Mapping[str, Floats]]) -> Figure:
 
 
 def _legend(axes: Axes, lines: Sequence[Artist], names: Iterable[str], place: Any) -> None:
-    """Names are users' text, so they are not read as mathematics."""
+    """Add a legend. The names are users' text, so they are not parsed as mathematics."""
     for text in axes.legend(lines, list(names), loc=place).get_texts():
         text.set_parse_math(False)
 

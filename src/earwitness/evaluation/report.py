@@ -1,4 +1,4 @@
-"""The report on one set of scores, or several."""
+"""Write the HTML report on one or more sets of scores."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,11 +12,21 @@ from earwitness.runtime.files import PathLike
 def write_report(
     path: PathLike, results: Evaluation | Comparison | Mapping[str, Evaluation], note: str | None = None
 ) -> None:
-    """Write one self-contained page for an evaluation, a comparison, or several evaluations by name."""
+    """Write a self-contained HTML page with the metrics, DET curves, calibration plots and score histograms.
+
+    Args:
+        path: The file to write.
+        results: One evaluation, a comparison, or a mapping from names to evaluations.
+        note: A paragraph to show below the title.
+
+    Raises:
+        EarwitnessError: If the file cannot be written.
+    """
     write_page(path, "Speaker verification report", _parts(results, note))
 
 
 def _parts(results: Evaluation | Comparison | Mapping[str, Evaluation], note: str | None) -> Iterator[str]:
+    """Yield the report's HTML fragments in order."""
     if isinstance(results, Evaluation):
         results = {"Scores": results}
     named = results.evaluations if isinstance(results, Comparison) else results

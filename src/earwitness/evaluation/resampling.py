@@ -1,8 +1,8 @@
-"""Confidence intervals from resampling speakers.
+"""Compute confidence intervals with a bootstrap over speakers.
 
-Trials that share a speaker are not independent, so resampling trials would give intervals far too narrow.
-A draw takes the speakers with replacement. If it holds speaker a nₐ times, a's target trials count nₐ times,
-and a's trials against b count nₐ · n_b times.
+Trials that share a speaker are not independent, so resampling trials would give intervals that are far too narrow.
+Each draw samples the speakers with replacement. If it has speaker a nₐ times, then a's target trials count nₐ times,
+and a's trials against speaker b count nₐ · n_b times.
 """
 
 from dataclasses import dataclass
@@ -21,10 +21,10 @@ _WEIGHTS_AT_A_TIME = 1 << 24
 
 
 def number_speaker_pairs(models: Integers, tests: Integers, is_target: Flags) -> tuple[Integers, Integers]:
-    """Each trial's index (N,) among the distinct pairs of a model's speaker and a test's (K, 2).
+    """Return each trial's index (N,) among the distinct pairs of model and test speaker, and those pairs (K, 2).
 
-    Speakers need no labels: a speaker is a set of models and tests that target trials connect. ``models`` and
-    ``tests`` (N,) share one numbering, since a recording may serve as both.
+    No speaker labels are needed: a speaker is a set of models and tests that target trials connect. `models` and
+    `tests` (N,) share one numbering, since a recording may serve as both.
     """
     links = sparse.coo_array(
         (np.ones(is_target.sum()), (models[is_target], tests[is_target])), (max(models.max(), tests.max()) + 1,) * 2
@@ -37,12 +37,14 @@ def number_speaker_pairs(models: Integers, tests: Integers, is_target: Flags) ->
 
 @dataclass(frozen=True, eq=False)
 class Resampling:
-    """The same draws serve every system, which makes their differences paired.
+    """This class holds R bootstrap draws of the S speakers in N trials.
 
-    is_target   (N,)
-    speaker_pairs     (N,)     each trial's row in ``speakers``
-    speakers    (K, 2)   the distinct pairs of a model's speaker and a test's
-    draws       (S, R)   how often each speaker is in each draw
+    Every system is measured on the same draws, so the differences between systems are paired.
+
+        is_target       (N,)
+        speaker_pairs   (N,)     each trial's row in `speakers`
+        speakers        (K, 2)   the distinct pairs of model speaker and test speaker
+        draws           (S, R)   how often each speaker occurs in each draw
     """
 
     is_target: Flags
@@ -52,7 +54,7 @@ class Resampling:
 
     @classmethod
     def of(cls, models: Integers, tests: Integers, is_target: Flags, resamples: int, seed: int = 0) -> Self:
-        """The trials are given as to ``number_speaker_pairs``."""
+        """Draw the speakers `resamples` times. The trials are given as for `number_speaker_pairs`."""
         if not 10 <= resamples <= 100_000:
             raise EarwitnessError("the number of resamples must lie between 10 and 100,000")
         speaker_pairs, speakers = number_speaker_pairs(models, tests, is_target)
@@ -61,10 +63,11 @@ class Resampling:
         return cls(is_target, speaker_pairs, speakers, draws.T.astype(np.float64))
 
     def take(self, trials: Flags) -> Self:
+        """Select a subset of the trials, keeping the same draws."""
         return type(self)(self.is_target[trials], self.speaker_pairs[trials], self.speakers, self.draws)
 
     def figures(self, scores: Floats, costs: Costs, convention: EerConvention = "hull") -> Floats:
-        """EER, minDCF, actDCF and Cllr in each draw: (R, 4), NaN where a draw lacks one kind of trial."""
+        """Return EER, minDCF, actDCF and Cllr in each draw (R, 4), or NaN where a draw lacks one kind of trial."""
         # The hull can only turn at a target's score, so the non-targets between two of those share a bin.
         edges = np.unique(np.append(scores[self.is_target] if convention == "hull" else scores, costs.threshold))
         bins = np.searchsorted(edges, scores, side="right")
@@ -92,6 +95,9 @@ class Resampling:
 
 
 def interval(figures: Floats) -> Floats:
-    """The central 95% over the draws on the first axis, as a new first axis of the low and the high end."""
+    """Return the central 95% interval over the draws on the first axis, ignoring draws that have a NaN.
+
+    The result's first axis has the low end and the high end.
+    """
     usable = figures[~np.isnan(figures).reshape(len(figures), -1).any(axis=1)]
     return np.quantile(usable, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0) if len(usable) else figures[:2]

@@ -1,4 +1,4 @@
-"""From scored trials to the standard figures."""
+"""Compute the standard metrics of scored trials."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -19,9 +19,23 @@ _KINDS = {"target": "Targets", "nontarget": "Non-targets", "bonafide": "Bona fid
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Figures for one set of trials. ``eer`` is a fraction, and the costs are normalised.
+    """An evaluation holds the metrics of one set of scores. Printing it gives a table.
 
-    With spoofs among the trials, ``under_attack`` has the figures that take them in.
+    For a spoof detector, the targets are the bona fide recordings and the non-targets are the spoofs.
+
+    Attributes:
+        eer: The equal error rate, as a fraction.
+        min_dcf: The normalised detection cost at the best threshold.
+        act_dcf: The normalised detection cost at the Bayes threshold.
+        cllr: The cost of the scores as log-likelihood ratios, in bits.
+        min_cllr: Cllr after the best monotonic recalibration.
+        targets: The number of target trials.
+        nontargets: The number of non-target trials.
+        convention: The convention by which `eer` was computed.
+        costs: The prior and costs behind `min_dcf` and `act_dcf`.
+        roc: The ROC curve, from which other operating points can be read.
+        under_attack: The metrics that involve spoofs, or None if there are no spoofs.
+        kinds: The names that tables and plots use for the two kinds of trial.
     """
 
     eer: float
@@ -38,11 +52,12 @@ class Evaluation:
     kinds: tuple[str, str] = field(default=("Targets", "Non-targets"), repr=False)
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the metrics and counts by name, with any under attack, in a form that can be written as JSON."""
         figures = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
         return figures | (self.under_attack.as_dict() if self.under_attack else {})
 
     def rows(self) -> dict[str, str]:
-        """Labels and formatted values, for people to read."""
+        """Return each metric's label and formatted value, for display."""
         costs = self.costs
         application = f"p = {costs.prior:g}"
         if (costs.miss, costs.false_alarm) != (1, 1):
@@ -75,11 +90,29 @@ def evaluate(
     verifier: Scores | PathLike | None = None,
     verifier_key: TrialsLike | None = None,
 ) -> Evaluation:
-    """Measure targets against non-targets and any spoofs, or a detector's bona fide recordings against spoofs.
+    """Compute EER, minDCF, actDCF, Cllr and minCllr from scores and their labels.
 
-    ``key`` has the labels, and is needed unless the scores carry their own. ``column`` picks one of several
-    score columns in a file, by its header. Unless ``eer`` names a convention, the EER is the hull's, and the
-    SASV challenge's three are interpolated, as it defines them. ``verifier`` adds a detector's t-DCF.
+    A verifier's targets are measured against its non-targets, and also against any spoofs. A spoof detector's bona
+    fide recordings are measured against the spoofs.
+
+    Args:
+        scores: The scores, or the path of a score file.
+        key: The labels, as a trial list or, for a detector, also a corpus that names attacks. It is needed unless
+            the scores have labels.
+        costs: The prior and costs for minDCF and actDCF.
+        eer: The convention for every EER: `"hull"`, `"nearest"` or `"interpolated"`. The default is the convex
+            hull, except that the SASV challenge's three EERs are interpolated, as it defines them.
+        column: The heading of the score column to read, if the file has several.
+        spoof_costs: The priors and costs for a-DCF, t-DCF and ASVspoof 5's detection costs.
+        verifier: When `scores` are a detector's, the scores of the verifier that it protects. This adds t-DCF.
+        verifier_key: The labels for `verifier`, unless it has them.
+
+    Returns:
+        The metrics, with those that involve spoofs in `under_attack`.
+
+    Raises:
+        ListError: If a file is malformed, the labels are missing, or the scores and the key cover different trials.
+        DataError: If one kind of trial is absent, or a score is not finite.
     """
     scores = labelled_scores(scores, key, column)
     keys = set(scores.table["key"].unique())
@@ -106,6 +139,7 @@ def evaluate(
 
 
 def labelled_scores(scores: Scores | PathLike, key: TrialsLike | None, column: str | None) -> Scores:
+    """Read the scores if necessary, join them to any key, and check that they then have labels."""
     if not isinstance(scores, Scores):
         scores = read_scores(scores, column)
     if key is not None:

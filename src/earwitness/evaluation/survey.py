@@ -1,4 +1,4 @@
-"""Looking a corpus over before training on it: what it holds, and what is wrong with it."""
+"""Check a corpus before training on it, and report what it contains and what is wrong with it."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -20,7 +20,10 @@ _SHOWN = 20
 
 
 class _Measurements(NamedTuple):
-    """``digest`` is of the speech frames, so a copy in another lossless format has the same."""
+    """This class holds what was measured on one recording, or the error that reading it raised.
+
+    `digest` is a hash of the speech frames, so it is the same for a duplicate in another lossless format.
+    """
 
     rate: int | None = None
     seconds: float = 0
@@ -32,7 +35,26 @@ class _Measurements(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    """Counts, and lists of ids. ``duplicates`` have the same speech, and the ``shared`` are in another corpus too."""
+    """A survey summarises a corpus and lists its problems. Printing it gives a report.
+
+    Attributes:
+        recordings: The number of recordings.
+        speakers: The number of named speakers.
+        speakers_with_several_sessions: How many of them have two or more sessions. A recording with no session
+            label counts as a session.
+        hours: The total duration of the audio.
+        speech_hours: The total duration of the detected speech.
+        rates: The number of recordings at each sample rate, in hertz.
+        narrow_band: The number of recordings that are limited to the telephone band.
+        genders: The number of speakers of each gender.
+        attacks: The number of spoofs of each attack.
+        unlabelled: The ids of the recordings that have no speaker.
+        unreadable: The error message for each id that could not be read.
+        silent: The ids of the recordings that have no speech.
+        duplicates: Groups of ids whose recordings have identical speech.
+        shared_speakers: The names of the speakers who are also in the other corpus.
+        shared_recordings: Pairs of an id in this corpus and an id in the other that have identical speech.
+    """
 
     recordings: int
     speakers: int
@@ -52,9 +74,11 @@ class Survey:
 
     @property
     def is_clean(self) -> bool:
+        """Return True if nothing is unreadable, silent, duplicated or shared with the other corpus."""
         return not any(self._findings().values())
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the attributes by name, in a form that can be written as JSON."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -77,6 +101,7 @@ class Survey:
         return "\n\n".join(parts + ["Nothing is unreadable, silent, repeated or shared."] * self.is_clean)
 
     def _findings(self) -> dict[str, list[str]]:
+        """Return the lines to print for each kind of problem."""
         return {
             "Unreadable": list(self.unreadable.values()),
             "No speech": self.silent,
@@ -87,7 +112,20 @@ class Survey:
 
 
 def check(data: CorpusLike, against: CorpusLike | None = None, *, channel: int | None = None) -> Survey:
-    """Read every recording. ``against`` is a corpus that should share no speaker's name and no recording with it."""
+    """Read every recording of a corpus, summarise it, and list what is unreadable, silent or duplicated.
+
+    Args:
+        data: The corpus, in any form that `read_corpus` accepts.
+        against: A second corpus, such as a test set, that should share no speaker name or recording with it.
+        channel: The channel to read, counting from 1, for recordings that do not specify one.
+
+    Returns:
+        The summary and the problems. Unreadable audio is listed there and does not raise an error.
+
+    Raises:
+        DataError: If a corpus is missing or empty, or is a file of embeddings.
+        ListError: If a manifest or another list is malformed.
+    """
     if stored := next(filter(is_embeddings_file, (data, against)), None):
         raise DataError(f"{stored!s}: holds embeddings, and only recordings can be checked")
     recordings, others = read_corpus(data, channel), [] if against is None else read_corpus(against, channel)
@@ -124,6 +162,7 @@ def check(data: CorpusLike, against: CorpusLike | None = None, *, channel: int |
 
 
 def _measure_all(recordings: Sequence[Recording]) -> Iterator[_Measurements]:
+    """Read the recordings in parallel, and yield their measurements in order."""
     front_end = FrontEnd(deltas=0)
 
     def measure(recording: Recording) -> _Measurements:

@@ -1,4 +1,4 @@
-"""Detection costs with three kinds of trial: targets, non-targets and spoofs."""
+"""Compute detection costs for three kinds of trial: targets, non-targets and spoofs."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,19 @@ from earwitness.runtime.errors import DataError, EarwitnessError
 
 @dataclass(frozen=True)
 class SpoofCosts:
-    """An application under attack. The defaults are those of ASVspoof 2019, 2021 and 5."""
+    """These costs describe an application under spoofing attack. The defaults are from ASVspoof 2019, 2021 and 5.
+
+    Attributes:
+        target: The prior probability of a target trial.
+        nontarget: The prior probability of a bona fide non-target trial.
+        spoof: The prior probability of a spoofed trial.
+        miss: The cost of rejecting a target.
+        false_alarm: The cost of accepting a non-target.
+        spoof_alarm: The cost of accepting a spoof.
+
+    Raises:
+        EarwitnessError: If a value is not positive and finite, or the three priors do not add up to 1.
+    """
 
     target: float = 0.9405
     nontarget: float = 0.0095
@@ -28,12 +40,12 @@ class SpoofCosts:
 
     @property
     def weights(self) -> tuple[float, float, float]:
-        """What it costs to get every target, every non-target and every spoof wrong."""
+        """Return the prior times the cost of an error, for targets, non-targets and spoofs."""
         return self.target * self.miss, self.nontarget * self.false_alarm, self.spoof * self.spoof_alarm
 
     @property
     def detector(self) -> Costs:
-        """A detector's own application, as in ASVspoof 5's minDCF."""
+        """Return the costs for a spoof detector that is used alone, as in ASVspoof 5's minDCF."""
         return Costs(1 - self.spoof, self.miss, self.spoof_alarm)
 
 
@@ -41,12 +53,12 @@ ASVSPOOF_COSTS = SpoofCosts()
 
 
 def min_adcf(targets: Floats, nontargets: Floats, spoofs: Floats, costs: SpoofCosts = ASVSPOOF_COSTS) -> float:
-    """The least normalised a-DCF of one score, given each kind's scores in rising order.
+    """Compute the minimum normalised a-DCF, given the scores of each kind of trial in ascending order.
 
         (w_tar P_miss + w_non P_fa + w_spoof P_spoof) / min(w_tar, w_non + w_spoof)
 
-    Each w is a prior times a cost. Raising the threshold as far as the next target costs nothing, so
-    only targets' scores need trying.
+    Each w is a prior times a cost. Raising the threshold as far as the next target costs nothing, so only the
+    targets' scores are tried as thresholds.
     """
     miss, alarm, spoof = costs.weights
     thresholds = np.append(targets, np.inf)
@@ -56,15 +68,20 @@ def min_adcf(targets: Floats, nontargets: Floats, spoofs: Floats, costs: SpoofCo
 
 
 def min_tdcf(detector: Roc, verifier: Roc, spoofs: Floats, costs: SpoofCosts = ASVSPOOF_COSTS) -> tuple[float, float]:
-    """The least normalised t-DCF of a detector that guards a verifier, in the 2019 and in the 2021 form.
+    """Compute the minimum normalised t-DCF of a detector in tandem with a verifier, in the 2019 and 2021 forms.
 
-    ``spoofs`` are the verifier's scores of spoofs. With its error rates at its EER threshold,
+    `spoofs` are the verifier's scores of spoofs. The verifier's error rates at its EER threshold give
 
-        C₀ = π_tar C_miss P_miss + π_non C_fa P_fa        C₁ = π_tar C_miss − C₀        C₂ = π_spoof C_spoof P_spoof
+        C₀ = π_tar C_miss P_miss + π_non C_fa P_fa
+        C₁ = π_tar C_miss − C₀
+        C₂ = π_spoof C_spoof P_spoof
 
-    and t = min (C₁ P_miss + C₂ P_fa) over the detector's thresholds, the forms are t / min(C₁, C₂) and
-    (C₀ + t) / (C₀ + min(C₁, C₂)). As in ASVspoof's code, that threshold is the highest score that the EER
-    rejects, and it is then accepted.
+    With t = min (C₁ P_miss + C₂ P_fa) over the detector's thresholds, the two forms are
+
+        t / min(C₁, C₂)    and    (C₀ + t) / (C₀ + min(C₁, C₂))
+
+    As in ASVspoof's code, the verifier's threshold is the highest score that is rejected at the EER, and that score
+    is then accepted.
     """
     miss, alarm, spoof = costs.weights
     point = max(np.abs(verifier.misses - verifier.false_alarms).argmin() - 1, 0)

@@ -1,4 +1,4 @@
-"""Tables as plain text, and as CSV."""
+"""Format tables as plain text and as CSV."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is set left and the others right. A cell may take several lines."""
+    """Align a table as text, with the first column to the left and the rest to the right. Cells may span lines."""
     lines = [line for row in rows for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
@@ -20,6 +20,7 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def write_csv(path: PathLike, table: "pl.DataFrame") -> None:
+    """Write a table as CSV with six decimals, escaping any text that a spreadsheet would run as a formula."""
     from earwitness.data.tables import escape_formulas
 
     with atomic_write(path) as file:

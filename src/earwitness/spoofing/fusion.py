@@ -1,4 +1,4 @@
-"""Learning the joint likelihood ratio from the scores of any verifier and any detector."""
+"""Learn a joint likelihood ratio from the scores of any verifier and any spoof detector."""
 
 from dataclasses import dataclass
 
@@ -12,21 +12,46 @@ from earwitness.runtime.errors import DataError, EarwitnessError, ListError
 from earwitness.runtime.files import PathLike
 from earwitness.spoofing.joint import against_mixture
 
-SPOOF_SHARE = 0.84  # as ASVspoof's priors have it: 0.05 against 0.0095
+SPOOF_SHARE = 0.84  # from ASVspoof's priors: 0.05 for a spoof against 0.0095 for a non-target
 _KINDS = ("target", "nontarget", "spoof")
 _MIN_TRIALS, _MAX_TRIALS = 10, 200_000  # of each kind
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """Each system's scores become log-likelihood ratios by a (slope, offset), and are then joined."""
+    """A fusion combines a verifier's scores and a spoof detector's into one log-likelihood ratio.
+
+    Each system's scores are first calibrated by a linear map. With s the share of spoofs, the result is
+
+        llr = −log((1 − s) e^−speaker + s e^−countermeasure)
+
+    Use `train_fusion` to fit one, and call it to apply it.
+
+    Attributes:
+        verifier: The slope and offset that turn the verifier's scores into `speaker`.
+        detector: The slope and offset that turn the detector's scores into `countermeasure`.
+        spoof_share: The prior share of spoofs among the trials that should be rejected.
+    """
 
     verifier: tuple[float, float]
     detector: tuple[float, float]
     spoof_share: float
 
     def __call__(self, verifier: Scores | PathLike, detector: Scores | PathLike | None = None) -> Scores:
-        """Joint scores of the verifier's trials. The arguments are as for ``train_fusion``."""
+        """Compute the joint score of each of the verifier's trials.
+
+        Args:
+            verifier: The verifier's scores or their file. Without `detector`, this must be one file with the
+                columns `asv` and `cm`.
+            detector: The detector's scores or their file, either of the trials or of their test recordings.
+
+        Returns:
+            The joint scores, with their two parts in the columns `speaker_llr` and `spoof_llr`.
+
+        Raises:
+            ListError: If ids are missing, or the detector has no score or two different scores for a trial.
+            DataError: If a score is not finite.
+        """
         trials, detector_scores = _align(verifier, detector)
         speaker, countermeasure = np.polyval(self.verifier, trials.values), np.polyval(self.detector, detector_scores)
         joint = against_mixture(speaker, countermeasure, self.spoof_share)
@@ -47,10 +72,27 @@ def train_fusion(
     *,
     spoof_share: float = SPOOF_SHARE,
 ) -> Fusion:
-    """Fit the joint ratio to labelled trials by logistic regression, with Platt's softened labels.
+    """Fit a fusion to labelled trials by logistic regression, with Platt's smoothed labels.
 
-    The detector's scores are of the trials or of their test recordings. Without them, ``verifier`` is one file with
-    the columns ``asv`` and ``cm``. Targets weigh half, and the other half is shared as ``spoof_share`` says.
+    The targets carry half of the weight. `spoof_share` divides the other half between spoofs and non-targets.
+    At most 200,000 trials of each kind are used.
+
+    Args:
+        verifier: The verifier's scores or their file. Without `detector`, this must be one file with the columns
+            `asv` and `cm`.
+        detector: The detector's scores or their file, either of the trials or of their test recordings.
+        key: The labelled trials. It is needed unless the verifier's scores have labels.
+        spoof_share: The prior share of spoofs among the trials that should be rejected. The default follows
+            ASVspoof's priors.
+
+    Returns:
+        The fitted fusion. Call it on other scores from the same two systems.
+
+    Raises:
+        DataError: If there are fewer than 10 target, non-target or spoof trials, if a score is not finite, or if
+            either system's scores do not help.
+        ListError: If the scores and the key do not cover the same trials.
+        EarwitnessError: If `spoof_share` is not strictly between 0 and 1.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -89,7 +131,7 @@ def train_fusion(
 def _align(
     verifier: Scores | PathLike, detector: Scores | PathLike | None, key: TrialsLike | None = None
 ) -> tuple[Scores, Floats]:
-    """The verifier's trials, and the detector's score for each."""
+    """Return the verifier's scores with any labels, and the detector's score for each of those trials."""
     if detector is None:
         if isinstance(path := verifier, Scores):
             raise EarwitnessError("fusion needs a detector's scores as well as a verifier's")

@@ -1,4 +1,4 @@
-"""The whole pipeline on simulated voices, leaving files that show every format."""
+"""Run the whole pipeline on simulated voices, and leave files that show every format."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +27,14 @@ _MARK = "SIMULATED.txt"
 
 @dataclass(frozen=True)
 class Demo:
+    """This class holds the results of `run_demo`. Printing it gives a summary.
+
+    Attributes:
+        folder: The folder that has the demo's files.
+        evaluations: The evaluation at each test duration.
+        verdicts: Example verdicts on the same voice, another voice and a spoof.
+    """
+
     folder: Path
     evaluations: dict[str, Evaluation]
     verdicts: dict[str, Verdict]
@@ -39,7 +47,20 @@ class Demo:
 
 
 def run_demo(folder: PathLike = "earwitness-demo") -> Demo:
-    """Train on 80 simulated voices, and test on 30 others at three lengths and under attack."""
+    """Train on 80 simulated voices, and test on 30 others at three durations and under attack.
+
+    Nothing is downloaded. The results show that the pipeline works, not how accurate it is on real speech.
+
+    Args:
+        folder: Where to write the audio, lists, model, scores and report. It must be new, empty, or the folder of
+            an earlier demo.
+
+    Returns:
+        The evaluations and three example verdicts. Printing the result gives a summary.
+
+    Raises:
+        EarwitnessError: If the folder has other files in it, or a file cannot be written.
+    """
     folder = Path(folder)
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
         raise EarwitnessError(f"{folder}: holds files that the demo did not make; choose a new or empty folder")
@@ -68,6 +89,10 @@ def run_demo(folder: PathLike = "earwitness-demo") -> Demo:
 
 
 def _write_protocol(folder: Path, testing: list[Recording]) -> tuple[Path, Path]:
+    """Write the enrolment list and the trial list, and return their paths.
+
+    A speaker's first session is the enrolment. The other sessions are tested against every model of the same gender.
+    """
     enrolled = [recording for recording in testing if recording.session == "session0"]
     tests = [recording for recording in testing if recording.session != "session0"]
     models, trials = [], []
@@ -82,7 +107,7 @@ def _write_protocol(folder: Path, testing: list[Recording]) -> tuple[Path, Path]
 def _evaluate_under_attack(
     system: System, folder: Path, testing: list[Recording]
 ) -> tuple[Evaluation, dict[str, Verdict]]:
-    """Aim a vocoded copy of one test recording at each voice. Then give three verdicts on longer speech."""
+    """Evaluate with one vocoded test recording aimed at each speaker, and give three verdicts on longer speech."""
     rng = np.random.default_rng(3)
     spoofs = [
         replace(test, id=f"{test.speaker}.wav", audio=Audio((vocoded(test.audio.read(RATE), RATE, rng), RATE)))
@@ -106,7 +131,7 @@ def _evaluate_under_attack(
 
 
 def write_audio(root: Path, recordings: Sequence[Recording]) -> None:
-    """Write simulated recordings as ``speaker/session/file.wav``."""
+    """Write simulated recordings as `speaker/session/file.wav`."""
     import soundfile
 
     for recording in recordings:

@@ -1,4 +1,4 @@
-"""A study's figures, as a table, text, CSV and an HTML report."""
+"""Hold the results of a duration or noise study, and present them as text, CSV and an HTML report."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,10 +27,17 @@ FILES = ("tables.txt", "results.csv", "report.html")
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """``table`` has a row for each group, condition and system.
+    """A study holds the results of `study_duration` or `study_noise`. Printing it gives its tables.
 
-    Its columns ``eer`` (a fraction) and ``min_dcf`` each have a 95% interval, ``_low`` and ``_high``, and one
-    for the paired change from the row's ``reference`` system, ``_change_low`` and ``_change_high``.
+    Attributes:
+        title: The title of the study.
+        axis: The name of the quantity that varies between conditions.
+        costs: The prior and costs behind minDCF.
+        resamples: The number of bootstrap draws behind the intervals.
+        table: A Polars data frame with a row for each `group`, `condition` and `system`. The metrics are `eer`
+            (a fraction) and `min_dcf`. Each has a 95% interval, in columns that end in `_low` and `_high`. Columns
+            that end in `_change_low` and `_change_high` give the interval of the paired change from the row's
+            `reference` system.
     """
 
     title: str
@@ -48,7 +55,19 @@ class Study:
         figures: Floats,
         costs: Costs,
     ) -> Self:
-        """``figures`` is (1 + draws, groups, conditions, systems, 2), with the trials as they are first."""
+        """Tabulate measured metrics, adding their intervals and their average over the conditions.
+
+        Args:
+            conditions: The conditions that were tested.
+            systems: The systems that were compared.
+            sizes: The numbers of target and non-target trials in each group.
+            figures: EER and minDCF, of shape (1 + draws, groups, conditions, systems, 2). The first entry is for
+                the actual trials, and the others are for the bootstrap draws.
+            costs: The prior and costs behind minDCF.
+
+        Returns:
+            The study.
+        """
         figures = np.concatenate([figures, figures.mean(axis=2, keepdims=True)], axis=2)
         changes = figures - figures[:, :, :, [systems.index(system.reference) for system in systems]]
         rows = product(sizes, [*conditions.labels, _AVERAGE], systems)
@@ -82,7 +101,14 @@ class Study:
         return "\n\n".join(parts)
 
     def save(self, folder: PathLike) -> None:
-        """Write ``tables.txt``, ``results.csv`` and ``report.html``."""
+        """Write `tables.txt`, `results.csv` and `report.html`.
+
+        Args:
+            folder: The folder to write them in. It is created if necessary.
+
+        Raises:
+            EarwitnessError: If a file cannot be written.
+        """
         Path(folder).mkdir(parents=True, exist_ok=True)
         text, results, report = (Path(folder, name) for name in FILES)
         with atomic_write(text) as file:
@@ -92,6 +118,7 @@ class Study:
         page.write_page(report, self.title, self._page())
 
     def _page(self) -> Iterator[str]:
+        """Yield the report's HTML fragments: a table and a plot for each group, set of systems and metric."""
         yield page.paragraph(self._legend)
         for group, heading in self._groups():
             yield page.heading(heading)
@@ -114,24 +141,28 @@ class Study:
         )
 
     def _groups(self) -> Iterator[tuple[str, str]]:
+        """Yield each group's name and heading."""
         sizes = self.table.select("group", "targets", "nontargets").unique(maintain_order=True)
         for group, targets, others in sizes.rows():
             yield group, f"{_GROUPS[group]}: {targets:,} targets, {others:,} non-targets"
 
     def _tables(self) -> Iterator[tuple[str, str, list[Contender]]]:
+        """Yield each table's caption, metric and systems."""
         metrics = {"eer": "EER (%)", "min_dcf": f"minDCF (p = {self.costs.prior:g})"}
         present = set(self.table["system"])
         for (name, systems), (metric, label) in product(TABLES.items(), metrics.items()):
             yield f"{label}: {name}", metric, [system for system in systems if _full_name(system) in present]
 
     def _rows(self, group: str) -> dict[str, dict[str, dict[str, Any]]]:
-        """By condition, then by system."""
+        """Return a group's rows, indexed by condition and then by system."""
         rows: dict[str, dict[str, dict[str, Any]]] = {}
         for row in self.table.filter(group=group).iter_rows(named=True):
             rows.setdefault(row["condition"], {})[row["system"]] = row
         return rows
 
     def _cells(self, group: str, metric: str, systems: list[Contender]) -> list[list[str]]:
+        """Format one table, with each value above its interval and marked if it clearly differs from its reference."""
+
         def cell(row: Mapping[str, Any]) -> str:
             value, low, high = (
                 f"{100 * row[metric + end]:.1f}" if metric == "eer" else f"{row[metric + end]:.2f}"

@@ -1,4 +1,4 @@
-"""The spoofing study's figures, as tables, text, CSV and an HTML report."""
+"""Hold the results of the spoofing study, and present them as text, CSV and an HTML report."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from earwitness.evaluation import page, plots
 from earwitness.evaluation.text import text_table, write_csv
 from earwitness.runtime.files import PathLike, atomic_write
 
-# Recipes, and their columns' headings.
+# These map each recipe to its column heading.
 _JOINT = {"dhanush-ivector": "Joint\ni-vector", "dhanush-jfa": "Joint\nJFA", "dhanush-jfa3": "Joint JFA\n3 subspaces"}
 DETECTORS = {"dhanush-gmm": "GMM\ndiagonal", "dhanush-gmm-full": "GMM\nfull", "dhanush-svm": "I-vector\nSVM"} | _JOINT
 VERIFIERS = {"dhanush-plda": "Stand-alone\nPLDA", "dhanush-fusion": "Score\nfusion"} | _JOINT
@@ -33,10 +33,13 @@ _MAX_SCATTER_ROWS = 5
 
 @dataclass(frozen=True, eq=False)
 class SpoofingStudy:
-    """``table`` has each ``task``, ``system`` and ``attack``, with its ``group``, ``trials`` and ``eer`` (a fraction).
+    """A spoofing study holds the results of `study_spoofing`. Printing it gives its tables.
 
-    The group is known or unknown for an attack, mean for a mean over attacks, and bona fide for non-targets.
-    ``points`` has the first two LDA dimensions, ``x`` and ``y``, of each recording under each ``system``.
+    Attributes:
+        table: A Polars data frame with a row for each `task`, `system` and `attack`, and the columns `group`,
+            `trials` and `eer` (a fraction). The group is `known` or `unknown` for an attack, `mean` for a mean over
+            attacks, and `bona fide` for the non-targets.
+        points: A data frame with the first two LDA dimensions, `x` and `y`, of each recording under each `system`.
     """
 
     table: pl.DataFrame
@@ -46,6 +49,16 @@ class SpoofingStudy:
     def of(
         cls, rates: Sequence[tuple[str, str, str | None, int, float]], known: Collection[str], points: pl.DataFrame
     ) -> Self:
+        """Tabulate measured EERs, adding their means over the known attacks, the unknown ones and all of them.
+
+        Args:
+            rates: Rows of `(task, system, attack, trials, eer)`. The attack is None for the non-targets.
+            known: The attacks that the training data contain.
+            points: The points for the scatter plots.
+
+        Returns:
+            The study.
+        """
         schema = {"task": pl.String, "system": pl.String, "attack": pl.String, "trials": pl.Int64, "eer": pl.Float64}
         all_rates = pl.DataFrame(rates, schema, orient="row")
         group = pl.when(pl.col("attack").is_in(list(known))).then(pl.lit("known")).otherwise(pl.lit("unknown"))
@@ -68,7 +81,14 @@ class SpoofingStudy:
         return "\n\n".join([_TITLE, _LEGEND, *tables])
 
     def save(self, folder: PathLike) -> None:
-        """Write ``tables.txt``, ``results.csv``, ``scatter.csv`` and ``report.html``."""
+        """Write `tables.txt`, `results.csv`, `scatter.csv` and `report.html`.
+
+        Args:
+            folder: The folder to write them in. It is created if necessary.
+
+        Raises:
+            EarwitnessError: If a file cannot be written.
+        """
         Path(folder).mkdir(parents=True, exist_ok=True)
         text, results, points, report = (Path(folder, name) for name in FILES)
         with atomic_write(text) as file:
@@ -78,6 +98,7 @@ class SpoofingStudy:
         page.write_page(report, _TITLE, self._page())
 
     def _cells(self, task: str) -> list[list[str]]:
+        """Format one task's table of EERs, with a row for each attack and a column for each system."""
         rows = self.table.filter(task=task)
         systems = {name: heading for name, heading in _TABLES[task][1].items() if name in rows["system"]}
         body = []
@@ -87,6 +108,7 @@ class SpoofingStudy:
         return [["Attack", *systems.values()], *body]
 
     def _page(self) -> Iterator[str]:
+        """Yield the report's HTML fragments: the tables, then scatter plots that pair known and unknown attacks."""
         yield page.paragraph(_LEGEND)
         for task, (caption, _) in _TABLES.items():
             yield page.heading(caption)

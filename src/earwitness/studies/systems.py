@@ -1,4 +1,4 @@
-"""The systems that the uncertainty studies compare, and the tables that they stand in."""
+"""Define the systems that the duration and noise studies compare, and the tables that show them."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -20,13 +20,15 @@ _NAMES: dict[Method, str] = {
 
 
 class Contender(NamedTuple):
+    """This class describes one system in a study: a scoring method, with the source and propagation of uncertainty."""
+
     method: Method
     source: Source | None = None
     propagation: Propagation = "ln"
 
     @property
     def name(self) -> str:
-        """The scorer and, on a second line, where its uncertainty comes from."""
+        """Return the column heading: the scorer and, on a second line, where its uncertainty comes from."""
         return _NAMES[self.method] + (f"\n{self.source} {self.propagation.upper()}" if self.source else "")
 
     @property
@@ -36,7 +38,7 @@ class Contender(NamedTuple):
 
     @property
     def reference(self) -> "Contender":
-        """The same scorer without uncertainty; for those that have none, PLDA."""
+        """Return the system to compare this one with: RS for RS with uncertainty, and PLDA for every other."""
         return Contender("rs" if self.method.startswith("rs-") else "plda-average")
 
 

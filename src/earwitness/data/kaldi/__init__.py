@@ -1,10 +1,13 @@
-"""Kaldi's files: matrices, archives, scp lists and data directories. Here are only their names."""
+"""This package reads and writes Kaldi's matrices, archives, scp lists and data directories.
+
+This module only recognises their file names, so it is cheap to import.
+"""
 
 import os
 from pathlib import Path
 
 SUFFIXES = (".ark", ".scp")
-LISTS = ("wav.scp", "feats.scp")  # of a data directory's recordings; the first that it has is read
+LISTS = ("wav.scp", "feats.scp")  # a data directory's lists of recordings, in order of preference
 
 
 def is_kaldi(path: str | os.PathLike[str]) -> bool:
@@ -16,9 +19,10 @@ def is_scp(path: str | os.PathLike[str]) -> bool:
 
 
 def archive_of(path: str | os.PathLike[str]) -> Path:
-    """An scp is written with an ark beside it. Any other file stands alone."""
+    """Return the ark that is written beside an scp. Any other path is returned unchanged."""
     return Path(path).with_suffix(".ark") if is_scp(path) else Path(path)
 
 
 def list_in(folder: Path) -> Path | None:
+    """Return a data directory's `wav.scp`, or else its `feats.scp`, or None if it has neither."""
     return next((folder / name for name in LISTS if (folder / name).is_file()), None)

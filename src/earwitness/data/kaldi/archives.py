@@ -1,4 +1,7 @@
-"""Kaldi's archives, and the scp lists that point into them. A name in a list is only ever opened as a file."""
+"""Read and write Kaldi archives, and the scp lists that point into them.
+
+A name in a list is only ever opened as a file, and never run as a command.
+"""
 
 import os
 import re
@@ -23,7 +26,7 @@ _PLACE = re.compile(rf"(.+?)(?::([0-9]{{1,18}}))?(?:\[{_RANGE}(?:,{_RANGE})?\])?
 
 @dataclass(frozen=True)
 class Entry:
-    """Where an array is. ``part`` holds the start and stop of its rows, and then of its columns."""
+    """An entry locates one array in an archive. `part` has the start and stop of its rows, then of its columns."""
 
     path: Path
     offset: int = 0
@@ -38,7 +41,7 @@ class Entry:
 
 @contextmanager
 def opened(path: PathLike) -> Iterator[BinaryIO]:
-    """Any fault in the block is given the file's name, and how far it was read."""
+    """Open a Kaldi file, and add its name and the byte offset to any `FormatError` raised in the block."""
     if not Path(path).is_file():
         raise FormatError(f"{path}: no such file")
     try:
@@ -52,6 +55,7 @@ def opened(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def read_entries(entries: Iterable[Entry]) -> Iterator[Floats]:
+    """Yield each entry's array, opening a file once for all the consecutive entries in it."""
     for path, run in groupby(entries, key=lambda entry: entry.path):
         with opened(path) as file:
             for entry in run:
@@ -61,7 +65,7 @@ def read_entries(entries: Iterable[Entry]) -> Iterator[Floats]:
 
 
 def entries_of(path: PathLike) -> Iterator[tuple[str, Entry]]:
-    """Each key of an ark or an scp, and where its array is."""
+    """Yield each key of an ark or an scp with the location of its array."""
     if is_scp(path):
         locate = locator(path)
         yield from ((key, _entry(place, locate, where)) for key, place, where in keyed_lines(path))
@@ -75,7 +79,7 @@ def entries_of(path: PathLike) -> Iterator[tuple[str, Entry]]:
 
 
 def holds_arrays(path: PathLike) -> bool:
-    """Whether an scp points at Kaldi's arrays, and not at audio. An ark always does."""
+    """Return True for an ark, or for an scp that points at Kaldi arrays rather than at audio."""
     if not is_scp(path):
         return True
     place = next(keyed_lines(path))[1]
@@ -83,6 +87,7 @@ def holds_arrays(path: PathLike) -> bool:
 
 
 def holds_vectors(path: PathLike) -> bool:
+    """Return True if the first entry of an ark or an scp is a vector."""
     if not holds_arrays(path):
         return False
     if (first := next(entries_of(path), None)) is None:
@@ -91,7 +96,7 @@ def holds_vectors(path: PathLike) -> bool:
 
 
 def keyed_lines(path: PathLike) -> Iterator[tuple[str, str, str]]:
-    """Each line's first word, the rest of it, and how to name the line in an error."""
+    """Yield each line's first word, the rest of the line, and its location for error messages."""
     seen: dict[str, str] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", decode(read_bytes(path), path)), 1):
         if words := line.split(maxsplit=1):
@@ -108,7 +113,10 @@ def keyed_lines(path: PathLike) -> Iterator[tuple[str, str, str]]:
 
 
 def locator(listing: PathLike) -> Callable[[str], Path]:
-    """Kaldi takes a path from the working folder. Failing that, try the list's own folder and the three above it."""
+    """Return a function that resolves the paths in a list.
+
+    Like Kaldi, it looks in the working folder first. It then tries the list's folder and the three above that.
+    """
     roots = [Path(), *Path(listing).absolute().parents[:4]]
 
     @cache
@@ -120,7 +128,7 @@ def locator(listing: PathLike) -> Callable[[str], Path]:
 
 
 def write_archive(path: PathLike, arrays: Iterable[tuple[str, Floats]], encoding: Encoding = "binary") -> None:
-    """Write an ark. If the name ends in ``.scp``, write that list too, which points into the ark beside it."""
+    """Write arrays to an ark. If `path` ends in `.scp`, write both that list and the ark beside it."""
     archive = archive_of(path)
     with ExitStack() as stack:
         listing = None if archive == Path(path) else stack.enter_context(atomic_write(path))
@@ -135,6 +143,7 @@ def write_archive(path: PathLike, arrays: Iterable[tuple[str, Floats]], encoding
 
 
 def _entry(place: str, locate: Callable[[str], Path], where: str) -> Entry:
+    """Parse `file:offset[rows,columns]`. Kaldi's ranges include their ends."""
     if place.endswith("|") or place.startswith("|") or not (match := _PLACE.fullmatch(place)):
         raise ListError(f"{where}: is a command; write its output to an archive first")
     name, offset, *ends = match.groups()

@@ -1,4 +1,4 @@
-"""Kaldi's data directories, and its lists and archives of audio or features taken alone."""
+"""Read Kaldi data directories, and single lists or archives of audio or features."""
 
 import math
 from dataclasses import replace
@@ -14,7 +14,10 @@ from earwitness.runtime.errors import ListError
 
 
 def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
-    """A directory stands for its ``wav.scp``, or else its ``feats.scp``. Labels come from the files beside the list."""
+    """Read the recordings of a Kaldi list, with labels from the files beside it.
+
+    For a directory, the list is its `wav.scp`, or else its `feats.scp`.
+    """
     listing = list_in(path) or path
     folder, sessions = listing.parent, dict[str, str]()
     if holds_arrays(listing):
@@ -39,18 +42,21 @@ def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
 
 
 def speakers_in(folder: Path) -> dict[str, str]:
-    """Each utterance's speaker, from ``utt2spk`` or else ``spk2utt``."""
+    """Return each utterance's speaker, from `utt2spk` or else `spk2utt`."""
     by_speaker = () if (folder / "utt2spk").is_file() else read_mapping(folder / "spk2utt").items()
     return read_mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
 
 
 def read_mapping(path: Path) -> dict[str, str]:
-    """Empty if the file is missing or is."""
+    """Read lines of `key value` into a dictionary, which is empty if the file is missing or empty."""
     return {key: value for key, value, _ in keyed_lines(path)} if path.is_file() and path.stat().st_size else {}
 
 
 def _segment(whole: dict[str, Audio], fields: list[str], where: str) -> Audio:
-    """``recording start end [channel]``, where an end of −1 is the recording's and channels count from 0."""
+    """Return the span of audio that the fields `recording start end [channel]` of a `segments` line describe.
+
+    An end of −1 means the end of the recording, and channels count from 0.
+    """
     try:
         name, start, end, *channels = fields[0], float(fields[1]), float(fields[2]), *map(int, fields[3:])
     except (ValueError, IndexError):

@@ -1,6 +1,6 @@
-"""Kaldi's vectors and matrices: text, binary and compressed.
+"""Decode and encode Kaldi's vectors and matrices in text, binary and compressed form.
 
-No size in a header is believed beyond what the rest of the file can hold, so a false one costs nothing.
+Every size in a header is checked against the length of the file first, so a false one allocates no memory.
 """
 
 import io
@@ -24,14 +24,14 @@ _KNOTS = (0, 64, 192, 255)  # the bytes that stand for a column's minimum, quart
 
 
 def is_binary(file: BinaryIO) -> bool:
-    """Step over the mark with which binary content starts, if it is there."""
+    """Return True if binary content starts here, and if so move past its marker."""
     if (mark := file.read(2)) != BINARY_MARK:
         file.seek(-len(mark), os.SEEK_CUR)
     return mark == BINARY_MARK
 
 
 def read_token(file: BinaryIO, longest: int = 4096) -> bytes:
-    """The next word, and the one blank after it. It is empty at the end of the file."""
+    """Read the next word and consume the one blank after it. At the end of the file, the word is empty."""
     while (byte := file.read(1)).isspace():
         pass
     start, ahead = file.tell() - len(byte), byte + file.read(longest)
@@ -43,7 +43,10 @@ def read_token(file: BinaryIO, longest: int = 4096) -> bytes:
 
 
 def read_array(file: BinaryIO, binary: bool | None = None, skip: bool = False) -> Floats:
-    """The vector or matrix that starts here. With ``skip``, a binary one is stepped over and only its shape is true."""
+    """Read the vector or matrix that starts at the file's position.
+
+    With `skip`, the values of a binary array are not read, and only the result's shape is meaningful.
+    """
     if not (is_binary(file) if binary is None else binary):
         return _read_text(file)
     kind = read_token(file, 8)
@@ -70,7 +73,10 @@ def read_array(file: BinaryIO, binary: bool | None = None, skip: bool = False) -
 
 
 def encoded(array: Floats, encoding: Encoding) -> bytes:
-    """In float32. Kaldi compresses only matrices, to a byte a value, or to two if they have eight rows or fewer."""
+    """Encode an array in Kaldi's format, as float32.
+
+    Kaldi compresses only matrices. It uses one byte per value, or two if there are eight rows or fewer.
+    """
     array = np.ascontiguousarray(array, "<f4")
     if encoding == "text":
         np.savetxt(text := io.BytesIO(), np.atleast_2d(array), "%.9g")
@@ -96,6 +102,7 @@ def _unpack(file: BinaryIO, layout: str) -> tuple[int, ...]:
 
 
 def _values(file: BinaryIO, dtype: np.dtype, shape: tuple[int, ...], skip: bool) -> Any:
+    """Read an array of the given shape, or skip it, after checking that the file is long enough."""
     count, start = shape[0] * (shape[1] if shape[1:] else 1), file.tell()
     claim = f"claims {' × '.join(f'{size:,}' for size in shape)} values"
     if min(shape) < 0 or max(count, *shape) > MAX_VALUES or (not count and max(shape) > 1 << 16):
@@ -109,7 +116,7 @@ def _values(file: BinaryIO, dtype: np.dtype, shape: tuple[int, ...], skip: bool)
 
 
 def _read_text(file: BinaryIO) -> Floats:
-    """``[ 1 2 ]`` is a vector. A matrix has a line for each row, after the bracket's own."""
+    """Read a text array. `[ 1 2 ]` is a vector, and a matrix has one line per row after the opening bracket."""
     while (line := file.readline(_LONGEST_LINE)).isspace():
         pass
     if not line.lstrip().startswith(b"["):

@@ -1,4 +1,7 @@
-"""The commands in a wav.scp. One that only decodes a file is replaced by reading that file, and is never run."""
+"""Interpret the commands in a `wav.scp`.
+
+A command that only decodes a file is not run. The file is read directly instead.
+"""
 
 import re
 import shlex
@@ -12,7 +15,7 @@ from earwitness.audio.source import Audio
 from earwitness.runtime.errors import ListError
 
 _SECONDS = r"(?:\d{1,9}(?:\.\d*)?)?"
-_FULL_RATE = "(?:16000|16k|22050|32000|44100|48000)"  # a lower one takes part of the speech away
+_FULL_RATE = "(?:16000|16k|22050|32000|44100|48000)"  # a lower rate would remove part of the speech band
 
 # Each program's arguments, with NUL after each. Any other option might alter the sound.
 _FILE = "(?P<file>[^-\0][^\0]*) "
@@ -29,7 +32,10 @@ _PATTERNS = {program: re.compile(pattern.replace(" ", "\0"), re.ASCII) for progr
 
 
 def audio_from_command(command: str, locate: Callable[[str], Path], allow_commands: bool, where: str) -> Audio:
-    """``command`` ends in ``|``."""
+    """Return the audio that a command ending in `|` produces.
+
+    A command that does more than decode a file needs `allow_commands`, and even then runs without a shell.
+    """
     try:
         words = shlex.shlex(command, posix=True, punctuation_chars=True)
         words.whitespace_split, words.commenters = True, ""
