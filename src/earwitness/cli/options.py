@@ -34,6 +34,7 @@ SkipUnreadable = Annotated[
 Data = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}.")]
 Embeddings = Annotated[Path, Argument(metavar="EMBEDDINGS", help="An .npz, .parquet, .ark or .scp file.")]
 Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")]
+# This is any string. The library checks the name, and reports a wrong one.
 Method = Annotated[
     str | None,
     Option(

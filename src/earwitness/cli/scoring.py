@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
 from typer import Argument, Option
 
@@ -66,7 +66,7 @@ def score(
         options.corpus(data, allow_commands),
         trials,
         enroll,
-        method=method,
+        method=cast(Any, method),
         settings=changed,
         calibrated=not raw,
         spoof_check=spoof_check,

@@ -1,5 +1,7 @@
 """Read audio files, folders, manifests and Kaldi data directories as one list of recordings."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """Read trial lists, enrolment lists and ASVspoof protocols."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,7 +46,7 @@ class Trials:
     def __len__(self) -> int:
         return len(self.table)
 
-    def bona_fide(self) -> "Trials":
+    def bona_fide(self) -> Trials:
         """Select the target and non-target trials, and raise a `ListError` unless there are some of both."""
         if "key" not in self.table.columns or not {"target", "nontarget"} <= set(self.table["key"].unique()):
             raise ListError(f"{self.origin}: needs trials marked target and trials marked nontarget")

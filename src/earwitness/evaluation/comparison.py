@@ -1,5 +1,7 @@
 """Compare two systems on the same trials, with a paired bootstrap over speakers."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import NamedTuple
 

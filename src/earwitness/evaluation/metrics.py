@@ -1,5 +1,7 @@
 """Compute detection metrics. A trial is accepted when its score is at or above the threshold."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias, get_args

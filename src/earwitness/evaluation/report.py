@@ -1,5 +1,7 @@
 """Write the HTML report on one or more sets of scores."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 
 from earwitness.evaluation import plots

@@ -1,5 +1,7 @@
 """Compute the standard metrics of scored trials."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, fields
 from typing import Any
 

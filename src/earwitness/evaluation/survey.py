@@ -1,5 +1,7 @@
 """Check a corpus before training on it, and report what it contains and what is wrong with it."""
 
+from __future__ import annotations
+
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,7 @@
 """Learn a joint likelihood ratio from the scores of any verifier and any spoof detector."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
