@@ -1,4 +1,4 @@
-"""The entry point: global options, notes, and turning errors into one line."""
+"""Run the command line: parse the global options, print warnings, and report each error in one line."""
 
 import gc
 import logging
@@ -11,12 +11,11 @@ import typer
 from typer import Option
 
 import earwitness as ew
-from earwitness.cli import exchange, scoring, spoofing, studies, training, verdicts
-from earwitness.cli.options import command_group
+from earwitness.cli import exchange, options, scoring, spoofing, studies, training, verdicts
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.progress import log
 
-app = command_group()
+app = options.command_group()
 app.add_typer(verdicts.app)
 app.add_typer(training.app)
 app.add_typer(scoring.app)
@@ -26,7 +25,7 @@ app.add_typer(studies.app, name="study")
 
 
 @app.callback(invoke_without_command=True)
-def options(
+def global_options(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Show the version.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Leave out the time that each stage took.")] = False,
@@ -39,12 +38,12 @@ def options(
 
 
 def main() -> NoReturn:
-    """Run a command. Any error is one line and exit status 2; EARWITNESS_TRACEBACK=1 shows where it arose."""
+    """Run a command. An error prints one line and exits 2, unless `EARWITNESS_TRACEBACK=1` asks for a traceback."""
     log.addHandler(_StandardError())
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # exit in order, so that temporary files are removed
         if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
-    if hasattr(signal, "SIGPIPE"):  # or Typer would exit 1, which here means a reject
+    if hasattr(signal, "SIGPIPE"):  # Typer would otherwise exit 1, which here means a reject
         signal.signal(signal.SIGPIPE, lambda number, _: sys.exit(128 + number))
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
@@ -55,10 +54,11 @@ def main() -> NoReturn:
         print("earwitness: error:", *_explain(error).splitlines(), file=sys.stderr)
         sys.exit(2)
     finally:
-        gc.freeze()  # nor is it worth searching them for garbage on the way out
+        gc.freeze()  # skip the collection at exit, for the same reason
 
 
 def _explain(error: Exception) -> str:
+    """Return the message to show for an error, with a remedy where there is one."""
     match error:
         case typer.TyperException():
             return f"{error.format_message()} (see --help)"
@@ -72,7 +72,7 @@ def _explain(error: Exception) -> str:
 
 
 class _StandardError(logging.Handler):
-    """Looks standard error up for each note, since a progress bar replaces it while it shows."""
+    """This handler looks up `sys.stderr` for every message, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         sys.stderr.write(f"{'note: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}\n")

@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Define and parse the arguments that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,8 +11,9 @@ from earwitness.runtime.errors import EarwitnessError, RecipeError
 AUDIO = "An audio file, a folder, a manifest or a Kaldi data directory"
 
 Model = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model file, if not the bundled model.")]
+NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-SpoofCheck = Annotated[bool, Option("--spoof-check/--no-spoof-check", help="Weigh whether the speech is synthetic.")]
+SpoofCheck = Annotated[bool, Option("--spoof-check/--no-spoof-check", help="Check whether the speech is synthetic.")]
 MissCost = Annotated[float, Option(help="The cost of a miss.")]
 FalseAlarmCost = Annotated[float, Option(help="The cost of a false alarm.")]
 Enroll = Annotated[Path | None, Option(metavar="LIST", help="Lines of `model id id ...`.")]
@@ -22,32 +23,32 @@ Recipe = Annotated[
 ]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the recipe's settings.")]
 Cache = Annotated[Path | None, Option(metavar="FOLDER", help="Keep features and checkpoints here for later runs.")]
-Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel, from 1, of recordings that name none.")]
+Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel to read by default, counting from 1.")]
 Prior = Annotated[float, Option(help="The prior of a target, which with the costs sets the threshold.")]
-Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Draws of the speakers, for intervals.")]
-Layout = Annotated[Literal["plain", "voxsrc", "asvspoof5"], Option(help="Write what that challenge's scorer takes.")]
+Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Bootstrap draws for the intervals.")]
+Layout = Annotated[Literal["plain", "voxsrc", "asvspoof5"], Option(help="The layout of the score file.")]
 AllowCommands = Annotated[bool, Option("--allow-commands", help="Let a wav.scp that you trust run programs.")]
 SkipUnreadable = Annotated[
-    bool,
-    Option("--skip-unreadable", help="Name unreadable files and take them as having no speech, instead of stopping."),
+    bool, Option("--skip-unreadable", help="Report unreadable files and treat them as silent, instead of stopping.")
 ]
+Data = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}.")]
+Embeddings = Annotated[Path, Argument(metavar="EMBEDDINGS", help="An .npz, .parquet, .ark or .scp file.")]
 Scored = Annotated[str, Argument(metavar="DATA", help=f"{AUDIO}, or embeddings.")]
+# This is any string. The library checks the name, and reports a wrong one.
 Method = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The recipe's, or one of cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, ud-average, "
-        "rs-ud, rs-mi, rs-sd and gmm-ubm.",
+        help="The scoring method, if not the recipe's: cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, "
+        "ud-average, rs-ud, rs-mi, rs-sd or gmm-ubm.",
     ),
 ]
 Cluster = Annotated[str | None, Option(metavar="ADDRESS|local", help="Work on this Dask scheduler's workers.")]
-Device = Annotated[
-    str | None, Option(metavar="cpu|cuda", help="Where the arithmetic runs; on a cluster, each worker's.")
-]
+Device = Annotated[str | None, Option(metavar="cpu|cuda", help="The device to compute on, here or on workers.")]
 
 
 def command_group(**options: Any) -> Typer:
-    """Help is plain text, which starts faster than Rich does."""
+    """Create a group of commands with plain-text help, which starts faster than Rich's."""
     return Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -58,7 +59,7 @@ def command_group(**options: Any) -> Typer:
 
 
 def corpus(data: str, allow_commands: bool) -> Any:
-    """DATA as it is, or read here if it may run programs."""
+    """Return a DATA argument unchanged or, if it may run programs, read the corpus here with that permission."""
     if not allow_commands:
         return data
     from earwitness.data.embeddings import is_embeddings_file
@@ -67,6 +68,7 @@ def corpus(data: str, allow_commands: bool) -> Any:
 
 
 def settings(changes: list[str] | None) -> dict[str, str]:
+    """Parse the `--set KEY=VALUE` options into a dictionary."""
     if unequal := [text for text in changes or [] if "=" not in text]:
         raise RecipeError(f"--set {unequal[0]}: expected KEY=VALUE, such as ubm.components=256")
     pairs = (text.split("=", 1) for text in changes or [])
@@ -74,6 +76,7 @@ def settings(changes: list[str] | None) -> dict[str, str]:
 
 
 def numbers(text: str, option: str, count: int | None = None) -> list[float]:
+    """Parse the comma-separated numbers of `option`, ignoring the words `full` and `clean`."""
     try:
         values = [float(word) for word in text.replace(",", " ").split() if word not in ("full", "clean")]
     except ValueError:

@@ -1,6 +1,7 @@
-"""ASVspoof, VoxCeleb and LibriSpeech as they are unpacked: told by their files' names, labelled by their own lists.
+"""Read ASVspoof, VoxCeleb and LibriSpeech in the folder layouts that they are distributed in.
 
-Each reader takes the files of a folder, and gives their recordings and the ids of those that are not for training.
+A corpus is recognised by its file names and labelled from the lists that come with it. Each reader receives the
+files of a folder, and returns their recordings and the ids of those that are held out of training.
 """
 
 import os
@@ -30,7 +31,10 @@ _LIST_FOLDERS = r"(?i).*protocols?|keys|.*keys-\w+|LA|PA|DF|CM"
 
 
 def read_tree(root: Path, files: Sequence[Path]) -> Tree | None:
-    """None unless most of the files are named as one of these corpora names them. The rest get no labels."""
+    """Read a folder as one of these corpora, or return None unless most of its files are named that way.
+
+    Files with other names become recordings without labels, and are held out of training.
+    """
     for reader, matches in (
         (_asvspoof, lambda file, _: _ASVSPOOF.fullmatch(file.name)),
         (_voxceleb, lambda _, tail: _VOXCELEB.fullmatch(tail)),
@@ -39,26 +43,26 @@ def read_tree(root: Path, files: Sequence[Path]) -> Tree | None:
         if not any(matches(file, _tail(file)) for file in files[:: -(-len(files) // 50)]):
             continue
         tails = [(file, _tail(file)) for file in files]
-        if 2 * len(own := [each for each in tails if matches(*each)]) > len(files):
-            recordings, held_out = reader(root, own)
-            odd = {file.relative_to(root).as_posix(): file for file, tail in tails if not matches(file, tail)}
-            if odd:
-                log.warning(
-                    f"{root}: these are not named as the corpus's files, so have no labels: {first_few([*odd])}"
-                )
-            return recordings + [Recording(name, Audio(source_of(file))) for name, file in odd.items()], held_out | set(
-                odd
-            )
+        matching = [(file, tail) for file, tail in tails if matches(file, tail)]
+        if 2 * len(matching) <= len(files):
+            continue
+        recordings, held_out = reader(root, matching)
+        others = {file.relative_to(root).as_posix(): file for file, tail in tails if not matches(file, tail)}
+        if others:
+            log.warning(f"{root}: these are not named as the corpus's files, so have no labels: {first_few([*others])}")
+        recordings += [Recording(name, Audio(source_of(file))) for name, file in others.items()]
+        return recordings, held_out | set(others)
     return None
 
 
 def is_protocol(path: Path) -> bool:
+    """Return True if the file is named like an ASVspoof detection protocol."""
     return re.fullmatch(_ASVSPOOF_DETECTION, path.name) is not None
 
 
-def listed_in(protocol: Path) -> list[Recording]:
-    """Just the recordings of an ASVspoof detection protocol, in its order, from the tree that it is in."""
-    from earwitness.data.labels import read_protocol
+def protocol_recordings(protocol: Path) -> list[Recording]:
+    """Return the recordings that an ASVspoof detection protocol lists, in order, from the folders near it."""
+    from earwitness.data.trials import read_protocol
 
     labels, files = read_protocol(protocol), dict[str, Path]()
     for top in protocol.resolve().parents[:4]:
@@ -74,15 +78,16 @@ def listed_in(protocol: Path) -> list[Recording]:
 
 
 def _tail(file: Path) -> str:
+    """Return the last three parts of a path, which VoxCeleb and LibriSpeech use for speaker, session and file."""
     return "/".join((file if len(file.parts) > 2 else file.absolute()).parts[-3:])
 
 
 def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
-    from earwitness.data.labels import read_protocol
-    from earwitness.data.trials import read_enrolment
+    """Label ASVspoof files from the protocols nearby. All but the labelled training files are held out."""
+    from earwitness.data.trials import read_enrolment, read_protocol
 
     labels: dict[str, tuple[str, str | None, str | None]] = {}
-    for path in _lists(root, f"{_ASVSPOOF_DETECTION}|{_ASVSPOOF_ENROLMENT}"):
+    for path in _find_lists(root, f"{_ASVSPOOF_DETECTION}|{_ASVSPOOF_ENROLMENT}"):
         if is_protocol(path):
             labels |= read_protocol(path)
         else:
@@ -93,30 +98,31 @@ def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
         recordings.append(Recording(file.stem, Audio(source_of(file)), speaker, None, gender, attack))
         if speaker is None or "T" not in _ASVSPOOF.fullmatch(file.name).groups():  # type: ignore[union-attr]
             held_out.add(file.stem)
-    if unlisted := sum(each.speaker is None for each in recordings):
+    if unlisted := sum(recording.speaker is None for recording in recordings):
         log.warning(f"{root}: {unlisted:,} files are in no ASVspoof list nearby, so they have no speaker or attack")
     return recordings, held_out
 
 
 def _voxceleb(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
-    """A row of its meta files has the id, and somewhere the gender and dev or test."""
-    facts = {
-        fields[0]: set(fields[1:])
-        for line in _lines(root, r"vox[12]_meta\.csv")
-        if (fields := line.replace(",", " ").split())
-    }
+    """Label VoxCeleb files from their paths and the metadata files, and hold the test speakers out.
+
+    A row of metadata starts with the speaker's id. The gender and `dev` or `test` may be in any later column.
+    """
+    rows = (line.replace(",", " ").split() for line in _list_lines(root, r"vox[12]_meta\.csv"))
+    metadata = {fields[0]: set(fields[1:]) for fields in rows if fields}
     recordings, held_out = [], set()
     for file, tail in files:
         speaker, video, _ = tail.split("/")
-        own = facts.get(speaker, set())
-        recordings.append(Recording(tail, Audio(source_of(file)), speaker, video, next(iter(own & {"f", "m"}), None)))
-        if "test" in own or any("test" in part for part in file.relative_to(root).parts[:-3]):
+        words = metadata.get(speaker, set())
+        recordings.append(Recording(tail, Audio(source_of(file)), speaker, video, next(iter(words & {"f", "m"}), None)))
+        if "test" in words or any("test" in part for part in file.relative_to(root).parts[:-3]):
             held_out.add(tail)
     return recordings, held_out
 
 
 def _librispeech(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
-    rows = (line.split("|") for line in _lines(root, r"SPEAKERS\.TXT") if not line.startswith(";"))
+    """Label LibriSpeech files from their paths and `SPEAKERS.TXT`, and hold the dev and test subsets out."""
+    rows = (line.split("|") for line in _list_lines(root, r"SPEAKERS\.TXT") if not line.startswith(";"))
     genders = {fields[0].strip(): fields[1].strip().lower() for fields in rows if len(fields) > 1}
     recordings = []
     for file, tail in files:
@@ -125,15 +131,20 @@ def _librispeech(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
     return recordings, {tail for file, tail in files if "".join(file.parts[-4:-3]).startswith(("dev-", "test-"))}
 
 
-def _lines(root: Path, pattern: str) -> Iterator[str]:
+def _list_lines(root: Path, pattern: str) -> Iterator[str]:
+    """Yield the lines of every nearby file whose name matches `pattern`."""
     from earwitness.data.tables import read_bytes
 
-    for path in _lists(root, pattern):
+    for path in _find_lists(root, pattern):
         yield from read_bytes(path).decode("utf-8-sig", "replace").splitlines()  # only their ASCII fields are used
 
 
-def _lists(root: Path, pattern: str) -> list[Path]:
-    """The files so named in the folder, in those just below it or the two above, and in their folders of lists."""
+def _find_lists(root: Path, pattern: str) -> list[Path]:
+    """Find the files near `root` whose names match `pattern`.
+
+    The search covers `root`, its direct subfolders and the folders of protocols and keys below them. If that finds
+    nothing, it tries each of the two folders above `root`, with their folders of protocols and keys.
+    """
     root, found = Path(os.path.abspath(root)), set[Path]()  # noqa: PTH100
     for top in (root, *root.parents[:2]):
         for folder, subfolders, names in os.walk(top):

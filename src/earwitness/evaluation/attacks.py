@@ -1,4 +1,4 @@
-"""Figures under attack, pooled and for each attack, of a verifier or of a detector."""
+"""Measure a verifier or a spoof detector under attack, both pooled and for each attack."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from earwitness.runtime.errors import ListError
 
 Figures: TypeAlias = dict[str, float]
 
-MOST_ATTACKS = 1000
+MAX_ATTACKS = 1000
 _LABELS = {
     "spoofs": "Spoofs",
     "eer": "EER",
@@ -32,7 +32,13 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class UnderAttack:
-    """``attacks`` is empty where nothing names them. ``method`` states the conventions."""
+    """This class holds the metrics that involve spoofed trials.
+
+    Attributes:
+        pooled: Each metric over all the spoofs together.
+        attacks: The same metrics for each attack. It is empty if the key does not name attacks.
+        method: A statement of the EER convention, the priors and the costs.
+    """
 
     pooled: Figures
     attacks: dict[str, Figures]
@@ -40,12 +46,15 @@ class UnderAttack:
 
     @property
     def mean(self) -> Figures:
-        """Each figure's mean over the attacks."""
+        """Return each metric's mean over the attacks."""
         rows = list(self.attacks.values()) or [self.pooled]
         return {name: float(np.mean([row[name] for row in rows])) for name in self.pooled if name != "spoofs"}
 
     def as_dict(self) -> dict[str, Any]:
-        """A figure that is undefined, as is t-DCF for an attack that never passes the verifier, is None."""
+        """Return the metrics in a form that can be written as JSON.
+
+        An undefined metric is None. An example is the t-DCF of an attack that never passes the verifier.
+        """
 
         def plain(figures: Figures) -> dict[str, float | None]:
             return {name: None if np.isnan(value) else value for name, value in figures.items()}
@@ -54,10 +63,11 @@ class UnderAttack:
         return plain(self.pooled) | ({"attacks": attacks, "attack_mean": plain(self.mean)} if attacks else {})
 
     def rows(self) -> list[list[str]]:
+        """Return a table of formatted cells, with a header row and a row for each attack."""
+
         def cell(name: str, value: float) -> str:
-            return (
-                "" if np.isnan(value) else format(value, "," if name == "spoofs" else ".2%" if "eer" in name else ".4f")
-            )
+            form = "," if name == "spoofs" else ".2%" if "eer" in name else ".4f"
+            return "" if np.isnan(value) else format(value, form)
 
         named = [*self.attacks.items(), *([("Mean", self.mean)] if self.attacks else []), ("Pooled", self.pooled)]
         body = ([label, *(cell(name, row.get(name, np.nan)) for name in self.pooled)] for label, row in named)
@@ -65,8 +75,12 @@ class UnderAttack:
 
 
 def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, eer: EerConvention) -> UnderAttack:
-    """``roc`` is of the targets against the non-targets, if there are any."""
-    targets = np.sort(of_kind(scores, "target"))
+    """Compute a verifier's SASV-EER, SV-EER, spoof EER and min a-DCF.
+
+    `roc` is the curve of targets against non-targets. If there are no non-targets, it is None, and only the spoof
+    EER is computed.
+    """
+    targets = np.sort(scores_with_key(scores, "target"))
 
     def figures(spoofs: Floats, _: str | None) -> Figures:
         against_spoofs = Roc(targets, spoofs)
@@ -79,38 +93,42 @@ def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, ee
             "min_adcf": min_adcf(targets, roc.nontargets, against_spoofs.nontargets, costs),
         }
 
-    return _by_attack(scores, figures, f"EERs are {eer}. a-DCF has {_stated(costs)}.")
+    return _by_attack(scores, figures, f"EERs are {eer}. a-DCF has {_describe_costs(costs)}.")
 
 
 def detector_under_attack(
     scores: Scores, verifier: Scores | None, costs: SpoofCosts, eer: EerConvention
 ) -> UnderAttack:
-    """``verifier`` holds the labelled scores of the system that the detector guards, for t-DCF."""
-    bona_fide = of_kind(scores, "bonafide")
+    """Compute a spoof detector's EER, minDCF and actDCF.
+
+    Given `verifier`, the labelled scores of the system that the detector protects, this also computes t-DCF.
+    """
+    bona_fide = scores_with_key(scores, "bonafide")
     if verifier and not {"target", "nontarget", "spoof"} <= set(verifier.table["key"].unique()):
         raise ListError(f"{verifier.origin}: t-DCF needs the verifier's target, nontarget and spoof trials")
-    guarded = Roc(of_kind(verifier, "target"), of_kind(verifier, "nontarget")) if verifier else None
+    verifier_roc = (
+        Roc(scores_with_key(verifier, "target"), scores_with_key(verifier, "nontarget")) if verifier else None
+    )
 
     def figures(spoofs: Floats, attack: str | None) -> Figures:
         roc = Roc(bona_fide, spoofs)
-        own = {
+        detection = {
             "eer": roc.eer(eer),
             "cm_min_dcf": roc.min_dcf(costs.detector),
             "cm_act_dcf": roc.act_dcf(costs.detector),
         }
-        if not (verifier and guarded):
-            return own
-        passed = of_kind(verifier, "spoof", attack)
-        tandem = min_tdcf(roc, guarded, passed, costs) if len(passed) else (np.nan, np.nan)
-        return own | dict(zip(("min_tdcf_2019", "min_tdcf_2021"), tandem, strict=True))
+        if not (verifier and verifier_roc):
+            return detection
+        verifier_spoofs = scores_with_key(verifier, "spoof", attack)
+        tandem = min_tdcf(roc, verifier_roc, verifier_spoofs, costs) if len(verifier_spoofs) else (np.nan, np.nan)
+        return detection | dict(zip(("min_tdcf_2019", "min_tdcf_2021"), tandem, strict=True))
 
-    return _by_attack(
-        scores, figures, f"EERs are {eer}. The costs are ASVspoof 5's minDCF and actDCF, with {_stated(costs)}."
-    )
+    method = f"EERs are {eer}. The costs are ASVspoof 5's minDCF and actDCF, with {_describe_costs(costs)}."
+    return _by_attack(scores, figures, method)
 
 
-def of_kind(scores: Scores, key: str, attack: str | None = None) -> Floats:
-    """The scores under one key, and of one attack if they name attacks."""
+def scores_with_key(scores: Scores, key: str, attack: str | None = None) -> Floats:
+    """Select the scores that have this key and, if the table names attacks, this attack."""
     table = scores.table
     chosen = table["key"] == key
     if attack is not None and "attack" in table.columns:
@@ -119,29 +137,26 @@ def of_kind(scores: Scores, key: str, attack: str | None = None) -> Floats:
 
 
 def attack_names(names: pl.Series) -> list[str]:
-    """The distinct ones, with S2 before S10."""
-    ordered = (
-        names.drop_nulls()
-        .unique()
-        .to_frame("name")
-        .sort(pl.col("name").str.replace(r"\d+$", ""), pl.col("name").str.len_chars(), "name")
-    )
-    return ordered["name"].to_list()
+    """Return the distinct attack names in natural order, with S2 before S10."""
+    name = pl.col("name")
+    table = names.drop_nulls().unique().to_frame("name")
+    return table.sort(name.str.replace(r"\d+$", ""), name.str.len_chars(), name)["name"].to_list()
 
 
 def _by_attack(scores: Scores, figures: Callable[[Floats, str | None], Figures], method: str) -> UnderAttack:
+    """Apply `figures` to the scores of all the spoofs, and then to those of each attack."""
     names = attack_names(scores.table["attack"]) if "attack" in scores.table.columns else []
-    if len(names) > MOST_ATTACKS:
-        raise ListError(f"{scores.origin}: names {len(names):,} attacks; the limit is {MOST_ATTACKS:,}")
+    if len(names) > MAX_ATTACKS:
+        raise ListError(f"{scores.origin}: names {len(names):,} attacks; the limit is {MAX_ATTACKS:,}")
 
     def row(attack: str | None) -> Figures:
-        spoofs = of_kind(scores, "spoof", attack)
+        spoofs = scores_with_key(scores, "spoof", attack)
         return {"spoofs": len(spoofs)} | figures(spoofs, attack)
 
     return UnderAttack(row(None), {name: row(name) for name in names}, method)
 
 
-def _stated(costs: SpoofCosts) -> str:
+def _describe_costs(costs: SpoofCosts) -> str:
     return (
         f"priors of {costs.target:g}, {costs.nontarget:g} and {costs.spoof:g} for a target, a non-target and a spoof, "
         f"and costs of {costs.miss:g}, {costs.false_alarm:g} and {costs.spoof_alarm:g}"

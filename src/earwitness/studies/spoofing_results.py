@@ -1,4 +1,4 @@
-"""The spoofing study's figures, as tables, text, CSV and an HTML report."""
+"""Hold the results of the spoofing study, and present them as text, CSV and an HTML report."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from earwitness.evaluation import page, plots
 from earwitness.evaluation.text import text_table, write_csv
 from earwitness.runtime.files import PathLike, atomic_write
 
-# Recipes, and their columns' headings.
+# These map each recipe to its column heading.
 _JOINT = {"dhanush-ivector": "Joint\ni-vector", "dhanush-jfa": "Joint\nJFA", "dhanush-jfa3": "Joint JFA\n3 subspaces"}
 DETECTORS = {"dhanush-gmm": "GMM\ndiagonal", "dhanush-gmm-full": "GMM\nfull", "dhanush-svm": "I-vector\nSVM"} | _JOINT
 VERIFIERS = {"dhanush-plda": "Stand-alone\nPLDA", "dhanush-fusion": "Score\nfusion"} | _JOINT
 SCATTERS = {"dhanush-plda": VERIFIERS["dhanush-plda"]} | _JOINT
 FOR_EMBEDDINGS = ("dhanush-svm", "dhanush-ivector", "dhanush-plda", "dhanush-fusion")
-NON_TARGETS = None  # stands for them among the attacks
+NON_TARGETS = None  # stands for the non-target trials where an attack is expected
 FILES = ("tables.txt", "results.csv", "scatter.csv", "report.html")
 
 _TITLE = "Spoofing study"
@@ -28,15 +28,18 @@ _TABLES = {
     "verification": ("Verification, targets against each attack (the paper's Table 3)", VERIFIERS),
 }
 _LEGEND = "Figures are EERs in %, on the convex hull. An attack is known if the training data have it."
-_MOST_SCATTER_ROWS = 5
+_MAX_SCATTER_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False)
 class SpoofingStudy:
-    """``table`` has each ``task``, ``system`` and ``attack``, with its ``group``, ``trials`` and ``eer`` (a fraction).
+    """A spoofing study holds the results of `study_spoofing`. Printing it gives its tables.
 
-    The group is known or unknown for an attack, mean for a mean over attacks, and bona fide for non-targets.
-    ``points`` has the first two LDA dimensions, ``x`` and ``y``, of each recording under each ``system``.
+    Attributes:
+        table: A Polars data frame with a row for each `task`, `system` and `attack`, and the columns `group`,
+            `trials` and `eer` (a fraction). The group is `known` or `unknown` for an attack, `mean` for a mean over
+            attacks, and `bona fide` for the non-targets.
+        points: A data frame with the first two LDA dimensions, `x` and `y`, of each recording under each `system`.
     """
 
     table: pl.DataFrame
@@ -46,10 +49,20 @@ class SpoofingStudy:
     def of(
         cls, rates: Sequence[tuple[str, str, str | None, int, float]], known: Collection[str], points: pl.DataFrame
     ) -> Self:
+        """Tabulate measured EERs, adding their means over the known attacks, the unknown ones and all of them.
+
+        Args:
+            rates: Rows of `(task, system, attack, trials, eer)`. The attack is None for the non-targets.
+            known: The attacks that the training data contain.
+            points: The points for the scatter plots.
+
+        Returns:
+            The study.
+        """
         schema = {"task": pl.String, "system": pl.String, "attack": pl.String, "trials": pl.Int64, "eer": pl.Float64}
-        every = pl.DataFrame(rates, schema, orient="row")
+        all_rates = pl.DataFrame(rates, schema, orient="row")
         group = pl.when(pl.col("attack").is_in(list(known))).then(pl.lit("known")).otherwise(pl.lit("unknown"))
-        attacks = every.drop_nulls("attack").with_columns(group=group)
+        attacks = all_rates.drop_nulls("attack").with_columns(group=group)
 
         def mean(rows: pl.DataFrame, label: str) -> pl.DataFrame:
             means = rows.group_by("task", "system", maintain_order=True).agg(pl.sum("trials"), pl.mean("eer"))
@@ -57,12 +70,10 @@ class SpoofingStudy:
 
         parts = []
         for name in ("known", "unknown"):
-            parts += [own := attacks.filter(group=name), mean(own, f"Mean, {name}")]
-        others = every.filter(pl.col("attack").is_null())
-        parts += [
-            mean(attacks, "Mean, all"),
-            others.with_columns(attack=pl.lit("Non-targets"), group=pl.lit("bona fide")),
-        ]
+            parts += [members := attacks.filter(group=name), mean(members, f"Mean, {name}")]
+        others = all_rates.filter(pl.col("attack").is_null())
+        others = others.with_columns(attack=pl.lit("Non-targets"), group=pl.lit("bona fide"))
+        parts += [mean(attacks, "Mean, all"), others]
         return cls(pl.concat(parts, how="diagonal").sort("task", maintain_order=True), points)
 
     def __str__(self) -> str:
@@ -70,7 +81,14 @@ class SpoofingStudy:
         return "\n\n".join([_TITLE, _LEGEND, *tables])
 
     def save(self, folder: PathLike) -> None:
-        """Write ``tables.txt``, ``results.csv``, ``scatter.csv`` and ``report.html``."""
+        """Write `tables.txt`, `results.csv`, `scatter.csv` and `report.html`.
+
+        Args:
+            folder: The folder to write them in. It is created if necessary.
+
+        Raises:
+            EarwitnessError: If a file cannot be written.
+        """
         Path(folder).mkdir(parents=True, exist_ok=True)
         text, results, points, report = (Path(folder, name) for name in FILES)
         with atomic_write(text) as file:
@@ -80,27 +98,26 @@ class SpoofingStudy:
         page.write_page(report, _TITLE, self._page())
 
     def _cells(self, task: str) -> list[list[str]]:
+        """Format one task's table of EERs, with a row for each attack and a column for each system."""
         rows = self.table.filter(task=task)
         systems = {name: heading for name, heading in _TABLES[task][1].items() if name in rows["system"]}
         body = []
-        for (_, attack), own in rows.group_by("group", "attack", maintain_order=True):
-            rates = dict(own.select("system", "eer").rows())
+        for (_, attack), attack_rows in rows.group_by("group", "attack", maintain_order=True):
+            rates = dict(attack_rows.select("system", "eer").rows())
             body.append([attack, *(f"{100 * rates[name]:.2f}" for name in systems)])
         return [["Attack", *systems.values()], *body]
 
     def _page(self) -> Iterator[str]:
+        """Yield the report's HTML fragments: the tables, then scatter plots that pair known and unknown attacks."""
         yield page.paragraph(_LEGEND)
         for task, (caption, _) in _TABLES.items():
             yield page.heading(caption)
             yield page.table(self._cells(task))
         yield page.heading("The first two LDA dimensions (the paper's Figure 2)")
         groups = (self.table.filter(group=name)["attack"].unique(maintain_order=True) for name in ("known", "unknown"))
-        for pair in islice(zip_longest(*groups), _MOST_SCATTER_ROWS):
-            labels = {BONA_FIDE: "Bona fide"} | {
-                attack: f"{attack} ({group})"
-                for attack, group in zip(pair, ("known", "unknown"), strict=True)
-                if attack
-            }
+        for pair in islice(zip_longest(*groups), _MAX_SCATTER_ROWS):
+            attacks = zip(pair, ("known", "unknown"), strict=True)
+            labels = {BONA_FIDE: "Bona fide"} | {attack: f"{attack} ({group})" for attack, group in attacks if attack}
             panels = {
                 heading.replace("\n", " "): {
                     label: self.points.filter(system=name, attack=attack).select("x", "y").to_numpy()

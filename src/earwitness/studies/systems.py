@@ -1,4 +1,4 @@
-"""The systems that the uncertainty studies compare, and the tables that they stand in."""
+"""Define the systems that the duration and noise studies compare, and the tables that show them."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -20,13 +20,15 @@ _NAMES: dict[Method, str] = {
 
 
 class Contender(NamedTuple):
+    """This class describes one system in a study: a scoring method, with the source and propagation of uncertainty."""
+
     method: Method
     source: Source | None = None
     propagation: Propagation = "ln"
 
     @property
     def name(self) -> str:
-        """The scorer and, on a second line, where its uncertainty comes from."""
+        """Return the column heading: the scorer and, on a second line, where its uncertainty comes from."""
         return _NAMES[self.method] + (f"\n{self.source} {self.propagation.upper()}" if self.source else "")
 
     @property
@@ -36,22 +38,22 @@ class Contender(NamedTuple):
 
     @property
     def reference(self) -> "Contender":
-        """The same scorer without uncertainty; for those that have none, PLDA."""
+        """Return the system to compare this one with: RS for RS with uncertainty, and PLDA for every other."""
         return Contender("rs" if self.method.startswith("rs-") else "plda-average")
 
 
 _SOURCES: tuple[Source, ...] = ("oracle", "posterior", "duration")
-_BOTH: tuple[Propagation, ...] = ("ln", "pln")
+_PROPAGATIONS: tuple[Propagation, ...] = ("ln", "pln")
 
-# Past the paper, each scorer keeps the propagation that the paper found best for it.
+# In the two tables that the paper lacks, a scorer uses the propagation that the paper found best for it.
 TABLES = {
     "the paper's systems": [
         Contender("cosine"),
         Contender("plda-average"),
-        *(Contender("ud-average", "oracle", propagation) for propagation in _BOTH),
+        *(Contender("ud-average", "oracle", propagation) for propagation in _PROPAGATIONS),
         Contender("rs"),
-        *(Contender("rs-ud", "oracle", propagation) for propagation in _BOTH),
-        *(Contender("rs-mi", "oracle", propagation) for propagation in _BOTH),
+        *(Contender("rs-ud", "oracle", propagation) for propagation in _PROPAGATIONS),
+        *(Contender("rs-mi", "oracle", propagation) for propagation in _PROPAGATIONS),
     ],
     "PLDA without the oracle": [
         Contender("plda-average"),

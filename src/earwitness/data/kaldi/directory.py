@@ -1,4 +1,4 @@
-"""Kaldi's data directories, and its lists and archives of audio or features taken alone."""
+"""Read Kaldi data directories, and single lists or archives of audio or features."""
 
 import math
 from dataclasses import replace
@@ -8,57 +8,55 @@ from earwitness.audio.source import OVERSHOOT_SECONDS, Audio
 from earwitness.audio.stored_features import StoredFeatures, source_of
 from earwitness.data.kaldi import LISTS, list_in
 from earwitness.data.kaldi.archives import entries_of, holds_arrays, keyed_lines, locator
-from earwitness.data.kaldi.pipes import audio_of
+from earwitness.data.kaldi.pipes import audio_from_command
 from earwitness.data.recording import Recording
 from earwitness.runtime.errors import ListError
 
 
 def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
-    """A directory stands for its ``wav.scp``, or else its ``feats.scp``. Labels come from the files beside the list."""
+    """Read the recordings of a Kaldi list, with labels from the files beside it.
+
+    For a directory, the list is its `wav.scp`, or else its `feats.scp`.
+    """
     listing = list_in(path) or path
     folder, sessions = listing.parent, dict[str, str]()
     if holds_arrays(listing):
         decisions = dict(entries_of(folder / "vad.scp")) if (folder / "vad.scp").is_file() else {}
         sources = [(key, Audio(StoredFeatures(entry, decisions.get(key)))) for key, entry in entries_of(listing)]
     else:
-        locate = locator(listing)
-        sources = [
-            (
-                key,
-                audio_of(place, locate, allow_commands, where)
-                if place.endswith("|")
-                else Audio(source_of(locate(place))),
-            )
-            for key, place, where in keyed_lines(listing)
-        ]
+        locate, sources = locator(listing), []
+        for key, place, where in keyed_lines(listing):
+            if place.endswith("|"):
+                sources.append((key, audio_from_command(place, locate, allow_commands, where)))
+            else:
+                sources.append((key, Audio(source_of(locate(place)))))
     if (segments := folder / "segments").is_file() and listing.name in LISTS:
         rows, whole = [(key, rest.split(), where) for key, rest, where in keyed_lines(segments)], dict(sources)
         sessions = {key: fields[0] for key, fields, _ in rows}
         if listing.name == "wav.scp":
             sources = [(key, _segment(whole, fields, where)) for key, fields, where in rows]
 
-    speakers, genders = speakers_in(folder), mapping(folder / "spk2gender")
-    return [
-        Recording(
-            key, audio, speakers.get(key), sessions.get(key), genders.get(speakers.get(key, ""), "").lower()[:1] or None
-        )
-        for key, audio in sources
-    ]
+    speakers, genders = speakers_in(folder), read_mapping(folder / "spk2gender")
+    gender_of = {key: genders.get(speaker, "").lower()[:1] or None for key, speaker in speakers.items()}
+    return [Recording(key, audio, speakers.get(key), sessions.get(key), gender_of.get(key)) for key, audio in sources]
 
 
 def speakers_in(folder: Path) -> dict[str, str]:
-    """Each utterance's speaker, from ``utt2spk`` or else ``spk2utt``."""
-    by_speaker = () if (folder / "utt2spk").is_file() else mapping(folder / "spk2utt").items()
-    return mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
+    """Return each utterance's speaker, from `utt2spk` or else `spk2utt`."""
+    by_speaker = () if (folder / "utt2spk").is_file() else read_mapping(folder / "spk2utt").items()
+    return read_mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
 
 
-def mapping(path: Path) -> dict[str, str]:
-    """Empty if the file is missing or is."""
+def read_mapping(path: Path) -> dict[str, str]:
+    """Read lines of `key value` into a dictionary, which is empty if the file is missing or empty."""
     return {key: value for key, value, _ in keyed_lines(path)} if path.is_file() and path.stat().st_size else {}
 
 
 def _segment(whole: dict[str, Audio], fields: list[str], where: str) -> Audio:
-    """``recording start end [channel]``, where an end of −1 is the recording's and channels count from 0."""
+    """Return the span of audio that the fields `recording start end [channel]` of a `segments` line describe.
+
+    An end of −1 means the end of the recording, and channels count from 0.
+    """
     try:
         name, start, end, *channels = fields[0], float(fields[1]), float(fields[2]), *map(int, fields[3:])
     except (ValueError, IndexError):
