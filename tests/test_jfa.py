@@ -21,8 +21,8 @@ def random_model(ranks, rng, scale=0.5):
     return JointSubspace(rng.normal(0, scale, (COMPONENTS, FEATURES, sum(ranks))), np.array(ranks))
 
 
-def owners_of(groups):
-    """For each level, which factor each recording takes."""
+def nodes_of(groups):
+    """Return, for each level, the index of each recording's factor."""
     shared = [
         np.unique(groups[:, : depth + 1], axis=0, return_inverse=True)[1].ravel() for depth in range(groups.shape[1])
     ]
@@ -34,7 +34,7 @@ def draw(model, speakers, recordings, rng):
     groups = np.column_stack([rng.integers(speakers, size=recordings), rng.integers(3, size=recordings)])
     groups = groups[:, : len(model.ranks) - 1]
     factors = np.hstack(
-        [rng.standard_normal((recordings, r))[o] for r, o in zip(model.ranks, owners_of(groups), strict=True)]
+        [rng.standard_normal((recordings, r))[o] for r, o in zip(model.ranks, nodes_of(groups), strict=True)]
     )
     counts = rng.gamma(2, 4, (recordings, COMPONENTS, 1))
     first = counts * np.einsum("cdr,nr->ncd", model.loadings, factors)
@@ -45,19 +45,19 @@ def draw(model, speakers, recordings, rng):
 def stacked_posterior(model, statistics):
     """Equations 3 and 4: every factor in one vector Y, and every recording's supervector under one matrix."""
     places, width = [], 0
-    for rank, model_index in zip(model.ranks, owners_of(statistics.groups), strict=True):
-        places.append(width + model_index[:, None] * rank + np.arange(rank))
-        width += (model_index.max() + 1) * rank
+    for rank, nodes in zip(model.ranks, nodes_of(statistics.groups), strict=True):
+        places.append(width + nodes[:, None] * rank + np.arange(rank))
+        width += (nodes.max() + 1) * rank
     places = np.hstack(places)
     stacked = np.zeros((len(statistics), COMPONENTS * FEATURES, width))
-    for row, own in enumerate(places):
-        stacked[row][:, own] = model.loadings.reshape(-1, model.rank)
+    for row, columns in enumerate(places):
+        stacked[row][:, columns] = model.loadings.reshape(-1, model.rank)
     stacked = stacked.reshape(-1, width)
     covariance = np.linalg.inv(np.eye(width) + stacked.T * np.repeat(statistics.counts.ravel(), FEATURES) @ stacked)
     linear = stacked.T @ statistics.first.ravel()
     mean = covariance @ linear
     gain = (linear @ mean + np.linalg.slogdet(covariance)[1]) / 2
-    return mean[places], np.stack([covariance[np.ix_(own, own)] for own in places]), gain
+    return mean[places], np.stack([covariance[np.ix_(columns, columns)] for columns in places]), gain
 
 
 @given(st.integers(0, 2**32 - 1), st.lists(st.integers(1, 4), min_size=2, max_size=3), st.integers(1, 14))
@@ -75,8 +75,8 @@ def test_the_posterior_and_the_sums_equal_the_stacked_models(seed, ranks, record
         packed.unpack(sums.weighted), np.einsum("nc,nrs->crs", statistics.counts, moments), atol=1e-8
     )
     np.testing.assert_allclose(sums.cross, np.einsum("ncd,nr->cdr", statistics.first, means), atol=1e-8)
-    for level, (block, model_index) in enumerate(zip(model.blocks, owners_of(statistics.groups), strict=True)):
-        once = moments[np.unique(model_index, return_index=True)[1], : block.stop, : block.stop]
+    for level, (block, nodes) in enumerate(zip(model.blocks, nodes_of(statistics.groups), strict=True)):
+        once = moments[np.unique(nodes, return_index=True)[1], : block.stop, : block.stop]
         np.testing.assert_allclose(
             packed.unpack(sums.moment[level], block.stop) / sums.draws[level], once.mean(axis=0), atol=1e-9
         )
@@ -109,8 +109,8 @@ def test_planted_subspaces_are_recovered_each_in_its_own_place(rng, ranks):
     truth = random_model(settings.ranks, rng)
     found = train_subspace([draw(truth, 200, 1500, rng) for _ in range(2)], UBM, settings)
     for block in truth.blocks:
-        planted, own = (each.loadings[..., block].reshape(COMPONENTS * FEATURES, -1) for each in (truth, found))
-        assert np.linalg.norm(own @ own.T - planted @ planted.T) < 0.2 * np.linalg.norm(planted @ planted.T)
+        planted, fitted = (model.loadings[..., block].reshape(COMPONENTS * FEATURES, -1) for model in (truth, found))
+        assert np.linalg.norm(fitted @ fitted.T - planted @ planted.T) < 0.2 * np.linalg.norm(planted @ planted.T)
 
 
 def test_unlabelled_statistics_are_refused(rng):

@@ -1,7 +1,7 @@
-"""The sums from which a subspace is updated.
+"""Define the accumulators from which a subspace is updated.
 
-At the papers' sizes they take most of a gigabyte, so no shard gets its own. A shard gives their much smaller
-factors, and these are multiplied straight into one total, a tile at a time.
+At the papers' sizes they fill most of a gigabyte, so there is not one set for each shard. A shard gives their much
+smaller factors, and these are multiplied straight into one total, a tile at a time.
 """
 
 from collections.abc import Iterable
@@ -19,24 +19,31 @@ _TILE = 1 << 20  # entries
 
 
 def component_tasks(array: Floats, size: int = _COMPONENTS_A_TASK) -> list[slice]:
-    """Slices of its first axis, small enough for a thread or large enough for a GPU."""
+    """Cut the array's first axis into slices that are small enough for a thread, or large enough for a GPU."""
     return even_slices(len(array), size * (16 if is_tensor(array) else 1))
 
 
 class Product(NamedTuple):
-    """``counts``ᵀ ``moments``, from (N, C) and (N, K): these ``columns`` (K,) of ``weighted``, or all of them."""
+    """A product stands for `counts`ᵀ `moments`, from (N, C) and (N, K), before it is computed.
+
+    It adds to these `columns` (K,) of `SubspaceAccumulators.weighted`, or to all of them.
+    """
 
     counts: Floats
     moments: Floats
     columns: Integers | None = None
 
     def add_to(self, weighted: Floats, components: slice, part: slice) -> None:
+        """Add one tile of the product to `weighted`, which holds these `components` only."""
         columns = part if self.columns is None else self.columns[part]
         weighted[:, columns] += self.counts[:, components].T @ self.moments[:, part]
 
 
 class Terms(NamedTuple):
-    """A shard's share of ``SubspaceAccumulators``. ``cross`` is still ``first`` (N, C, D) and ``means`` (N, R)."""
+    """This class holds one shard's share of `SubspaceAccumulators`, with the large products not yet computed.
+
+    The accumulators' `cross` is the product of `first` (N, C, D) and `means` (N, R).
+    """
 
     weighted: list[Product]
     first: Floats
@@ -46,7 +53,7 @@ class Terms(NamedTuple):
     gain: float
 
     def add_to(self, weighted: Floats, cross: Floats, components: slice = slice(None)) -> None:
-        """``weighted`` and ``cross`` hold these components only."""
+        """Compute the products and add them to `weighted` and `cross`, which hold these `components` only."""
         first = self.first[:, components]
 
         def add_cross(part: slice) -> None:
@@ -61,12 +68,14 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SubspaceAccumulators(Accumulators):
-    """Accumulators over recordings i, with Mᵢ = E[w wᵀ] packed.
+    """These accumulators hold EM's statistics over recordings i, with Mᵢ = E[w wᵀ] packed.
 
-    weighted   (C, P)      Σᵢ nᵢ꜀ Mᵢ
-    cross      (C, D, R)   Σᵢ fᵢ꜀ E[w]ᵀ
-    moment     (blocks, P) Σ M over the draws of each block's factor, as far as that block
-    draws      (blocks,)   how many there are: recordings, or in JFA the groups that share a factor
+    Attributes:
+        weighted: Σᵢ nᵢ꜀ Mᵢ, with shape (C, P).
+        cross: Σᵢ fᵢ꜀ E[w]ᵀ, with shape (C, D, R).
+        moment: Σ M over the draws of each block's factor, as far as that block, with shape (blocks, P).
+        draws: The number of those draws (blocks,): recordings, or in JFA the groups that share a factor.
+        gain: The total of `Posterior.gains`.
     """
 
     weighted: Floats
@@ -77,22 +86,20 @@ class SubspaceAccumulators(Accumulators):
 
     @classmethod
     def of(cls, shards: Iterable[Terms]) -> Self:
-        """Of one shard or more."""
-        sums = None
-        for terms in shards:
-            if sums is None:
-                (_, components, size), rank = terms.first.shape, terms.means.shape[1]
-                large = (
-                    zeros(shape, terms.means) for shape in [(components, packed_size(rank)), (components, size, rank)]
-                )
-                sums = cls(next(large), next(large), 0 * terms.moment, 0 * terms.draws, 0)
-            terms.add_to(sums.weighted, sums.cross)
-            sums = cls(
-                sums.weighted, sums.cross, sums.moment + terms.moment, sums.draws + terms.draws, sums.gain + terms.gain
-            )
-            del terms  # or it would stay while the next is made
-        assert sums
-        return sums
+        """Add up the terms of one shard or more."""
+        terms: Terms | None
+        terms = next(remaining := iter(shards))
+        (_, components, size), rank = terms.first.shape, terms.means.shape[1]
+        weighted = zeros((components, packed_size(rank)), terms.means)
+        cross = zeros((components, size, rank), terms.means)
+        moment, draws, gain = 0 * terms.moment, 0 * terms.draws, 0.0
+        while terms is not None:
+            terms.add_to(weighted, cross)
+            moment, draws, gain = moment + terms.moment, draws + terms.draws, gain + terms.gain
+            del terms  # or it would stay in memory while the next is made
+            terms = next(remaining, None)
+        return cls(weighted, cross, moment, draws, gain)
 
     def on_host(self) -> Self:
+        """Return the accumulators as NumPy arrays, moving them off the GPU if they are on one."""
         return replace(self, weighted=to_host(self.weighted), cross=to_host(self.cross))

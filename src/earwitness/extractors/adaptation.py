@@ -1,4 +1,4 @@
-"""MAP adaptation of a UBM's means, and GMM-UBM scoring."""
+"""Adapt a UBM's means to a speaker by MAP, and score frames by the GMM-UBM likelihood ratio."""
 
 from dataclasses import replace
 
@@ -11,16 +11,23 @@ from earwitness.runtime.compiled import compiled
 PRUNING = 1e-4  # wider than for statistics, since adaptation reorders a frame's components
 
 
-def adapt(ubm: Gmm, sums: GmmAccumulators, relevance: float = 16) -> Gmm:
-    """μ̂꜀ = (Σₜ γₜ꜀ xₜ + r μ꜀) / (n꜀ + r), from ``ubm.sums`` of the speaker's frames."""
-    first = sums.monomials[:, 1 : 1 + len(ubm.centre)]
-    return replace(ubm, means=ubm.centre + (first + relevance * ubm.offsets) / (sums.counts[:, None] + relevance))
+def adapt(ubm: Gmm, accumulators: GmmAccumulators, relevance: float = 16) -> Gmm:
+    """Adapt the means by MAP, given the UBM's accumulators of the speaker's frames.
+
+        μ̂꜀ = (Σₜ γₜ꜀ xₜ + r μ꜀) / (n꜀ + r)
+
+    Here r is the `relevance` factor, and n꜀ = Σₜ γₜ꜀.
+    """
+    counts, first = accumulators.counts[:, None], accumulators.monomials[:, 1 : 1 + len(ubm.centre)]
+    return replace(ubm, means=ubm.centre + (first + relevance * ubm.offsets) / (counts + relevance))
 
 
 def tilts(ubm: Gmm, speaker: Gmm) -> Floats:
-    """How adaptation changes each component's log-likelihood, as coefficients of [1, x]: (C, 1 + D).
+    """Return how adaptation changes each component's log-likelihood, as coefficients of [1, x] (C, 1 + D).
 
-    With δ = μ̂ − μ:  log N(x; μ̂, Σ) − log N(x; μ, Σ) = (x − μ − δ / 2)ᵀ Σ⁻¹ δ
+        log N(x; μ̂, Σ) − log N(x; μ, Σ) = (x − μ − δ / 2)ᵀ Σ⁻¹ δ,    δ = μ̂ − μ
+
+    The change is linear in x, so the adapted Gaussian is an exponential tilt of the UBM's.
     """
     shifts = speaker.means - ubm.means
     slopes = ubm.solve(shifts)
@@ -28,10 +35,10 @@ def tilts(ubm: Gmm, speaker: Gmm) -> Floats:
 
 
 def frame_llrs(ubm: Gmm, frames: Floats, speakers: Floats, chosen: Integers, pruning: float = PRUNING) -> Floats:
-    """The mean over frames of log p(x | speaker) − log p(x | UBM), for each of ``speakers[chosen]``.
+    """Return the mean over frames of log p(x | speaker) − log p(x | UBM), for each of `speakers[chosen]`.
 
-    ``speakers`` (M, C, 1 + D) holds tilts. A frame's ratio is Σ꜀ γ꜀ exp(tilt꜀ · [1, x]), with γ the UBM's
-    posteriors, so the frames are aligned once for all the speakers.
+    `speakers` (M, C, 1 + D) holds tilts. A frame's ratio is Σ꜀ γ꜀ exp(tilt꜀ · [1, x]), with γ the UBM's posteriors, so
+    the frames are aligned once for all the speakers.
     """
     if speakers.shape[1:] != (len(ubm.weights), 1 + len(ubm.centre)):
         raise ValueError(f"tilts of shape {speakers.shape} do not belong to this UBM")
@@ -51,6 +58,7 @@ def _add_llrs(
     chosen: Integers,
     totals: Floats,
 ) -> None:
+    """Add Σₜ log Σ꜀ γₜ꜀ exp(tilt꜀ · [1, xₜ]) to each chosen speaker's entry of `totals`."""
     exponents = np.empty(speakers.shape[1], monomials.dtype)
     for m in range(len(chosen)):
         speaker = speakers[chosen[m]]

@@ -1,4 +1,4 @@
-"""The pruning pass: from every component's log-likelihood to the few posteriors that matter."""
+"""Prune the components' log-likelihoods to the few posteriors that matter for each frame."""
 
 import math
 from typing import NamedTuple
@@ -11,12 +11,13 @@ from earwitness.runtime.devices import per_device
 
 
 class Alignment(NamedTuple):
-    """Sparse posteriors γ of T frames. Frame t owns the entries ``offsets[t]`` to ``offsets[t + 1]``.
+    """An alignment holds the sparse posteriors γ of T frames.
 
-    offsets           (T + 1,)
-    components        (entries,)
-    posteriors        (entries,)   summing to 1 in each frame
-    log_likelihoods   (T,)         of each frame, over the components that it kept
+    Attributes:
+        offsets: Where each frame's entries lie (T + 1,). Frame t has those from `offsets[t]` to `offsets[t + 1]`.
+        components: The component of each entry.
+        posteriors: The posterior of each entry. They sum to 1 in each frame.
+        log_likelihoods: The log-likelihood of each frame (T,), over the components that it kept.
     """
 
     offsets: Integers
@@ -26,9 +27,9 @@ class Alignment(NamedTuple):
 
 
 def prune(joint: Floats, pruning: float) -> Alignment:
-    """Keep the components that are at least ``pruning`` times as likely as each frame's best.
+    """Keep the components that are at least `pruning` times as likely as each frame's best.
 
-    ``joint`` is log p(frame, component), (T, C). With ``pruning`` 0 the posteriors are exact.
+    `joint` is log p(frame, component), (T, C). With `pruning` 0 the posteriors are exact.
     """
     offsets, log_likelihoods = np.empty(len(joint) + 1, np.int64), np.empty(len(joint))
     components, posteriors = np.empty(joint.size + 8, np.uint32), np.empty(joint.size, joint.dtype)
@@ -38,7 +39,10 @@ def prune(joint: Floats, pruning: float) -> Alignment:
 
 @per_device
 def add_posteriors(joint: Floats, pruning: float, values: Floats, sums: Floats) -> Floats:
-    """sums[c] += Σₜ γₜ꜀ values[t], over as many leading columns as ``sums`` has. Returns each frame's log p(x)."""
+    """Add Σₜ γₜ꜀ values[t] to `sums[c]`, and return each frame's log p(x).
+
+    Only as many leading columns of `values` are used as `sums` has.
+    """
     offsets, components, posteriors, log_likelihoods = prune(joint, pruning)
     _accumulate(offsets, components, posteriors, values, sums)
     return log_likelihoods
@@ -48,6 +52,7 @@ def add_posteriors(joint: Floats, pruning: float, values: Floats, sums: Floats) 
 def _prune(
     joint: Floats, beam: float, offsets: Integers, components: Integers, posteriors: Floats, totals: Floats
 ) -> None:
+    """Fill the arrays of an `Alignment` with the components that are within `beam` of each frame's best."""
     words = np.zeros((joint.shape[1] + 7) // 8, np.uint64)
     flags = words.view(np.uint8)
     offsets[0] = end = 0
@@ -84,6 +89,7 @@ def _prune(
 
 @compiled
 def _accumulate(offsets: Integers, components: Integers, posteriors: Floats, values: Floats, sums: Floats) -> None:
+    """Add each frame's `values`, weighted by its sparse posteriors, to its components' rows of `sums`."""
     for t in range(len(offsets) - 1):
         row = values[t]
         for entry in range(offsets[t], offsets[t + 1]):

@@ -1,9 +1,8 @@
-"""Gaussian mixtures with diagonal or full covariances.
+"""Define Gaussian mixtures with diagonal or full covariances.
 
-log p(x, c) is linear in the monomials of x, [1, xᵢ, xᵢ xⱼ]. So the likelihoods of a block of frames are one
-matrix product, and EM's statistics are posterior-weighted sums of the same monomials. The two kinds of
-mixture differ only in which products xᵢ xⱼ they keep. Frames are taken about the mixture's mean, which
-keeps float32 accurate.
+log p(x, c) is linear in the monomials of x, [1, xᵢ, xᵢ xⱼ]. So the likelihoods of a block of frames are one matrix
+product, and EM's statistics are posterior-weighted sums of the same monomials. The two kinds of mixture differ only in
+which products xᵢ xⱼ they keep. Frames are centred on the mixture's mean, which keeps float32 accurate.
 """
 
 from abc import ABC, abstractmethod
@@ -36,19 +35,31 @@ _GPU_BLOCK = 16_384
 
 @dataclass(frozen=True, eq=False)
 class GmmAccumulators(Accumulators):
-    """``monomials`` (C, 1 + D + products) is Σₜ γₜ꜀ [1, xᵢ, xᵢ xⱼ], with x about the mixture's mean."""
+    """These accumulators hold the statistics of EM for a Gaussian mixture.
+
+    Attributes:
+        monomials: Σₜ γₜ꜀ [1, xᵢ, xᵢ xⱼ], with x centred on the mixture's mean, and shape (C, 1 + D + products).
+        log_likelihood: Σₜ log p(xₜ).
+    """
 
     monomials: Floats
     log_likelihood: float
 
     @property
     def counts(self) -> Floats:
+        """Return each component's soft count of frames (C,)."""
         return self.monomials[:, 0]
 
 
 @dataclass(frozen=True, eq=False)
 class Gmm(Fitted, ABC):
-    """``weights`` (C,), ``means`` (C, D), and ``covariances`` (C, D) or (C, D, D)."""
+    """A Gaussian mixture models frames of D features with C components.
+
+    Attributes:
+        weights: The components' weights (C,).
+        means: The components' means (C, D).
+        covariances: The components' covariances, (C, D) if they are diagonal and (C, D, D) if they are full.
+    """
 
     weights: Floats
     means: Floats
@@ -58,90 +69,115 @@ class Gmm(Fitted, ABC):
 
     @cached_property
     def centre(self) -> Floats:
+        """Return the mixture's mean (D,), in float32."""
         return (self.weights @ self.means).astype(np.float32)
 
     @cached_property
     def offsets(self) -> Floats:
-        """The means about ``centre``."""
+        """Return the components' means minus `centre` (C, D)."""
         return self.means - self.centre
 
     def align(self, frames: Floats, pruning: float = 0) -> Iterator[tuple[Floats, Alignment]]:
-        """For each block of the frames (T, D), its monomials and its pruned posteriors."""
+        """Yield the monomials and the pruned posteriors of each block of the frames (T, D)."""
         return ((terms, prune(joint, pruning)) for terms, joint in self._joints(frames))
 
     def log_likelihoods(self, frames: Floats) -> Floats:
-        """log p(xₜ) for each frame: (T,). Components below the rounding error are pruned."""
+        """Compute the log-likelihood of each frame. Components below the rounding error are pruned.
+
+        Args:
+            frames: The frames (T, D).
+
+        Returns:
+            log p(xₜ), with shape (T,).
+
+        Raises:
+            DataError: If the frames do not have D features.
+        """
         pruning = float(np.finfo(np.result_type(frames, np.float32)).eps)
         return np.concatenate([np.empty(0), *(part.log_likelihoods for _, part in self.align(frames, pruning))])
 
     def sums(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmAccumulators:
-        """The E-step, summed in float64."""
+        """Run the E-step on frames (T, D), accumulating in float64. Products xᵢ xⱼ are kept only if `second_order`."""
         width = len(self._coefficients) if second_order else 1 + len(self.centre)
         frames = to_device(frames)
         sums = zeros((len(self.weights), width), frames, namespace(frames).float64)
         log_likelihoods = [total(add_posteriors(joint, pruning, terms, sums)) for terms, joint in self._joints(frames)]
         return GmmAccumulators(to_host(sums), sum(log_likelihoods))
 
-    def updated(self, sums: GmmAccumulators, variance_floor: Floats, least_count: float = 0) -> Self:
-        """The M-step, with no variance below ``variance_floor`` (D,). Components with too few frames go."""
-        kept = sums.monomials[(sums.counts > least_count) | (sums.counts == sums.counts.max())]
+    def updated(self, accumulators: GmmAccumulators, variance_floor: Floats, least_count: float = 0) -> Self:
+        """Run the M-step, with no variance below `variance_floor` (D,).
+
+        Components with `least_count` frames or fewer are dropped, but the heaviest always stays.
+        """
+        occupancy = accumulators.counts
+        kept = accumulators.monomials[(occupancy > least_count) | (occupancy == occupancy.max())]
         counts, size = kept[:, 0], len(self.centre)
         offsets, products = np.hsplit(kept[:, 1:] / counts[:, None], [size])
         covariances = self._covariances_from(offsets, products, variance_floor)
         return type(self)(counts / counts.sum(), self.centre + offsets, covariances)
 
+    def as_full(self) -> "FullGmm":
+        """Return the same mixture with its covariances as full matrices."""
+        return FullGmm(self.weights, self.means, self.roots() @ self.roots().mT)
+
     def sample(self, count: int, rng: np.random.Generator) -> Floats:
+        """Draw `count` frames from the mixture, with shape (count, D)."""
         components = rng.choice(len(self.weights), count, p=self.weights)
         noise = rng.standard_normal((count, len(self.centre), 1))
         return self.means[components] + (self.roots()[components] @ noise)[..., 0]
 
     @cached_property
     def _coefficients(self) -> Floats:
-        """log p(x, c) = [1, xᵢ, xᵢ xⱼ] · column c, from log w − ½ log|2πΣ| − ½ (x − μ)ᵀ Σ⁻¹ (x − μ)."""
+        """Return the matrix whose column c gives log p(x, c) as a product with [1, xᵢ, xᵢ xⱼ].
+
+        It comes from expanding log w − ½ log|2πΣ| − ½ (x − μ)ᵀ Σ⁻¹ (x − μ).
+        """
         linear, (log_determinants, quadratic) = self.solve(self.offsets), self._precision_terms()
         normaliser = len(self.centre) * np.log(2 * np.pi) + log_determinants + np.vecdot(linear, self.offsets)
         return np.vstack([np.log(self.weights) - normaliser / 2, linear.T, quadratic.T]).copy()
 
     def _joints(self, frames: Floats) -> Iterator[tuple[Floats, Floats]]:
-        """Each block's monomials and log p(x, c) (T, C), in float64 for float64 frames and in float32 otherwise."""
+        """Yield each block's monomials and log p(x, c) (T, C), in float64 for float64 frames and else in float32."""
         if frames.ndim != 2 or frames.shape[1] != len(self.centre):
             raise DataError(f"the frames have shape {tuple(frames.shape)}, but the GMM takes (T, {len(self.centre)})")
         xp, block = namespace(frames), _GPU_BLOCK if is_tensor(frames) else _BLOCK
         frames = frames if frames.dtype == xp.float64 else xp.astype(frames, xp.float32, copy=False)
-        if (kind := (current_device(), frames.dtype)) not in self._copies:
-            self._copies[kind] = like(self.centre, frames), like(self._coefficients, frames)
-        centre, coefficients = self._copies[kind]
+        if (kind := (current_device(), frames.dtype)) not in self._device_arrays:
+            self._device_arrays[kind] = like(self.centre, frames), like(self._coefficients, frames)
+        centre, coefficients = self._device_arrays[kind]
         for at in range(0, len(frames), block):
             terms = monomials(frames[at : at + block], centre, self.full)
             yield terms, terms @ coefficients
 
     @cached_property
-    def _copies(self) -> dict[object, tuple[Floats, Floats]]:
-        """Of the centre and the coefficients, for each device and type."""
+    def _device_arrays(self) -> dict[object, tuple[Floats, Floats]]:
+        """Return the cache of the centre and the coefficients for each device and type."""
         return {}
 
     @abstractmethod
     def roots(self) -> Floats:
-        """The Cholesky factor of each covariance: (C, D, D)."""
+        """Return the Cholesky factor of each covariance (C, D, D)."""
 
     @abstractmethod
     def whiten(self, vectors: Floats) -> Floats:
-        """Σ꜀^−½ v꜀ for one vector a component: (C, D)."""
+        """Return Σ꜀^−½ v꜀, given one vector for each component (C, D)."""
 
     @abstractmethod
     def solve(self, vectors: Floats) -> Floats:
-        """Σ꜀⁻¹ v꜀ for one vector a component: (C, D)."""
+        """Return Σ꜀⁻¹ v꜀, given one vector for each component (C, D)."""
 
     @abstractmethod
     def _precision_terms(self) -> tuple[Floats, Floats]:
-        """log|Σ| (C,), and the coefficients of xᵢ xⱼ in −½ xᵀ Σ⁻¹ x."""
+        """Return log|Σ| (C,), and the coefficients of xᵢ xⱼ in −½ xᵀ Σ⁻¹ x."""
 
     @abstractmethod
     def _covariances_from(self, offsets: Floats, products: Floats, floor: Floats) -> Floats:
-        """Floored covariances from E[x] and E[xᵢ xⱼ]."""
+        """Compute floored covariances from E[x] and E[xᵢ xⱼ]."""
 
 
 class DiagonalGmm(Gmm):
+    """This Gaussian mixture has diagonal covariances, stored as variances (C, D)."""
+
     full = False
 
     def roots(self) -> Floats:
@@ -152,9 +188,6 @@ class DiagonalGmm(Gmm):
 
     def solve(self, vectors: Floats) -> Floats:
         return vectors / self.covariances
-
-    def as_full(self) -> "FullGmm":
-        return FullGmm(self.weights, self.means, self.roots() ** 2)
 
     @cached_property
     def _whiteners(self) -> Floats:
@@ -168,6 +201,8 @@ class DiagonalGmm(Gmm):
 
 
 class FullGmm(Gmm):
+    """This Gaussian mixture has full covariances (C, D, D)."""
+
     full = True
 
     def roots(self) -> Floats:
@@ -189,7 +224,7 @@ class FullGmm(Gmm):
         return np.linalg.slogdet(self.covariances)[1], quadratic
 
     def _covariances_from(self, offsets: Floats, products: Floats, floor: Floats) -> Floats:
-        """In units of the floor, eigenvalues below 1 are raised to it."""
+        """Compute the covariances, and raise to 1 any eigenvalue that is below 1 in units of the floor."""
         rows, columns = np.triu_indices(len(floor))
         moments = np.empty((len(offsets), len(floor), len(floor)))
         moments[:, rows, columns] = moments[:, columns, rows] = products
@@ -200,7 +235,7 @@ class FullGmm(Gmm):
 
 @per_device
 def monomials(frames: Floats, centre: Floats, full: bool) -> Floats:
-    """[1, xᵢ, xᵢ xⱼ] of each frame, about the centre: (T, 1 + D + products)."""
+    """Return [1, xᵢ, xᵢ xⱼ] for each frame minus the centre, with shape (T, 1 + D + products)."""
     size = len(centre)
     out = np.empty((len(frames), 1 + size + (size * (size + 1) // 2 if full else size)), frames.dtype)
     _expand(np.ascontiguousarray(frames), centre, full, out)
@@ -209,6 +244,7 @@ def monomials(frames: Floats, centre: Floats, full: bool) -> Floats:
 
 @compiled
 def _expand(frames: Floats, centre: Floats, full: bool, out: Floats) -> None:
+    """Fill `out` with the monomials. The products are the upper triangle if `full`, and otherwise the squares."""
     size = frames.shape[1]
     for t in range(len(frames)):
         frame, products = out[t, 1 : 1 + size], out[t, 1 + size :]

@@ -1,11 +1,11 @@
-"""Factor analysis of Baum-Welch statistics: the posterior of a latent vector, and EM's update.
+"""Apply factor analysis to Baum-Welch statistics: compute the posterior of a latent vector, and EM's update.
 
 A recording's component means are μ꜀ + Σ꜀^½ T꜀ w, with w ~ N(0, I). Given whitened statistics n꜀ and f꜀,
 
     L = I + Σ꜀ n꜀ T꜀ᵀ T꜀        b = Σ꜀ T꜀ᵀ f꜀        w | recording ~ N(L⁻¹ b, L⁻¹)
 
-Every sum over components or recordings is one matrix product for a whole batch. The arithmetic, and what it gives,
-are in the type and on the device of the loadings.
+Every sum over components or recordings is one matrix product for a whole batch. The arithmetic and its results are
+in the type and on the device of the loadings.
 """
 
 from dataclasses import dataclass, replace
@@ -24,9 +24,12 @@ from earwitness.runtime.threads import for_each, sum_shards
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """Of N recordings: ``means`` (N, R), packed ``covariances`` (N, P) if asked for, and ``gains`` (N,).
+    """This class holds the Gaussian posteriors of the latent vectors of N recordings.
 
-    A gain is ½ bᵀ L⁻¹ b − ½ log|L|, by which the log marginal likelihood exceeds the UBM's alone.
+    Attributes:
+        means: The posterior means (N, R), which are the i-vectors.
+        covariances: The packed posterior covariances (N, P), or None if they were not asked for.
+        gains: ½ bᵀ L⁻¹ b − ½ log|L| (N,), by which the log marginal likelihood exceeds that of the UBM alone.
     """
 
     means: Floats
@@ -36,95 +39,111 @@ class Posterior:
 
 @dataclass(frozen=True, eq=False)
 class Subspace(Fitted):
-    """``loadings`` is T (C, D, R), in the UBM's whitened space."""
+    """A subspace models how a recording's component means differ from the UBM's.
+
+    Attributes:
+        loadings: The total variability matrix T (C, D, R), in the UBM's whitened space.
+    """
 
     loadings: Floats
 
     @property
     def rank(self) -> int:
+        """Return R, the number of latent factors."""
         return self.loadings.shape[2]
 
     @property
     def blocks(self) -> list[slice]:
-        """The parts of w that have priors of their own."""
+        """Return the parts of w that have separate priors."""
         return [slice(0, self.rank)]
 
     @property
     def size(self) -> int:
-        """How many leading factors make the embedding."""
+        """Return how many leading factors make the embedding."""
         return self.rank
 
     @cached_property
     def gram(self) -> Floats:
-        """T꜀ᵀ T꜀, packed: (C, P)."""
+        """Return T꜀ᵀ T꜀ for each component, packed (C, P)."""
         gram = zeros((len(self.loadings), packed.packed_size(self.rank)), self.loadings)
         for_each(lambda part: packed.add_products(gram[part], self.loadings[part]), component_tasks(gram))
         return gram
 
     def prepared(self, to_train: bool = False) -> Self:
-        """On the current device, with ``gram`` made now on all cores and not in whichever threads first need it."""
-        own = self
+        """Return this subspace on the current device, with its Gram matrices computed.
+
+        Computing them here uses all the cores, and not just whichever threads would first need them.
+        """
+        subspace = self
         if (device := current_device()) != CPU:
-            own = self._copies.get(device) or replace(self, loadings=to_device(self.loadings))
-            self._copies[device] = own
-        own._prepare(to_train)
-        return own
+            subspace = self._by_device.get(device) or replace(self, loadings=to_device(self.loadings))
+            self._by_device[device] = subspace
+        subspace._prepare(to_train)
+        return subspace
 
     def in_half_precision(self) -> Self:
-        """Rounded so that a model file can hold it in half the room, with no loss."""
+        """Round the loadings to float16, so that a model file can hold them in half the space with no further loss."""
         return replace(self, loadings=self.loadings.astype(np.float16).astype(self.loadings.dtype))
 
     def factors(self, counts: Floats) -> Floats:
-        """The packed Cholesky factors of L (N, P), which depend on the counts (N, C) alone."""
+        """Return the packed Cholesky factors of L (N, P), which depend on the counts (N, C) alone."""
         matrices = like(counts, self.loadings) @ self.gram
         matrices[:, packed.diagonal(matrices)] += 1
         packed.factorise(matrices)
         return matrices
 
     def covariances(self, counts: Floats) -> Floats:
-        """The embedding's part of L⁻¹ (N, size, size), on the current device. Counts take far less room to keep."""
+        """Return the embedding's part of L⁻¹ (N, size, size), on the current device.
+
+        Keeping the counts (N, C) and calling this needs far less memory than keeping the covariances.
+        """
         packed.invert(matrices := self.prepared().factors(counts))
         return packed.unpack(matrices, self.size)
 
     def linear(self, first: Floats) -> Floats:
-        """b (N, R), from the statistics f (N, C, D)."""
+        """Return b (N, R), given the first-order statistics f (N, C, D)."""
         return like(first, self.loadings).reshape(len(first), -1) @ self.loadings.reshape(-1, self.rank)
 
     def posterior(self, statistics: Statistics, covariances: bool = False) -> Posterior:
-        """Costs C R² + 2 C D R + R³ / 3 operations a recording, and 2 R³ / 3 more for the covariance."""
-        xp, matrices, linear = namespace(self.loadings), self.factors(statistics.counts), self.linear(statistics.first)
-        means = xp.asarray(linear, copy=True, device=linear.device)
-        packed.solve(matrices, means[:, None])
-        gains = xp.vecdot(means, linear) / 2 - packed.log_roots(matrices)
+        """Compute the posterior of each recording's latent vector.
+
+        It costs C R² + 2 C D R + R³ / 3 operations a recording, and 2 R³ / 3 more for the covariance.
+
+        Args:
+            statistics: The statistics of N recordings.
+            covariances: Whether to compute the posterior covariances too.
+
+        Returns:
+            The posteriors, whose `means` (N, R) are the i-vectors.
+        """
+        means, matrices, gains = self._solve(statistics)
         if covariances:
             packed.invert(matrices)
         return Posterior(means, matrices if covariances else None, gains)
 
     def terms(self, statistics: Statistics) -> Terms:
-        """The E-step, short of its largest products."""
+        """Run the E-step, but leave its largest products for `Terms.add_to`."""
         statistics = statistics.like(self.loadings)
-        posterior = self.posterior(statistics, covariances=True)
-        moments = posterior.covariances
-        assert moments is not None
-        packed.add_products(moments, posterior.means[:, None])
+        means, moments, gains = self._solve(statistics)
+        packed.invert(moments)
+        packed.add_products(moments, means[:, None])
         moment = to_host(like(np.ones((1, len(moments))), moments) @ moments).astype(np.float64)
         weighted = [Product(statistics.counts, moments)]
-        return Terms(
-            weighted, statistics.first, posterior.means, moment, np.array([len(moments)]), total(posterior.gains)
-        )
+        return Terms(weighted, statistics.first, means, moment, np.array([len(moments)]), total(gains))
 
     def sums(self, statistics: Statistics) -> SubspaceAccumulators:
-        """The E-step."""
+        """Run the whole E-step, and return its accumulators."""
         return SubspaceAccumulators.of([self.terms(statistics)])
 
-    def basis(self, loadings: Floats, sums: SubspaceAccumulators, weights: Floats) -> Floats:
-        """The ``standard_basis`` of every block, for the loadings that these sums gave: (R, R).
+    def basis(self, loadings: Floats, accumulators: SubspaceAccumulators, weights: Floats) -> Floats:
+        """Return the `standard_basis` of every block (R, R), for the loadings that these accumulators gave.
 
-        Where a block's factor w follows the earlier ones a, as w ≈ G a, that part of it is handed to them.
-        Without this, EM takes hundreds of steps to clear JFA's V of what belongs in U.
+        Where a block's factor w follows the earlier ones a, as w ≈ G a, that part of it is moved to them. Without this,
+        EM needs hundreds of steps to clear JFA's V of what belongs in U.
         """
         basis = np.zeros((self.rank, self.rank))
-        for block, moment in zip(self.blocks, packed.unpack(sums.moment / sums.draws[:, None]), strict=True):
+        moments = packed.unpack(accumulators.moment / accumulators.draws[:, None])
+        for block, moment in zip(self.blocks, moments, strict=True):
             earlier = slice(0, block.start)
             slope = np.linalg.solve(moment[earlier, earlier], moment[earlier, block]).T
             basis[block, earlier] = slope @ basis[earlier, earlier]
@@ -132,19 +151,26 @@ class Subspace(Fitted):
             basis[block, block] = standard_basis(loadings[..., block], residual, weights)
         return basis
 
+    def _solve(self, statistics: Statistics) -> tuple[Floats, Floats, Floats]:
+        """Return the posterior means (N, R), the packed Cholesky factors of L (N, P), and the gains (N,)."""
+        xp, matrices, linear = namespace(self.loadings), self.factors(statistics.counts), self.linear(statistics.first)
+        means = xp.asarray(linear, copy=True, device=linear.device)
+        packed.solve(matrices, means[:, None])
+        return means, matrices, xp.vecdot(means, linear) / 2 - packed.log_roots(matrices)
+
     def _prepare(self, to_train: bool) -> None:
         _ = self.gram
 
     @cached_property
-    def _copies(self) -> dict[str, Self]:
+    def _by_device(self) -> dict[str, Self]:
         return {}
 
 
 def maximise(weighted: Floats, cross: Floats, ridge: float = 0) -> Floats:
-    """T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹ (C, D, R), for any of the components of ``SubspaceAccumulators``.
+    """Run the M-step, T꜀ = cross꜀ (weighted꜀ + ridge I)⁻¹ (C, D, R), for any components of `SubspaceAccumulators`.
 
-    The ridge is the precision of a Gaussian prior on each loading, and is worth that many frames. It holds
-    back the components that few frames visit.
+    The ridge is the precision of a Gaussian prior on each loading, and is worth that many frames. It shrinks the
+    loadings of components that have few frames.
     """
     xp, diagonal = namespace(cross), packed.diagonal(weighted)
     loadings = xp.asarray(cross, copy=True, device=cross.device)
@@ -160,21 +186,21 @@ def maximise(weighted: Floats, cross: Floats, ridge: float = 0) -> Floats:
 
 
 def rebased(loadings: Floats, basis: Floats) -> Floats:
-    """Each T꜀ · basis: (C, D, R)."""
+    """Return T꜀ · basis for each component (C, D, R)."""
     out, basis = namespace(loadings).empty_like(loadings), like(basis, loadings)
 
-    def turn(part: slice) -> None:
+    def multiply(part: slice) -> None:
         out[part] = (loadings[part].reshape(-1, len(basis)) @ basis).reshape(loadings[part].shape)
 
-    for_each(turn, component_tasks(loadings))
+    for_each(multiply, component_tasks(loadings))
     return out
 
 
 def standard_basis(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
-    """Minimum divergence, then orthogonalisation, as one change of basis (R, R).
+    """Return the one change of basis (R, R) that applies minimum divergence and then orthogonalisation.
 
-    With the average posterior moment K Kᵀ (R, R), T ← T K makes the prior N(0, I) fit the data. A rotation,
-    which leaves T Tᵀ as it is, then makes Σ꜀ weights꜀ T꜀ᵀ T꜀ diagonal, with its entries falling.
+    With the average posterior moment K Kᵀ (R, R), T ← T K makes the prior N(0, I) fit the data. A rotation, which
+    leaves T Tᵀ as it is, then makes Σ꜀ weights꜀ T꜀ᵀ T꜀ diagonal, with its entries falling.
     """
     scales = like(np.sqrt(weights), loadings)[:, None, None]
 

@@ -1,4 +1,4 @@
-"""Training a Gaussian mixture, such as the universal background model, by splitting and EM."""
+"""Train a Gaussian mixture, such as the universal background model (UBM), by splitting and EM."""
 
 from typing import Literal, TypeVar
 
@@ -33,10 +33,22 @@ class UbmSettings(Settings):
 
 
 def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: Checkpoint = NO_CHECKPOINT) -> Gmm:
-    """Grow a mixture from one Gaussian by splitting, then refine it, on frames (T, D).
+    """Grow a Gaussian mixture from one component by splitting, then refine it by EM.
 
-    Each step takes a fresh random share of the frames. The share grows with the mixture, and then over the
-    ``iterations`` of refinement, the last of which takes every frame.
+    Each step uses a fresh random share of the frames. The share grows with the mixture, and then over the `iterations`
+    of refinement, the last of which uses every frame.
+
+    Args:
+        frames: The training frames (T, D).
+        settings: The number of components, the kind of covariance, the iterations and the pruning.
+        seed: The seed for the choice of frames.
+        checkpoint: Where to save the mixture after each step, and to resume from.
+
+    Returns:
+        The mixture. If the frames are too few, it has fewer components than were asked for, and a warning says so.
+
+    Raises:
+        DataError: If there are fewer than two frames, they are not a matrix, or they hold NaN or infinity.
     """
     if frames.ndim != 2 or len(frames) < 2 or not np.isfinite(frames.sum()):
         raise DataError("a GMM trains on two frames or more, of shape (T, D), with no NaN or infinity")
@@ -44,7 +56,7 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: 
     needed = max(LEAST_FRAMES_A_COMPONENT, 4 * frames.shape[1] * full)
     components = min(settings.components, max(1, len(frames) // needed))
     if components < settings.components:
-        log.warning(f"the UBM has {components} Gaussians, not {settings.components}: the data bear no more")
+        log.warning(f"the UBM has {components} Gaussians, not {settings.components}: the data support no more")
 
     rough = min(len(frames), max(_ROUGH_FRAMES_A_COMPONENT, needed) * components)
     sizes = [-(-components >> halvings) for halvings in reversed(range((components - 1).bit_length()))]
@@ -62,7 +74,7 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: 
         for step, (size, count) in enumerate([*plan, *((components, count) for count in refinement)]):
             chosen = np.sort(rng.choice(len(frames), count, replace=False, shuffle=False))
             if step >= done:
-                gmm = gmm.as_full() if full and step == len(plan) and isinstance(gmm, DiagonalGmm) else gmm
+                gmm = gmm.as_full() if full and step == len(plan) else gmm
                 gmm = em_step(split(gmm, size), frames, chosen, _VARIANCE_FLOOR * variances, settings.pruning)
                 checkpoint.save(steps=step + 1, **gmm.arrays())
             advance(size * count)
@@ -70,14 +82,14 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: 
 
 
 def em_step(gmm: AnyGmm, frames: Floats, chosen: Integers, variance_floor: Floats, pruning: float) -> AnyGmm:
-    """One step on ``frames[chosen]``. Components left with three frames or fewer are dropped."""
+    """Run one step of EM on `frames[chosen]`. Components left with three frames or fewer are dropped."""
     shards = [chosen[part] for part in even_slices(len(chosen), _SHARD, multiple=2)]
-    sums = sum_shards(lambda rows: gmm.sums(frames.take(rows, axis=0), pruning), shards)
-    return gmm.updated(sums, variance_floor, least_count=3)
+    accumulators = sum_shards(lambda rows: gmm.sums(frames.take(rows, axis=0), pruning), shards)
+    return gmm.updated(accumulators, variance_floor, least_count=3)
 
 
 def split(gmm: AnyGmm, components: int) -> AnyGmm:
-    """Split the heaviest components along their widest feature until there are ``components``."""
+    """Split the heaviest components along their widest feature until there are `components`."""
     while (missing := components - len(gmm.weights)) > 0:
         heaviest = np.argsort(-gmm.weights, kind="stable")[:missing]
         variances = gmm.covariances[heaviest]

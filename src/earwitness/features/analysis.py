@@ -1,8 +1,8 @@
-"""From samples to filter outputs in one compiled pass: windows, FFT, power and filters.
+"""Turn samples into filter outputs in one compiled pass: windows, FFT, power and filters.
 
-Frames go through side by side, one to a SIMD lane: a buffer holds value i of frame l at i · LANES + l.
-Every step is then a plain loop over lanes, with no shuffles and no temporary arrays, which takes a third of
-the time of a library FFT and a matrix product. Indices are unsigned so that Numba need not wrap them.
+Frames are processed side by side, one to a SIMD lane: a buffer holds value i of frame l at i · LANES + l. Every step is
+then a plain loop over lanes, with no shuffles and no temporary arrays. `benchmarks/front_end.py` compares this with a
+library FFT and a matrix product. Indices are unsigned so that Numba need not wrap them.
 """
 
 from typing import Any, NamedTuple, Self
@@ -18,13 +18,16 @@ POWER_FLOOR = 1e-12  # far below the rounding noise of 16-bit audio, so that lev
 
 
 class Analysis(NamedTuple):
-    """What stays the same from frame to frame, for an FFT of 2N real samples.
+    """An analysis holds what stays the same from frame to frame, for an FFT of 2N real samples.
 
-    window    (L,)          the taper
-    filters   (M, N + 1)    weights on the power spectrum
-    bands     (M, 2)        each filter's first bin, and one past its last
-    turns     (2N,)         e^(−iπk/N)
-    places    (N + 1,)      where the FFT leaves bin k: at k with its bits reversed
+    Attributes:
+        hop: The samples from one frame to the next.
+        preemphasis: The pre-emphasis coefficient.
+        window: The taper (L,).
+        filters: The weights on the power spectrum (M, N + 1).
+        bands: Each filter's first bin, and one past its last (M, 2).
+        turns: The twiddle factors e^(−iπk/N), with shape (2N,).
+        places: Where the FFT leaves bin k, which is k with its bits reversed (N + 1,).
     """
 
     hop: int
@@ -37,6 +40,7 @@ class Analysis(NamedTuple):
 
     @classmethod
     def of(cls, hop: int, preemphasis: float, window: Floats, filters: Floats) -> Self:
+        """Precompute the tables for this window (L,) and these filters (M, N + 1)."""
         bins = np.arange(filters.shape[1], dtype=np.uint32)
         half, first = len(bins) - 1, (filters > 0).argmax(axis=1)
         bits = half.bit_length() - 1
@@ -53,7 +57,7 @@ class Analysis(NamedTuple):
 
 @compiled
 def analyse(samples: Floats, analysis: Analysis, outputs: Floats) -> None:
-    """Fill ``outputs`` (T, 1 + M) with each frame's variance and filter outputs."""
+    """Fill `outputs` (T, 1 + M) with each frame's variance and filter outputs."""
     hop, preemphasis, window, filters, bands, turns, places = analysis
     data, spare = np.empty(len(turns) * LANES, np.float32), np.empty(len(turns) * LANES, np.float32)
     hops = np.zeros((hop, LANES + len(window) // hop), np.float32)
@@ -78,7 +82,7 @@ def _transpose(samples: Floats, hops: Floats) -> None:
 
 @compiled
 def _cut_windows(hops: Floats, window: Floats, preemphasis: np.float32, data: Floats, variances: Floats) -> None:
-    """Take each frame's mean away, measure what is left, then pre-emphasise it, taper it and pad it."""
+    """Subtract each frame's mean and measure its variance, then pre-emphasise it, taper it and pad it."""
     means, squares = np.zeros(LANES, np.float32), np.zeros(LANES, np.float32)
     hop, share = len(hops), np.float32(1 / len(window))
     for i in range(len(window)):
@@ -101,11 +105,13 @@ def _cut_windows(hops: Floats, window: Floats, preemphasis: np.float32, data: Fl
 
 @compiled
 def _get(data: Floats, index: Any, lane: int) -> Any:
+    """Read complex value `index` of one lane. Real and imaginary parts alternate in runs of `LANES`."""
     return complex(data[2 * LANES * index + lane], data[2 * LANES * index + LANES + lane])
 
 
 @compiled
 def _put(data: Floats, index: Any, lane: int, value: Any) -> None:
+    """Write complex value `index` of one lane."""
     data[2 * LANES * index + lane], data[2 * LANES * index + LANES + lane] = value.real, value.imag
 
 
@@ -116,10 +122,10 @@ def _times_i(value: Any) -> Any:
 
 @compiled
 def _fft(data: Floats, spare: Floats, turns: NDArray[np.complex64]) -> tuple[Floats, Floats]:
-    """The FFT Z of the N values zₙ = x₂ₙ + i x₂ₙ₊₁, in bit-reversed order, and the buffer left free.
+    """Return the FFT Z of the N values zₙ = x₂ₙ + i x₂ₙ₊₁, in bit-reversed order, and the buffer left free.
 
-    In Pease's form every stage has the same pattern, z′[2j] = z[j] + z[j + N/2] and
-    z′[2j + 1] = (z[j] − z[j + N/2]) ω. Each pass over the buffer does two stages.
+    In Pease's form every stage has the same pattern, z′[2j] = z[j] + z[j + N/2] and z′[2j + 1] = (z[j] − z[j + N/2]) ω.
+    Each pass over the buffer does two stages.
     """
     quarter, stage = len(turns) // 8, 0
     while quarter >> stage:
@@ -148,7 +154,12 @@ def _fft(data: Floats, spare: Floats, turns: NDArray[np.complex64]) -> tuple[Flo
 
 @compiled
 def _real_powers(data: Floats, turns: NDArray[np.complex64], places: Integers, powers: Floats) -> None:
-    """|X[k]|² of the real frame, from 2 X[k] = (Z[k] + Z*[N − k]) − i e^(−iπk/N) (Z[k] − Z*[N − k])."""
+    """Fill `powers` with |X[k]|², where X is the spectrum of the real frame.
+
+        2 X[k] = (Z[k] + Z*[N − k]) − i e^(−iπk/N) (Z[k] − Z*[N − k])
+
+    Z is the result of `_fft`.
+    """
     for k in range(len(places)):
         place, mirror, turn = places[k], places[-1 - k], _times_i(turns[k])
         for lane in range(LANES):
@@ -159,6 +170,7 @@ def _real_powers(data: Floats, turns: NDArray[np.complex64], places: Integers, p
 
 @compiled
 def _apply_filters(powers: Floats, filters: Floats, bands: Integers, outputs: Floats) -> None:
+    """Fill `outputs` (frames, M) with each filter's weighted sum of the powers in its band."""
     totals = np.empty(LANES, np.float32)
     for m in range(len(filters)):
         for lane in range(LANES):

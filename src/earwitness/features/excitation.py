@@ -1,8 +1,8 @@
-"""What cepstra miss: the shape and regularity of the glottal pulses, which lie in the phase.
+"""Measure what cepstra miss: the shape and regularity of the glottal pulses, which lie in the phase.
 
-Linear prediction takes the spectral envelope out of a frame, and with it the minimum-phase part of any vocal tract
-or microphone. What remains, e, scaled to unit energy, is a train of pulses. A real larynx builds up to each
-closure, so its pulses are lopsided and never quite repeat. A synthesiser that keeps only a spectrum must invent them.
+Linear prediction removes the spectral envelope from a frame, and with it the minimum-phase part of any vocal tract or
+microphone. What remains, e, scaled to unit energy, is a train of pulses. A real larynx builds up to each closure, so
+its pulses are lopsided and never quite repeat. A synthesiser that keeps only a spectrum must invent them.
 
 Weighting by a power of e picks the pulses out without having to find them, whatever their polarity:
 
@@ -33,7 +33,7 @@ _OVERLAPS = np.correlate(_TUKEY, _TUKEY, "full")[WINDOW - 1 :] / (_TUKEY @ _TUKE
 
 
 def excitation(blocks: Iterable[Floats]) -> Iterator[Floats]:
-    """For each block of float32 samples at ``RATE``, the cues (T, ``CUES``) of its 40 ms frames, every 20 ms."""
+    """Yield, for each block of float32 samples at `RATE`, the cues (T, `CUES`) of its 40 ms frames, every 20 ms."""
     for samples, count in framed(blocks, WINDOW + ORDER + 1, HOP):
         cues = np.zeros((count, CUES), np.float32)
         _analyse(samples, _HANN, _TUKEY, _OVERLAPS, cues)
@@ -42,15 +42,16 @@ def excitation(blocks: Iterable[Floats]) -> Iterator[Floats]:
 
 @compiled
 def _analyse(samples: Floats, hann: Floats, tukey: Floats, overlaps: Floats, cues: Floats) -> None:
+    """Fill each row of `cues` from the linear prediction residual of one frame. A silent frame gets only its energy."""
     emphasised, residual = np.empty(WINDOW + ORDER, np.float32), np.empty(WINDOW, np.float32)
     spare, predictor = np.empty((2, WINDOW), np.float32), np.empty(ORDER + 1)
     for t in range(len(cues)):
-        frame, own = samples[t * HOP : t * HOP + WINDOW + ORDER + 1], cues[t]
+        frame, frame_cues = samples[t * HOP : t * HOP + WINDOW + ORDER + 1], cues[t]
         middle = frame[ORDER + WINDOW // 4 : ORDER + 3 * WINDOW // 4]
         mean, variance = middle.mean(), np.float32(0)
         for n in range(len(middle)):
             variance += (middle[n] - mean) * (middle[n] - mean)
-        own[LOG_ENERGY] = np.log(variance / len(middle) + 1e-12)
+        frame_cues[LOG_ENERGY] = np.log(variance / len(middle) + 1e-12)
         if not variance > 1e-12:
             continue
         for n in range(len(emphasised)):
@@ -64,13 +65,13 @@ def _analyse(samples: Floats, hann: Floats, tukey: Floats, overlaps: Floats, cue
             for n in range(WINDOW):
                 residual[n] += weight * earlier[n] * tukey[n]
         residual /= np.sqrt(_lagged(residual, residual, 0)) + np.float32(1e-20)
-        _periodicity(residual, overlaps, spare, own)
-        _pulses(residual, spare, own)
+        _periodicity(residual, overlaps, spare, frame_cues)
+        _pulses(residual, spare, frame_cues)
 
 
 @compiled
 def _lagged(first: Floats, second: Floats, lag: int) -> np.float32:
-    """Σ first[n] second[n + lag]."""
+    """Return the cross-correlation Σ first[n] second[n + lag]."""
     early, late, total = first[max(-lag, 0) :], second[max(lag, 0) :], np.float32(0)
     for n in range(len(first) - abs(lag)):
         total += early[n] * late[n]
@@ -79,7 +80,7 @@ def _lagged(first: Floats, second: Floats, lag: int) -> np.float32:
 
 @compiled
 def predict(windowed: Floats, predictor: Floats) -> float:
-    """Fill ``predictor`` with A(z)'s coefficients by Levinson's recursion, and return the error's energy."""
+    """Fill `predictor` with A(z)'s coefficients by Levinson's recursion, and return the error's energy."""
     correlations = np.empty(len(predictor))
     for lag in range(len(predictor)):
         correlations[lag] = _lagged(windowed, windowed, lag)
@@ -98,7 +99,11 @@ def predict(windowed: Floats, predictor: Floats) -> float:
 
 @compiled
 def _periodicity(residual: Floats, overlaps: Floats, spare: Floats, cues: Floats) -> None:
-    """The period is where the band below 1 kHz repeats best. ``REPETITION`` is how well all of it does there."""
+    """Fill in one frame's cues of voicing, pitch period and repetition.
+
+    The period is the lag at which the residual's band below 1 kHz repeats best. `REPETITION` is how well the whole band
+    repeats at that lag.
+    """
     low, correlations = spare[0], spare[1]
     low[:] = 0
     for tap in range(7):
@@ -116,6 +121,7 @@ def _periodicity(residual: Floats, overlaps: Floats, spare: Floats, cues: Floats
 
 @compiled
 def _pulses(residual: Floats, spare: Floats, cues: Floats) -> None:
+    """Fill in one frame's cues of pulse shape: kurtosis, skewness, spread, waveform(τ) and energy(τ)."""
     powers, squares = spare[0], spare[1]
     third = spread = np.float32(0)
     for n in range(WINDOW):

@@ -1,4 +1,4 @@
-"""Writing a corpus's features for other tools."""
+"""Write a corpus's features for other tools."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,14 +19,27 @@ from earwitness.runtime.threads import map_recordings
 def write_features(
     data: CorpusLike, path: PathLike, front_end: FrontEnd, encoding: Encoding = "binary", channel: int | None = None
 ) -> None:
-    """The normalised speech frames, as a Kaldi ark or scp, or else as a folder with ``ID.htk`` for each recording."""
+    """Write the normalised speech frames of every recording, in Kaldi's or HTK's format.
+
+    A recording with no speech is left out, with a warning.
+
+    Args:
+        data: The corpus, in any form that `read_corpus` accepts.
+        path: A Kaldi `.ark` or `.scp` file, or else a folder, which gets `ID.htk` for each recording.
+        front_end: The front end that computes the features.
+        encoding: How Kaldi's matrices are stored: binary, text or compressed.
+        channel: The channel to read, as in `read_corpus`.
+
+    Raises:
+        DataError: If HTK files are to be text or compressed, or an id would name a file outside the folder.
+        AudioError: If a recording cannot be read.
+    """
     recordings = read_corpus(data, channel)
 
     def features() -> Iterator[tuple[str, Floats]]:
         with stage("Features", len(recordings)) as advance:
-            for recording, frames in zip(
-                recordings, map_recordings(front_end, [r.audio for r in recordings]), strict=True
-            ):
+            extracted = map_recordings(front_end, [recording.audio for recording in recordings])
+            for recording, frames in zip(recordings, extracted, strict=True):
                 advance(1)
                 if len(frames):
                     yield recording.id, frames
@@ -38,7 +51,7 @@ def write_features(
         return
     if encoding != "binary":
         raise DataError(f"{path}: only a Kaldi .ark or .scp can be text or compressed")
-    files = {each.id: Path(path, f"{each.id.lstrip('/')}.htk") for each in recordings}
+    files = {recording.id: Path(path, f"{recording.id.lstrip('/')}.htk") for recording in recordings}
     if unfit := [name for name, file in files.items() if not file.resolve().is_relative_to(Path(path).resolve())]:
         raise DataError(f"{path}: the id {unfit[0]!r} would name a file outside this folder")
     for name, frames in features():

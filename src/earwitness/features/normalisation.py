@@ -1,7 +1,7 @@
-"""Mean and variance normalisation, and feature warping.
+"""Normalise features by their mean and variance, or by feature warping.
 
-A window is centred on its frame, and slides inward at the ends so that it keeps its length.
-A window longer than the recording is the whole recording.
+A window is centred on its frame, and slides inward at the ends so that it keeps its length. A window longer than the
+recording is the whole recording.
 """
 
 import numpy as np
@@ -14,9 +14,10 @@ MOST_DEVIATIONS = 10.0
 
 
 def normalise_moments(frames: Floats, window: int | None = None, variance: bool = False, share: float = 1) -> Floats:
-    """x − share · mean, or that over the deviation, in a sliding window or the whole recording: (T, D).
+    """Return x − share · mean for frames (T, D), divided by the standard deviation if `variance` is set.
 
-    The mean holds the microphone, but also much of the voice, so a share below 1 keeps some of both.
+    The moments are those of a sliding `window`, or of the whole recording. The mean reflects the microphone, but also
+    much of the speaker, so a share below 1 keeps some of both.
     """
     out = np.empty(frames.shape, frames.dtype)
     _slide_moments(np.ascontiguousarray(frames), min(window or len(frames), len(frames)), variance, float(share), out)
@@ -25,6 +26,7 @@ def normalise_moments(frames: Floats, window: int | None = None, variance: bool 
 
 @compiled
 def _slide_moments(frames: Floats, window: int, variance: bool, share: float, out: Floats) -> None:
+    """Fill `out` with the normalised frames, keeping running sums over the window in float64."""
     length, size = frames.shape
     sums, squares = np.zeros(size), np.zeros(size)
     end = 0
@@ -49,7 +51,10 @@ def _slide_moments(frames: Floats, window: int, variance: bool, share: float, ou
 
 
 def warp(frames: Floats, window: int) -> Floats:
-    """Φ⁻¹((rank − ½) / window) of each value within its window, with ties sharing their mean rank: (T, D)."""
+    """Map each value of the frames (T, D) to Φ⁻¹((rank − ½) / window), by its rank within its window.
+
+    Tied values share their mean rank.
+    """
     from scipy.special import ndtri
 
     window = min(window, len(frames))
@@ -61,6 +66,7 @@ def warp(frames: Floats, window: int) -> Floats:
 
 @compiled
 def _slide_ranks(tracks: Floats, window: int, quantiles: Floats, out: Floats) -> None:
+    """Fill `out` (T, D) with the quantile of each value of `tracks` (D, T) within its window."""
     size, length = tracks.shape
     for d in range(size):
         for t in range(length):

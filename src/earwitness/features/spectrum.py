@@ -1,4 +1,4 @@
-"""Log filter-bank energies of overlapping windows, by Kaldi's conventions."""
+"""Compute log filter-bank energies of overlapping windows, by Kaldi's conventions."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal, TypeAlias
@@ -12,34 +12,36 @@ Taper: TypeAlias = Literal["hamming", "hann", "povey", "blackman", "rectangular"
 
 
 def taper(name: Taper, length: int) -> Floats:
+    """Return the named window function, with `length` samples."""
     shapes = {"hamming": np.hamming, "hann": np.hanning, "blackman": np.blackman, "rectangular": np.ones}
     return np.hanning(length) ** 0.85 if name == "povey" else shapes[name](length)  # type: ignore[operator]
 
 
 def mel_filters(count: int, fft_size: int, rate: int, low_hz: float, high_hz: float) -> Floats:
-    """Triangles spaced evenly in mel = 1127 ln(1 + f / 700): (count, fft_size / 2 + 1)."""
+    """Return triangular filters (count, fft_size / 2 + 1), spaced evenly in mel = 1127 ln(1 + f / 700)."""
     bins = np.log1p(np.fft.rfftfreq(fft_size, 1 / rate) / 700)
     return _triangles(count, bins, np.log1p(low_hz / 700), np.log1p(high_hz / 700))
 
 
 def linear_filters(count: int, fft_size: int, rate: int, low_hz: float, high_hz: float) -> Floats:
-    """Triangles spaced evenly in hertz, which keep the detail of high frequencies: (count, fft_size / 2 + 1)."""
+    """Return triangular filters (count, fft_size / 2 + 1), spaced evenly in hertz to keep high-frequency detail."""
     return _triangles(count, np.fft.rfftfreq(fft_size, 1 / rate), low_hz, high_hz)
 
 
 def _triangles(count: int, bins: Floats, low: float, high: float) -> Floats:
+    """Return `count` half-overlapping triangles between `low` and `high`, evaluated at the `bins`."""
     edges, width = np.linspace(low, high, count + 2, retstep=True)
     return np.maximum(0, 1 - np.abs(bins - edges[1:-1, None]) / width)
 
 
 def dct_matrix(filters: int, cepstra: int) -> Floats:
-    """The first columns of the orthonormal DCT-II: (filters, cepstra)."""
+    """Return the first columns of the orthonormal DCT-II, with shape (filters, cepstra)."""
     matrix = np.cos(np.pi / filters * np.outer(np.arange(filters) + 0.5, np.arange(cepstra)))
     return matrix / np.linalg.norm(matrix, axis=0)
 
 
 def framed(blocks: Iterable[Floats], window: int, hop: int) -> Iterator[tuple[Floats, int]]:
-    """For each block of samples, those that its frames span, and how many frames they are.
+    """Yield, for each block of samples, the samples that its frames span and the number of those frames.
 
     Frames lie wholly inside the recording, and do not depend on where the blocks were cut.
     """
@@ -51,7 +53,7 @@ def framed(blocks: Iterable[Floats], window: int, hop: int) -> Iterator[tuple[Fl
 
 
 def log_energies(blocks: Iterable[Floats], analysis: Analysis) -> Iterator[Floats]:
-    """For each block of float32 samples, its frames' log variance and log filter outputs: (T, 1 + M)."""
+    """Yield, for each block of float32 samples, its frames' log variance and log filter outputs (T, 1 + M)."""
     for samples, frames in framed(blocks, len(analysis.window), analysis.hop):
         outputs = np.empty((frames, 1 + len(analysis.filters)), np.float32)
         analyse(samples, analysis, outputs)

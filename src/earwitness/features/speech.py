@@ -1,4 +1,4 @@
-"""Speech detection from frame energies, and a check that what it found moves like a voice."""
+"""Detect speech from frame energies, and check that its spectrum changes as a voice's does."""
 
 import math
 
@@ -16,11 +16,11 @@ _NOISE_DEVIATION = 0.45  # of the growth in noise, for one pair of frames
 
 
 def detect_speech(log_energies: Floats, range_db: float, margin: int = 0) -> tuple[Flags, float]:
-    """Mark frames that stand above the background and lie within ``range_db`` of the loud speech.
+    """Mark frames that stand above the background and lie within `range_db` of the loud speech.
 
     The background is the 2nd percentile of the frames that are not digital silence. The loud speech, whose
     log energy is returned too, is the 90th percentile of the frames above the background. Both move with the
-    recording's gain, and steady noise or a steady tone has no frame above its own background. ``margin``
+    recording's gain, and steady noise or a steady tone has no frame above its own background. `margin`
     frames are kept on either side of the speech.
     """
     speech = np.zeros(len(log_energies), np.bool_)
@@ -29,6 +29,7 @@ def detect_speech(log_energies: Floats, range_db: float, margin: int = 0) -> tup
 
 @compiled
 def _mark(energies: Floats, ordered: Floats, depth: float, margin: int, speech: Flags) -> float:
+    """Flag the speech frames in `speech`, and return the log energy of the loud speech, or 0 if there is none."""
     sounding = ordered[np.count_nonzero(ordered <= DIGITAL_SILENCE) :]
     if not len(sounding):
         return 0.0
@@ -45,18 +46,21 @@ def _mark(energies: Floats, ordered: Floats, depth: float, margin: int, speech: 
 
 
 def articulation(spectra: Floats, speech: Flags, lag: int) -> float:
-    """How surely the spectrum's shape moves as a voice's does, in standard errors of steady noise.
+    """Measure how surely the spectrum's shape changes as a voice's does, in standard errors of steady noise.
 
-    Frames ``lag`` apart do not overlap. In noise of any colour or level, they already differ as much as frames
-    three times as far apart. In speech the difference keeps growing. ``spectra`` are the front end's statics.
+    Frames `lag` apart do not overlap. In noise of any colour or level, they already differ as much as frames three
+    times as far apart. In speech the difference keeps growing. `spectra` are the front end's statics.
     """
-    (near, _), (far, pairs) = (_mean_change(spectra, speech, each) for each in (lag, 3 * lag))
+    (near, _), (far, pairs) = (_mean_change(spectra, speech, distance) for distance in (lag, 3 * lag))
     return (far / near - _LEAST_GROWTH) * math.sqrt(pairs) / _NOISE_DEVIATION if near else 0.0
 
 
 @compiled
 def _mean_change(spectra: Floats, speech: Flags, lag: int) -> tuple[float, int]:
-    """The mean square change of shape, level aside, between speech frames ``lag`` apart, and their number."""
+    """Return the mean square change of spectral shape between speech frames `lag` apart, and the number of pairs.
+
+    A change of level alone does not count.
+    """
     total, pairs, size = 0.0, 0, spectra.shape[1]
     for t in range(len(spectra) - lag):
         if speech[t] and speech[t + lag]:
