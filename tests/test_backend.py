@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +8,6 @@ from scipy.linalg import eigh, subspace_angles
 from scipy.stats import multivariate_normal
 
 from earwitness import EarwitnessError, Roc
-from earwitness.backend import scoring
 from earwitness.backend.back_end import ScoringSettings, UncertainEmbeddings
 from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.plda import Plda, em_step, train_plda
@@ -22,7 +23,7 @@ def random_plda(rng, size=6, rank=3):
 
 
 def trained(vectors, speakers, **settings):
-    return train_backend(TrainingExamples.of(vectors, speakers), BackendSettings(**settings))
+    return train_backend(TrainingExamples.of(vectors, speakers), BackendSettings(**settings), has_posterior=False)
 
 
 def score_matrix(backend, enrolment, model_index, tests, method="plda"):
@@ -60,24 +61,38 @@ def test_each_method_equals_its_definition(rng):
     backend = trained(vectors, speakers, lda=4, wccn=True)
     enrolment, model_index, tests = vectors[:5], np.array([1, 0, 1, 1, 0]), vectors[5:8]
     for model in (0, 1):
-        own, tested = backend.transform(enrolment[model_index == model]), backend.transform(tests)
-        average = own.mean(0) / np.linalg.norm(own.mean(0))
+        enrolled, tested = backend.transform(enrolment[model_index == model]), backend.transform(tests)
+        average = enrolled.mean(0) / np.linalg.norm(enrolled.mean(0))
         for method, expected in {
-            "plda": [naive_llr(backend.plda, own, test) for test in tested],
+            "plda": [naive_llr(backend.plda, enrolled, test) for test in tested],
             "plda-average": [naive_llr(backend.plda, [average], test) for test in tested],
-            "ud": [naive_llr(backend.plda, own, test) for test in tested],  # there is no uncertainty to use
+            "ud": [naive_llr(backend.plda, enrolled, test) for test in tested],  # there is no uncertainty to use
             "cosine": tested @ average,
         }.items():
             np.testing.assert_allclose(score_matrix(backend, enrolment, model_index, tests, method)[model], expected)
 
 
-@pytest.mark.parametrize("trials", [3, 5000], ids=["sparse", "dense"])
-@pytest.mark.parametrize("block", [500, 1 << 20])
-def test_listed_trials_equal_the_matrix(rng, monkeypatch, trials, block):
-    monkeypatch.setattr(scoring, "_BLOCK", block)
-    sides = Sides(rng.standard_normal((40, 5)), rng.standard_normal((70, 5)))
-    models, tests = rng.integers(40, size=trials), rng.integers(70, size=trials)
+@pytest.mark.parametrize("share", [0.002, 0.1], ids=["sparse", "dense"])
+@pytest.mark.parametrize("shape", [(40, 70), (3000, 3000)], ids=["one block", "two blocks"])
+def test_listed_trials_equal_the_matrix(rng, share, shape):
+    sides = Sides(*(rng.standard_normal((count, 5)) for count in shape))
+    models, tests = (rng.integers(count, size=int(share * np.prod(shape))) for count in shape)
     np.testing.assert_allclose(sides.pairs(Pairs(models, tests)), sides.matrix()[models, tests])
+
+
+@pytest.mark.parametrize("has_posterior", [True, False])
+def test_drift_is_removed_only_for_an_extractor_with_no_posterior(rng, has_posterior):
+    vectors, speakers = random_plda(rng).sample(np.full(100, 4), rng)
+    direction, seconds = rng.standard_normal(6), rng.uniform(1, 5, (400, 1))
+    parents = TrainingExamples.of(vectors + direction / 31, speakers, np.full(400, 30.0))
+    cropped = vectors + direction / (seconds + 1) + rng.normal(0, 0.05, vectors.shape)
+    no = np.zeros(400, bool)
+    crops = replace(parents, vectors=cropped, seconds=seconds[:, 0], is_recording=no, is_joined=no)
+    drift = train_backend(TrainingExamples.joined([parents, crops]), BackendSettings(), has_posterior).drift
+    if has_posterior:
+        assert drift is None
+    else:
+        np.testing.assert_allclose(drift.direction, direction, atol=0.05)
 
 
 def test_one_step_equals_naive_em(rng):
@@ -86,11 +101,11 @@ def test_one_step_equals_naive_em(rng):
     centred, gain = vectors - plda.mean, plda.loadings.T @ np.linalg.inv(plda.within)
     cross, weighted, prior = np.zeros((6, 3)), np.zeros((3, 3)), np.zeros((3, 3))
     for speaker in range(30):
-        own = centred[speakers == speaker]
-        covariance = np.linalg.inv(np.eye(3) + len(own) * gain @ plda.loadings)
-        voice = covariance @ gain @ own.sum(0)
-        cross += np.outer(own.sum(0), voice)
-        weighted += len(own) * (covariance + np.outer(voice, voice))
+        rows = centred[speakers == speaker]
+        covariance = np.linalg.inv(np.eye(3) + len(rows) * gain @ plda.loadings)
+        voice = covariance @ gain @ rows.sum(0)
+        cross += np.outer(rows.sum(0), voice)
+        weighted += len(rows) * (covariance + np.outer(voice, voice))
         prior += (covariance + np.outer(voice, voice)) / 30
     loadings = cross @ np.linalg.inv(weighted)
     updated = em_step(plda, Scatter.of(vectors, speakers))
@@ -124,7 +139,7 @@ def test_lda_wccn_and_centring(rng):
     assert subspace_angles(projection.matrix, eigh(scatter.between, scatter.within)[1][:, -3:]).max() < 1e-6
     projected = projection(vectors).reshape(60, 5, 3)
     np.testing.assert_allclose(projected.mean((0, 1)), 0, atol=1e-10)
-    np.testing.assert_allclose(np.mean([np.cov(own.T) for own in projected], axis=0), np.eye(3), atol=1e-6)
+    np.testing.assert_allclose(np.mean([np.cov(rows.T) for rows in projected], axis=0), np.eye(3), atol=1e-6)
 
 
 def error_rate(backend, truth, rng, lift=None):

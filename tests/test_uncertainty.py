@@ -1,6 +1,7 @@
 """Each scorer against its formula, written naively, and each estimator on data drawn from known parameters."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,15 +12,14 @@ from scipy.optimize import minimize
 from scipy.stats import multivariate_normal
 from test_backend import random_plda
 
-from earwitness.backend import decoding
 from earwitness.backend.back_end import ScoringSettings, UncertainEmbeddings
 from earwitness.backend.decoding import decode, decode_relative, impute
 from earwitness.backend.duration import train_duration_model
 from earwitness.backend.enrolment import enrol_certain, enrol_exactly, enrol_rounded
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
-from earwitness.backend.scaled import ScaledDecoder, ScaledModels
+from earwitness.backend.scaled import ScaledDecoder, ScaledModels, ScaledScoring
 from earwitness.backend.scatter import Scatter
-from earwitness.backend.scoring import Pairs, plda_sides
+from earwitness.backend.scoring import Pairs, PairwiseScoring, plda_sides
 from earwitness.backend.uncertainty import Scaled, Streamed, oracle
 
 SIZE = 6
@@ -36,7 +36,7 @@ def uncertain(rng, count, kind="full", dtype=np.float64):
     return Streamed(means, lambda rows: (roots @ roots.mT)[rows].astype(dtype))
 
 
-def each(vectors):
+def gaussians(vectors):
     return list(zip(vectors.means, vectors.covariances(np.arange(len(vectors.means))), strict=True))
 
 
@@ -85,7 +85,7 @@ def test_each_scorer_equals_its_formula(name, seed, kind, rank):
     rng, (fast, naive) = np.random.default_rng(seed), FORMULAS[name]
     plda, models, tests = random_plda(rng, SIZE, rank), rng.normal(0, 2, (4, SIZE)), uncertain(rng, 5, kind)
     pairs = Pairs(rng.integers(4, size=8), rng.integers(5, size=8))
-    expected = [naive(plda, models[m], *each(tests)[t]) for m, t in zip(*pairs, strict=True)]
+    expected = [naive(plda, models[m], *gaussians(tests)[t]) for m, t in zip(*pairs, strict=True)]
     np.testing.assert_allclose(fast(plda, models, tests, pairs), expected, rtol=0, atol=1e-8)
 
 
@@ -99,7 +99,7 @@ def test_float32_covariances_serve(rng, name):
 
 def test_imputation_with_more_models_than_dimensions_equals_its_formula(rng):
     plda, models, tests = random_plda(rng), rng.normal(0, 2, (20, SIZE)), uncertain(rng, 1, "singular")
-    expected = [FORMULAS["rs-mi"][1](plda, model, *each(tests)[0]) for model in models]
+    expected = [FORMULAS["rs-mi"][1](plda, model, *gaussians(tests)[0]) for model in models]
     np.testing.assert_allclose(impute(plda, models, tests, Pairs.every(20, 1)), expected, rtol=0, atol=1e-8)
 
 
@@ -118,7 +118,7 @@ def test_with_no_uncertainty_ud_is_plda_and_the_rest_are_relative_scoring(rng):
 
 
 def test_the_imputed_vector_is_the_mode_of_the_two_gaussians(rng):
-    plda, model, ((test, covariance),) = random_plda(rng), rng.normal(0, 2, SIZE), each(uncertain(rng, 1))
+    plda, model, ((test, covariance),) = random_plda(rng), rng.normal(0, 2, SIZE), gaussians(uncertain(rng, 1))
     mode = minimize(lambda w: -density(w, model, plda.within) - density(w, test, covariance), test).x
     np.testing.assert_allclose(imputed(plda, model, test, covariance)[0], mode, atol=1e-4)
 
@@ -132,12 +132,20 @@ def test_exact_enrolment_from_unequal_recordings_equals_the_stacked_gaussians(se
         uncertain(rng, 2, test_kind),
     )
     expected = [
-        naive_ud(plda, [each(recordings)[row] for row in np.flatnonzero(model_index == m)], each(tests)[t])
+        naive_ud(plda, [gaussians(recordings)[row] for row in np.flatnonzero(model_index == m)], gaussians(tests)[t])
         for m, t in zip(*pairs, strict=True)
     ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "_GROUPS_AT_A_TIME", 2)
-        scores = decode(plda, enrol_exactly(plda, recordings, model_index), tests, pairs)
+    scores = decode(plda, enrol_exactly(plda, recordings, model_index), tests, pairs)
+    np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["full", "scaled"])
+def test_more_exact_enrolments_than_are_decoded_at_a_time_equal_the_stacked_gaussians(rng, kind):
+    plda, recordings, tests = random_plda(rng), uncertain(rng, 300), uncertain(rng, 2, kind)
+    pairs = Pairs(rng.permutation(300), rng.integers(2, size=300))
+    enrolled, tested = gaussians(recordings), gaussians(tests)
+    expected = [naive_ud(plda, [enrolled[m]], tested[t]) for m, t in zip(*pairs, strict=True)]
+    scores = decode(plda, enrol_exactly(plda, recordings, np.arange(300)), tests, pairs)
     np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-8)
 
 
@@ -156,20 +164,20 @@ def test_rounded_enrolment_is_close_to_exact_in_few_groups(rng):
     )
 
 
-@pytest.mark.parametrize(("most_doubles", "tolerance"), [(1000, 1e-8), (0, 1e-3)])
-def test_prepared_models_score_as_the_general_decoder_does(rng, monkeypatch, most_doubles, tolerance):
-    monkeypatch.setattr("earwitness.backend.scaled._MOST_DOUBLE_MODELS", most_doubles)
-    plda, recordings = random_plda(rng), uncertain(rng, 60, "scaled")
+@pytest.mark.parametrize(("count", "dtype", "tolerance"), [(40, np.float64, 1e-8), (20_001, np.float32, 1e-3)])
+def test_prepared_models_score_as_the_general_decoder_does(rng, count, dtype, tolerance):
+    plda, recordings = random_plda(rng), uncertain(rng, count + 20, "scaled")
     tests = replace(uncertain(rng, 10, "scaled"), shape=recordings.shape)
-    model_index, pairs = (
-        np.r_[np.arange(40), np.arange(20)],
-        Pairs(rng.integers(40, size=150), rng.integers(10, size=150)),
-    )
-    expected = decode(
-        plda, enrol_rounded(plda, recordings, model_index), Streamed(tests.means, tests.covariances), pairs
-    )
-    models = ScaledModels.enrol(ScaledDecoder(plda, recordings.shape), recordings, model_index)
-    np.testing.assert_allclose(models.scores(tests, pairs), expected, atol=tolerance)
+    model_index = np.r_[np.arange(count), np.arange(20)]
+    enrolled = enrol_rounded(plda, recordings, model_index)
+    general = PairwiseScoring(partial(decode, plda, enrolled, Streamed(tests.means, tests.covariances)))
+    prepared = ScaledScoring(ScaledModels.enrol(ScaledDecoder(plda, recordings.shape), recordings, model_index), tests)
+    assert prepared.models.parts[0][1].dtype == dtype
+
+    pairs = Pairs(rng.integers(count, size=150), rng.integers(1, 10, size=150))
+    np.testing.assert_allclose(prepared.pairs(pairs), general.pairs(pairs), atol=tolerance)
+    block = rng.permutation(40)[:30], rng.permutation(10)
+    np.testing.assert_allclose(prepared.block(*block), general.block(*block), atol=tolerance)
 
 
 def test_a_sparse_list_makes_only_the_covariances_that_it_needs_a_few_at_a_time(rng):
@@ -183,8 +191,11 @@ def test_a_sparse_list_makes_only_the_covariances_that_it_needs_a_few_at_a_time(
 @pytest.mark.parametrize("kind", ["full", "scaled"])
 def test_propagation_equals_its_formulas(rng, kind):
     vectors, matrix, centre = uncertain(rng, 3, kind), rng.standard_normal((SIZE, 4)), rng.standard_normal(SIZE)
-    ln, pln = (each(vectors.through(matrix, centre).length_normalised(name)) for name in ("ln", "pln"))
-    for row, (mean, covariance) in enumerate(each(vectors)):
+    projected = vectors.through(matrix, centre)
+    normalised = projected.length_normalised() if kind == "scaled" else projected.length_normalised("ln")
+    before_pln = Streamed(normalised.means, normalised.covariances) if kind == "scaled" else projected
+    ln, pln = gaussians(normalised), gaussians(before_pln.length_normalised("pln"))
+    for row, (mean, covariance) in enumerate(gaussians(vectors)):
         x, s = matrix.T @ (mean - centre), matrix.T @ covariance @ matrix
         length = np.linalg.norm(x)
         jacobian = (np.eye(4) - np.outer(x, x) / length**2) / length
@@ -195,7 +206,7 @@ def test_propagation_equals_its_formulas(rng, kind):
 def test_eln_gives_the_expected_length_and_the_weight_scales_the_covariance(system, testing):
     backend, embeddings = system.streams["main"].backend, system.embed(testing[:3])
     settings, matrix = ScoringSettings(propagation="eln", weight=0.5), backend.projection.matrix
-    result = each(backend.propagate(UncertainEmbeddings(embeddings.vectors, embeddings.seconds), settings))
+    result = gaussians(backend.propagate(UncertainEmbeddings(embeddings.vectors, embeddings.seconds), settings))
     for (mean, covariance), unit, seconds in zip(
         result, backend.transform(embeddings.vectors), embeddings.seconds, strict=True
     ):
@@ -205,11 +216,11 @@ def test_eln_gives_the_expected_length_and_the_weight_scales_the_covariance(syst
 
 
 def test_pln_agrees_with_monte_carlo_where_ln_does_not(rng):
-    ((mean, covariance),) = each(uncertain(rng, 1))
+    ((mean, covariance),) = gaussians(uncertain(rng, 1))
     vectors = Streamed(30 * mean[None], lambda rows: covariance[None])
     samples = rng.multivariate_normal(30 * mean, covariance, 200_000)
     sampled = np.cov((samples / np.linalg.norm(samples, axis=1, keepdims=True)).T)
-    ln, pln = (np.linalg.norm(each(vectors.length_normalised(name))[0][1] - sampled) for name in ("ln", "pln"))
+    ln, pln = (np.linalg.norm(gaussians(vectors.length_normalised(name))[0][1] - sampled) for name in ("ln", "pln"))
     assert pln < 0.02 * np.linalg.norm(sampled) < ln / 5
 
 
@@ -218,18 +229,18 @@ def test_the_oracle_is_the_squared_error_on_the_diagonal():
 
 
 def test_a_planted_duration_model_is_recovered(rng):
-    ((_, shape),) = each(uncertain(rng, 1))
-    seconds, wholes = rng.choice([1.0, 2, 5, 10], 30_000), rng.uniform(15, 60, 30_000)
-    shares = 1 / (seconds + 1.5) - 1 / (wholes + 1.5)
+    ((_, shape),) = gaussians(uncertain(rng, 1))
+    seconds, parents = rng.choice([1.0, 2, 5, 10], 30_000), rng.uniform(15, 60, 30_000)
+    shares = 1 / (seconds + 1.5) - 1 / (parents + 1.5)
     errors = rng.multivariate_normal(np.zeros(SIZE), shape, 30_000) * np.sqrt(shares)[:, None]
-    model = train_duration_model(errors, seconds, wholes, posterior_gaps=shares * np.trace(shape) / 3)
+    model = train_duration_model(errors, seconds, parents, posterior_gaps=shares * np.trace(shape) / 3)
     assert model.knee[0] == pytest.approx(1.5, rel=0.1)
     assert model.posterior_scale[0] == pytest.approx(3, rel=0.03)
     assert np.linalg.norm(model.shape - shape) < 0.06 * np.linalg.norm(shape)
 
 
 def test_plda_with_the_residual_w_plus_s_does_not_count_uncertainty_twice(rng):
-    base, ((_, shape),) = random_plda(rng, SIZE, SIZE), each(uncertain(rng, 1))
+    base, ((_, shape),) = random_plda(rng, SIZE, SIZE), gaussians(uncertain(rng, 1))
     truth = Plda(base.mean, np.linalg.cholesky(base.between + np.eye(SIZE)), base.within)
     counts = rng.integers(1, 4, 30_000)
     vectors, speakers = truth.sample(counts, rng)

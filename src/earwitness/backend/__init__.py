@@ -1,1 +1,1 @@
-"""From embeddings to scores: projections, PLDA and scorers."""
+"""The back end turns embeddings into scores, with projections, PLDA, scorers, s-norm and calibration."""

@@ -1,4 +1,4 @@
-"""The back end as one object: projection, length normalisation, a choice of scorer, and s-norm."""
+"""Define the back end, which combines projection, length normalisation, a choice of scorer, and s-norm."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,9 +14,9 @@ from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.enrolment import STEPS_AN_OCTAVE, enrol_certain, enrol_exactly, enrol_rounded
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection, length_normalise
-from earwitness.backend.scaled import ScaledDecoder, ScaledModels
+from earwitness.backend.scaled import ScaledDecoder, ScaledModels, ScaledScoring
 from earwitness.backend.scatter import group_means
-from earwitness.backend.scoring import Block, Pairs, cosine_sides, kaldi_normalised, plda_sides
+from earwitness.backend.scoring import Pairs, PairwiseScoring, Scoring, cosine_sides, kaldi_normalised, plda_sides
 from earwitness.backend.uncertainty import Covariances, Propagation, Scaled, Streamed, Uncertain, oracle
 from earwitness.runtime.arrays import Fitted, Floats, Integers
 from earwitness.runtime.progress import Advance, no_progress
@@ -30,6 +30,18 @@ _COHORT_STEPS = 1  # the cohort gives only moments, so its uncertainty may be ro
 
 
 class ScoringSettings(Settings):
+    """These settings choose how trials are scored. They are a recipe's `[scoring]` table.
+
+    Attributes:
+        method: The scorer. In its name, `ud` is uncertainty decoding, `rs` is relative scoring, `mi` is modified
+            imputation and `sd` is significance decoding.
+        uncertainty: Whether a test's covariance comes from the duration model or from the extractor's posterior.
+        weight: A factor that multiplies that covariance.
+        propagation: How a covariance passes through length normalisation: plainly (`ln`), projected onto the
+            sphere's tangent plane (`pln`), or with the vector set to its expected length (`eln`).
+        cohort_top: How many of the highest cohort scores adaptive s-norm uses, or 0 for no s-norm.
+    """
+
     method: Method = "plda"
     uncertainty: Literal["duration", "posterior"] = "duration"
     weight: float = Field(default=1, ge=0, le=100)
@@ -38,15 +50,20 @@ class ScoringSettings(Settings):
 
     @property
     def needs_posteriors(self) -> bool:
+        """Return True if scoring uses the extractor's posterior covariances."""
         return self.uncertainty == "posterior" and self.method.startswith(("ud", "rs-"))
 
 
 @dataclass(frozen=True, eq=False)
 class UncertainEmbeddings:
-    """Embeddings as an extractor gives them: ``vectors`` (N, R) of ``seconds`` (N,) of speech.
+    """This class holds embeddings as an extractor gives them, with what is known of their uncertainty.
 
-    ``posteriors`` makes their unscaled posterior covariances. ``ideal`` (N, R), which only a study knows,
-    gives them the oracle's uncertainty in place of any other.
+    Attributes:
+        vectors: The embeddings (N, R).
+        seconds: The duration of speech behind each embedding (N,).
+        posteriors: A function that makes the unscaled posterior covariances of some rows.
+        ideal: The embeddings of the whole or clean recordings (N, R), which only a study knows. If they are given,
+            the oracle's uncertainty replaces any other.
     """
 
     vectors: Floats
@@ -55,26 +72,29 @@ class UncertainEmbeddings:
     ideal: Floats | None = None
 
     def __getitem__(self, rows: Integers) -> Self:
-        every = self.posteriors
-        posteriors = None if every is None else lambda some: every(rows[some])
+        """Select some of the rows, without making their covariances."""
+        covariances = self.posteriors
+        posteriors = None if covariances is None else lambda subset: covariances(rows[subset])
         ideal = None if self.ideal is None else self.ideal[rows]
         return type(self)(self.vectors[rows], self.seconds[rows], posteriors, ideal)
 
 
 @dataclass(frozen=True, eq=False)
 class Cohort(Fitted):
-    """One embedding of each of some training speakers: ``vectors`` (K, R) and ``seconds`` (K,)."""
+    """The s-norm cohort holds one embedding a training speaker, as `vectors` (K, R) and `seconds` (K,)."""
 
     vectors: Floats
     seconds: Floats
 
 
-Scoring: TypeAlias = Callable[[Pairs | Block], Floats]
 Scorer: TypeAlias = Callable[[UncertainEmbeddings, Advance], Scoring]
 
 
 class EnrolledSpeakers(NamedTuple):
-    """Enrolled speakers, ready for any tests. ``moments`` (2, M) are theirs against the cohort, if s-norm is on."""
+    """This class holds enrolled models, ready to be scored against any tests.
+
+    If s-norm is on, `moments` (2, M) are the mean and deviation of each model's scores against the cohort.
+    """
 
     scorer: Scorer
     settings: ScoringSettings
@@ -83,11 +103,16 @@ class EnrolledSpeakers(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Backend:
-    """Takes embeddings as the extractor gives them; callers never transform them first.
+    """A back end scores embeddings as the extractor gives them, so callers never transform them first.
 
-    ``plda`` serves the methods with no uncertainty, so its W holds the training speech's. ``residual`` serves
-    the others, and has had that taken out so that it does not count twice. The cohort has had any ``drift``
-    taken out already.
+    Attributes:
+        projection: The affine map that centres and projects the embeddings.
+        normalises_length: Whether length normalisation follows the projection.
+        plda: The PLDA for methods that use no uncertainty. Its W includes the uncertainty of the training speech.
+        residual: The PLDA for the other methods. That uncertainty is removed from it, so as not to count twice.
+        duration: The model of an embedding's error, given its duration.
+        cohort: The s-norm cohort, with any drift already removed.
+        drift: The bias of short recordings' embeddings, if the extractor has one.
     """
 
     projection: Projection
@@ -99,33 +124,50 @@ class Backend:
     drift: Drift | None = None
     _cohort_scorers: dict[ScoringSettings, Scorer] = field(default_factory=dict, init=False, repr=False)
 
-    def without_drift(self, heard: UncertainEmbeddings) -> UncertainEmbeddings:
-        return replace(heard, vectors=self.drift(heard.vectors, heard.seconds)) if self.drift else heard
+    def without_drift(self, embeddings: UncertainEmbeddings) -> UncertainEmbeddings:
+        """Remove the duration-dependent bias from the embeddings, if this back end models one."""
+        if not self.drift:
+            return embeddings
+        return replace(embeddings, vectors=self.drift(embeddings.vectors, embeddings.seconds))
 
     def transform(self, vectors: Floats) -> Floats:
+        """Project the vectors (N, R), and normalise their length if this back end does so."""
         return self._normalised(self.projection(vectors))
 
-    def propagate(self, heard: UncertainEmbeddings, settings: ScoringSettings) -> Uncertain:
-        """The transformed embeddings, with the uncertainty that the settings choose.
+    def propagate(self, embeddings: UncertainEmbeddings, settings: ScoringSettings) -> Uncertain:
+        """Transform the embeddings together with the uncertainty that the settings choose."""
+        by_duration = self.by_duration(embeddings, settings)
+        if embeddings.ideal is not None:
+            uncertain = oracle(embeddings.vectors, embeddings.ideal)
+        elif settings.uncertainty == "posterior" and (posteriors := embeddings.posteriors):
+            scale = settings.weight * self.duration.posterior_scale.item()
+            uncertain = Streamed(embeddings.vectors, lambda rows: scale * posteriors(rows))
+        elif settings.propagation == "pln" and self.normalises_length:
+            # The vectors have been through LN already, which does not change the result of PLN.
+            return Streamed(by_duration.means, by_duration.covariances).length_normalised("pln")
+        else:
+            return by_duration
 
-        Noise takes up part of a unit vector's length, so after LN or PLN a short test's voice is too small.
-        ELN sets the length to what is expected instead, √(1 + tr S), with S from the duration model. The
-        projection has been scaled so that a certain vector's is 1.
+        projected = uncertain.through(self.projection.matrix, self.projection.centre)
+        if settings.propagation == "eln" or not self.normalises_length:
+            return replace(projected, means=by_duration.means)
+        return projected.length_normalised(settings.propagation)
+
+    def by_duration(self, embeddings: UncertainEmbeddings, settings: ScoringSettings) -> Scaled:
+        """Transform the embeddings, with their uncertainty always from the duration model, and LN in place of PLN.
+
+        Noise takes up part of a unit vector's length, so after LN or PLN the speaker's part of a short test is too
+        small. ELN sets the length to what is expected instead, √(1 + tr S). The projection has been scaled so that a
+        vector with no uncertainty has length 1.
         """
-        step, scale = self.projection, settings.weight * self.duration.posterior_scale.item()
-        by_duration = self._projected_duration(step(heard.vectors), heard.seconds)
-        vectors: Uncertain = replace(by_duration, scales=settings.weight * by_duration.scales)
-        if heard.ideal is not None:
-            vectors = oracle(heard.vectors, heard.ideal).through(step.matrix, step.centre)
-        elif settings.uncertainty == "posterior" and (posteriors := heard.posteriors):
-            vectors = Streamed(heard.vectors, lambda rows: scale * posteriors(rows)).through(step.matrix, step.centre)
-
+        projected = self._projected_duration(self.projection(embeddings.vectors), embeddings.seconds)
+        weighted = replace(projected, scales=settings.weight * projected.scales)
         if not self.normalises_length:
-            return vectors
+            return weighted
         if settings.propagation == "eln":
-            lengths = np.sqrt(1 + by_duration.scales * np.trace(by_duration.shape))
-            return replace(vectors, means=length_normalise(vectors.means) * lengths[:, None])
-        return vectors.length_normalised(settings.propagation)
+            lengths = np.sqrt(1 + projected.scales * np.trace(projected.shape))
+            return replace(weighted, means=length_normalise(projected.means) * lengths[:, None])
+        return weighted.length_normalised()
 
     def score(
         self,
@@ -136,7 +178,7 @@ class Backend:
         settings: ScoringSettings,
         advance: Advance = no_progress,
     ) -> Floats:
-        """Score trials. Row i of ``enrolment`` belongs to the model ``model_index[i]``, counted from 0."""
+        """Return the scores of the trials. Row i of `enrolment` belongs to model `model_index[i]`, counted from 0."""
         return self.test(self.enrol(enrolment, model_index, settings), tests, pairs, advance)
 
     def enrol(
@@ -146,28 +188,28 @@ class Backend:
         settings: ScoringSettings,
         moments: Floats | None = None,
     ) -> EnrolledSpeakers:
-        """The models' half of the work. ``moments`` from an earlier call spare scoring the cohort again."""
+        """Prepare the models for scoring. Pass the `moments` of an earlier call to skip scoring the cohort again."""
         scorer, size = self._scorer(self.without_drift(enrolment), model_index, settings), len(self.cohort.vectors)
         if not settings.cohort_top or size < LEAST_COHORT:
             return EnrolledSpeakers(scorer, settings, None)
         if moments is None:
-            score = scorer(UncertainEmbeddings(self.cohort.vectors, self.cohort.seconds), no_progress)
-            count, top = model_index.max() + 1, settings.cohort_top
-            moments = nearest_moments(lambda rows, members: score(Block(rows, members)), count, size, top)
+            scoring = scorer(UncertainEmbeddings(self.cohort.vectors, self.cohort.seconds), no_progress)
+            moments = nearest_moments(scoring.block, model_index.max() + 1, size, settings.cohort_top)
         return EnrolledSpeakers(scorer, settings, moments)
 
     def test(
         self, models: EnrolledSpeakers, tests: UncertainEmbeddings, pairs: Pairs, advance: Advance = no_progress
     ) -> Floats:
+        """Return the scores of the trials for enrolled models, with adaptive s-norm if it is on."""
         tests = self.without_drift(tests)
-        scores, settings, size = models.scorer(tests, advance)(pairs), models.settings, len(self.cohort.vectors)
+        scores, settings, size = models.scorer(tests, advance).pairs(pairs), models.settings, len(self.cohort.vectors)
         if models.moments is None:
             return scores
         if settings not in self._cohort_scorers:
             cohort = UncertainEmbeddings(self.cohort.vectors, self.cohort.seconds)
             self._cohort_scorers[settings] = self._scorer(cohort, np.arange(size), settings, _COHORT_STEPS)
-        score, count = self._cohort_scorers[settings](tests, no_progress), len(tests.vectors)
-        moments = nearest_moments(lambda rows, members: score(Block(members, rows)).T, count, size, settings.cohort_top)
+        scoring, count = self._cohort_scorers[settings](tests, no_progress), len(tests.vectors)
+        moments = nearest_moments(lambda rows, cohort: scoring.block(cohort, rows).T, count, size, settings.cohort_top)
         return adaptive_s_norm(scores, pairs, models.moments, moments)
 
     def _scorer(
@@ -177,12 +219,13 @@ class Backend:
         settings: ScoringSettings,
         steps: int = STEPS_AN_OCTAVE,
     ) -> Scorer:
+        """Enrol the models, using the fast decoder if every covariance is a multiple of the duration model's shape."""
         if settings.method == "ud" and settings.uncertainty == "duration" and settings.propagation != "pln":
-            voices = ScaledModels.enrol(self._decoder, self.by_duration(enrolment, settings), model_index, steps)
+            models = ScaledModels.enrol(self._decoder, self.by_duration(enrolment, settings), model_index, steps)
 
             def scaled(tests: UncertainEmbeddings, advance: Advance) -> Scoring:
                 if tests.ideal is None:
-                    return partial(voices.scores, self.by_duration(tests, settings), advance=advance)
+                    return ScaledScoring(models, self.by_duration(tests, settings), advance)
                 return self._general_scorer(enrolment, model_index, settings, steps)(tests, advance)
 
             return scaled
@@ -191,29 +234,25 @@ class Backend:
     def _general_scorer(
         self, enrolment: UncertainEmbeddings, model_index: Integers, settings: ScoringSettings, steps: int
     ) -> Scorer:
+        """Enrol the models for any method and any kind of uncertainty."""
         counts, method, plda = np.bincount(model_index), settings.method, self.residual
         means = group_means(self.transform(enrolment.vectors), model_index, counts)
         averages = self._normalised(means)
         scorer: Callable[..., Floats]
         match method:
             case "cosine":
-                return lambda tests, _: cosine_sides(means, self.transform(tests.vectors)).pairs
+                return lambda tests, _: cosine_sides(means, self.transform(tests.vectors))
             case "plda":
-                return lambda tests, _: plda_sides(self.plda, means, self.transform(tests.vectors), counts).pairs
+                return lambda tests, _: plda_sides(self.plda, means, self.transform(tests.vectors), counts)
             case "plda-average":
-                return lambda tests, _: plda_sides(self.plda, averages, self.transform(tests.vectors)).pairs
+                return lambda tests, _: plda_sides(self.plda, averages, self.transform(tests.vectors))
             case "plda-kaldi":
-                models = kaldi_normalised(
-                    self.plda, self.transform(group_means(enrolment.vectors, model_index, counts)), counts
-                )
-                return lambda tests, _: (
-                    plda_sides(
-                        self.plda, models, kaldi_normalised(self.plda, self.transform(tests.vectors)), counts
-                    ).pairs
-                )
+                normalised = partial(kaldi_normalised, self.plda)
+                models = normalised(self.transform(group_means(enrolment.vectors, model_index, counts)), counts)
+                return lambda tests, _: plda_sides(self.plda, models, normalised(self.transform(tests.vectors)), counts)
             case "rs":
-                relative = partial(decode_relative, self.plda, averages)
-                return lambda tests, _: _listing(partial(relative, Scaled.certain(self.transform(tests.vectors))))
+                rs = partial(decode_relative, self.plda, averages)
+                return lambda tests, _: PairwiseScoring(partial(rs, Scaled.certain(self.transform(tests.vectors))))
             case "rs-ud":
                 scorer = partial(decode_relative, plda, averages)
             case "rs-mi" | "rs-sd":
@@ -223,19 +262,9 @@ class Backend:
             case "ud-exact":
                 scorer = partial(decode, plda, enrol_exactly(plda, self.propagate(enrolment, settings), model_index))
             case "ud":
-                scorer = partial(
-                    decode, plda, enrol_rounded(plda, self.by_duration(enrolment, settings), model_index, steps)
-                )
-        return lambda tests, advance: _listing(partial(scorer, self.propagate(tests, settings), advance=advance))
-
-    def by_duration(self, heard: UncertainEmbeddings, settings: ScoringSettings) -> Scaled:
-        """As ``propagate``, but always from the duration model, and with LN in place of PLN."""
-        propagation = "ln" if settings.propagation == "pln" else settings.propagation
-        scaled = self.propagate(
-            UncertainEmbeddings(heard.vectors, heard.seconds), settings.model_copy(update={"propagation": propagation})
-        )
-        assert isinstance(scaled, Scaled)
-        return scaled
+                recordings = self.by_duration(enrolment, settings)
+                scorer = partial(decode, plda, enrol_rounded(plda, recordings, model_index, steps))
+        return lambda tests, advance: PairwiseScoring(partial(scorer, self.propagate(tests, settings), advance=advance))
 
     @cached_property
     def _projected_duration(self) -> DurationModel:
@@ -247,7 +276,3 @@ class Backend:
 
     def _normalised(self, vectors: Floats) -> Floats:
         return length_normalise(vectors) if self.normalises_length else vectors
-
-
-def _listing(score: Callable[[Pairs], Floats]) -> Scoring:
-    return lambda asked: asked.scored(score) if isinstance(asked, Block) else score(asked)

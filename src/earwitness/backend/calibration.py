@@ -1,13 +1,13 @@
-"""Calibration to log-likelihood ratios, given the seconds of speech on both sides.
+"""Calibrate scores to log-likelihood ratios, given the seconds of speech on both sides.
 
     z = a(p, q) · score + b(p, q)        llr = log(ε + (1 − ε) eᶻ) − log(1 − δ + δ eᶻ)
 
-p and q place the enrolment and the test between the shortest (0) and the longest (1) that the fit saw, on a
-scale of 1 / (seconds + KNEE); nothing is extrapolated. a and b are bilinear, so each is fixed by its four
-corners. The corners of a are kept from going below zero, so a higher score never means less.
+p and q place the enrolment and the test between the shortest (0) and the longest (1) that the fit saw, on a scale of
+1 / (seconds + KNEE); nothing is extrapolated. a and b are bilinear, so each is fixed by its four corners. The corners
+of a are kept from going below zero, so a higher score never means less.
 
-ε is the share of targets that sound like someone else, and δ that of non-targets that sound like the speaker.
-They bound the ratio between ε and 1 / δ, since no amount of speech rules those cases out.
+ε is the share of targets that sound like someone else, and δ that of non-targets that sound like the speaker. They
+bound the ratio between ε and 1 / δ, since no amount of speech rules those cases out.
 """
 
 from collections.abc import Sequence
@@ -29,10 +29,12 @@ _LEAST_SLOPE = 0.1  # in nats for one standard deviation of the scores
 _MOST_OUTLIERS = 0.2
 _BINS = 5  # of length, on each side
 _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell them apart
-_SHARE_PULL = 0.01  # does the same for the streams' weights
+_SHARE_PULL = 0.01  # does the same for the subsystems' weights
 
 
 class CalibrationSettings(Settings):
+    """These settings choose the trials that calibration is trained on. They are a recipe's `[calibration]` table."""
+
     folds: int = Field(default=2, ge=0, le=20)
     retrain: bool = False
     iterations: int = Field(default=0, ge=0, le=1000)
@@ -43,13 +45,18 @@ class CalibrationSettings(Settings):
     @field_validator("folds")
     @classmethod
     def _not_one(cls, folds: int) -> int:
+        """Refuse a single fold."""
         if folds == 1:
             raise ValueError("one fold leaves nobody to train on; use 2 or more, or 0 for none")
         return folds
 
 
 class LabelledScores(NamedTuple):
-    """Trials to fit to. Each field is (N,). ``speaker_pairs`` number the pairs of speakers, where those are known."""
+    """This class holds the trials that calibration is fitted to. Each field has shape (N,).
+
+    `speaker_pairs` numbers each trial's pair of speakers, and `narrow_band_sides` counts its narrow-band sides, where
+    those are known.
+    """
 
     scores: Floats
     is_target: Flags
@@ -60,22 +67,28 @@ class LabelledScores(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["LabelledScores"]) -> "LabelledScores":
+        """Concatenate several sets of trials."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def take(self, rows: Flags | Integers) -> "LabelledScores":
+        """Select some of the trials."""
         fields: list[Any] = [None if field is None else field[rows] for field in self]
         return LabelledScores(*fields)
 
     def describe(self, kind: str) -> str:
+        """Return a phrase that counts the target and non-target trials."""
         return f"{self.is_target.sum():,} target and {(~self.is_target).sum():,} non-target {kind} trials"
 
 
 @dataclass(frozen=True, eq=False)
 class Calibrator(Fitted):
-    """``slopes`` and ``offsets`` (2, 2) are the corners of a and b, by enrolment and then by test.
+    """A calibrator maps scores to bounded log-likelihood ratios, by the equations of this module.
 
-    ``spans`` (2, 2) holds the shortest and longest seconds, of enrolments and of tests.
-    ``outliers`` (2,) is ε and δ.
+    Attributes:
+        slopes: The corners of a (2, 2), indexed by enrolment and then by test.
+        offsets: The corners of b (2, 2), indexed likewise.
+        spans: The shortest and longest seconds (2, 2), of enrolments and then of tests.
+        outliers: ε and δ (2,).
     """
 
     slopes: Floats
@@ -85,7 +98,7 @@ class Calibrator(Fitted):
 
     def __call__(self, scores: Floats, pairs: Pairs, enrolment_seconds: Floats, test_seconds: Floats) -> Floats:
         """Calibrate the trials (N,), given each model's seconds (M,) and each test's (T,)."""
-        models, tests = _blend(enrolment_seconds, self.spans[0]), _blend(test_seconds, self.spans[1])
+        models, tests = _end_weights(enrolment_seconds, self.spans[0]), _end_weights(test_seconds, self.spans[1])
         slopes, offsets, llrs = models @ self.slopes, models @ self.offsets, np.empty(len(scores))
         for at in range(0, len(scores), 1 << 14):
             part = slice(at, at + (1 << 14))
@@ -96,11 +109,11 @@ class Calibrator(Fitted):
 
 
 def train_calibrator(trials: LabelledScores, prior: float = 0.5, least_lookalikes: float = 0) -> Calibrator:
-    """Logistic regression, weighted so that targets have the given prior at every length.
+    """Fit a calibrator by logistic regression, weighted so that targets have the given prior at every duration.
 
-    Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios.
-    For the same reason, outliers are taken to be no rarer than one among the trials. Trials of one pair of
-    speakers all go wrong together, so for δ each pair counts once. Nor is δ below ``least_lookalikes``.
+    Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios. For the
+    same reason, outliers are taken to be no rarer than one among the trials. Trials of one pair of speakers all go
+    wrong together, so for δ each pair counts once. Nor is δ below `least_lookalikes`.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -114,12 +127,14 @@ def train_calibrator(trials: LabelledScores, prior: float = 0.5, least_lookalike
     labels = (counts * is_target + 1) / (counts + 2)
 
     spans = np.array([np.quantile(side, [0.01, 0.99]) for side in (enrolled, tested)])
-    corners = (_blend(enrolled, spans[0])[:, :, None] * _blend(tested, spans[1])[:, None]).reshape(-1, 4)
-    weights = np.where(is_target, prior, 1 - prior) * _evened(_cells(enrolled, tested, spans), is_target)
+    corners = (_end_weights(enrolled, spans[0])[:, :, None] * _end_weights(tested, spans[1])[:, None]).reshape(-1, 4)
+    cells = _duration_cells(enrolled, tested, spans)
+    weights = np.where(is_target, prior, 1 - prior) * _balancing_weights(cells, is_target)
     centre, scale = scores.mean(), scores.std() or 1
     design = np.hstack([corners * ((scores - centre) / scale)[:, None], corners])
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
+        """Return the penalised cross-entropy and its gradient, for the 8 corners and log ε and log δ."""
         linear, outliers = parameters[:8], np.exp(parameters[8:])
         ratio, same, other = _likelihoods(design @ linear, outliers)
         odds = np.log(same / other) + np.log(prior / (1 - prior))
@@ -142,9 +157,10 @@ def train_calibrator(trials: LabelledScores, prior: float = 0.5, least_lookalike
 
 
 def subsystem_shares(trials: LabelledScores) -> Floats:
-    """The weights (S,), adding up to 1, under which streams' ``scores`` (N, S) best tell the two kinds of trial apart.
+    """Return the weights (S,) under which the subsystems' `scores` (N, S) best separate targets from non-targets.
 
-    It is logistic regression on scores in units of their spread among non-targets, with no weight below zero.
+    The fit is logistic regression on scores in units of their deviation among non-targets. No weight is below zero, and
+    they add up to 1.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -157,6 +173,7 @@ def subsystem_shares(trials: LabelledScores) -> Floats:
     weights = 0.5 / np.where(is_target, targets, len(is_target) - targets)
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
+        """Return the penalised cross-entropy and its gradient, for the S weights and an offset."""
         odds, apart = design @ parameters, np.r_[parameters[:-1] - parameters[:-1].mean(), 0]
         loss = weights @ (np.logaddexp(0, odds) - is_target * odds) + _SHARE_PULL * apart @ apart / 2
         return loss, (weights * (expit(odds) - is_target)) @ design + _SHARE_PULL * apart
@@ -166,19 +183,19 @@ def subsystem_shares(trials: LabelledScores) -> Floats:
     return shares / shares.sum()
 
 
-def _cells(enrolled: Floats, tested: Floats, spans: Floats) -> Integers:
-    """Which of a grid of lengths each trial is in."""
-    rows, columns = (
-        (_blend(side, span)[:, 1] * (_BINS - 1)).round() for side, span in zip((enrolled, tested), spans, strict=True)
-    )
+def _duration_cells(enrolled: Floats, tested: Floats, spans: Floats) -> Integers:
+    """Return each trial's cell in a grid of enrolment and test durations."""
+    rows = (_end_weights(enrolled, spans[0])[:, 1] * (_BINS - 1)).round()
+    columns = (_end_weights(tested, spans[1])[:, 1] * (_BINS - 1)).round()
     return (rows * _BINS + columns).astype(np.intp)
 
 
-def _evened(cells: Integers, is_target: Flags) -> Floats:
-    """Weights that add up to 1 in each kind of trial, and spread both kinds over the cells alike.
+def _balancing_weights(cells: Integers, is_target: Flags) -> Floats:
+    """Return weights that add up to 1 in each kind of trial, and spread both kinds over the cells alike.
 
-    Otherwise the fit would learn that trials of some lengths tend to be targets, which is no evidence about a voice.
-    A cell weighs as the root of its share, so that the rare long trials are not left to extrapolation.
+    Otherwise the fit would learn that trials of some durations tend to be targets, which is no evidence about a
+    speaker. A cell's weight is the square root of its share, so that the rare long trials are not left to
+    extrapolation.
     """
     counts = np.stack([np.bincount(cells[is_target == kind], minlength=_BINS**2) for kind in (False, True)])
     shares = np.sqrt((counts / counts.sum(axis=1, keepdims=True)).min(axis=0))
@@ -188,13 +205,13 @@ def _evened(cells: Integers, is_target: Flags) -> Floats:
 
 
 def _likelihoods(logs: Floats, outliers: Floats) -> tuple[Floats, Floats, Floats]:
-    """eᶻ, and the numerator and denominator of the bounded ratio."""
+    """Return eᶻ, and the numerator and denominator of the bounded ratio."""
     ratio = np.exp(np.clip(logs, -200, 200))
     return ratio, outliers[0] + (1 - outliers[0]) * ratio, 1 - outliers[1] + outliers[1] * ratio
 
 
-def _blend(seconds: Floats, span: Floats) -> Floats:
-    """The weights (N, 2) of the shortest and the longest end."""
+def _end_weights(seconds: Floats, span: Floats) -> Floats:
+    """Return the interpolation weights (N, 2) of the shortest and the longest end of the span."""
     shortest, longest = 1 / (span + KNEE_SECONDS)
     place = np.clip((shortest - 1 / (seconds + KNEE_SECONDS)) / max(shortest - longest, 1e-3), 0, 1)
     return np.column_stack([1 - place, place])

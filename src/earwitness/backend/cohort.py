@@ -1,4 +1,4 @@
-"""Adaptive symmetric score normalisation."""
+"""Normalise scores against a cohort, by adaptive symmetric normalisation (s-norm)."""
 
 from collections.abc import Callable
 
@@ -10,22 +10,24 @@ from earwitness.runtime.threads import even_slices, map_shards
 
 LEAST_COHORT = 10
 _SCORES_AT_A_TIME = 1 << 21
-_FEW = 4  # parts, which take less time than setting threads up
-_CACHED = 1 << 15
+_TRIALS_AT_A_TIME = 1 << 15  # few enough to stay in the processor's cache
 
 
 def adaptive_s_norm(scores: Floats, pairs: Pairs, models: Floats, tests: Floats) -> Floats:
-    """½ ((s − μₘ) / σₘ + (s − μₜ) / σₜ), with each side's ``nearest_moments``."""
+    """Return ½ ((s − μₘ) / σₘ + (s − μₜ) / σₜ), given the `nearest_moments` of the models and of the tests."""
     normalised = np.zeros(len(scores))
-    for at in range(0, len(scores), _CACHED):
-        part = slice(at, at + _CACHED)
+    for at in range(0, len(scores), _TRIALS_AT_A_TIME):
+        part = slice(at, at + _TRIALS_AT_A_TIME)
         for (means, deviations), rows in zip((models, tests), pairs, strict=True):
             normalised[part] += (scores[part] - means.take(rows[part])) / deviations.take(rows[part]) / 2
     return normalised
 
 
 def nearest_moments(score: Callable[[Integers, Integers], Floats], count: int, cohort: int, top: int) -> Floats:
-    """The mean and deviation (2, count) of each row's ``top`` highest in ``score(rows, members)`` (rows, members)."""
+    """Return the mean and deviation (2, count) of each row's `top` highest scores against the cohort.
+
+    `score(rows, members)` gives the scores of some rows against the cohort's members, with shape (rows, members).
+    """
     members, top = np.arange(cohort, dtype=np.int32), min(max(top, LEAST_COHORT), cohort)
 
     def moments(part: slice) -> Floats:
@@ -34,5 +36,4 @@ def nearest_moments(score: Callable[[Integers, Integers], Floats], count: int, c
         nearest = scores[:, -top:].astype(np.float64)
         return np.stack([nearest.mean(axis=1), np.maximum(nearest.std(axis=1), 1e-9)])
 
-    parts = even_slices(count, max(1, _SCORES_AT_A_TIME // cohort))
-    return np.hstack([*(map_shards if len(parts) > _FEW else map)(moments, parts)])
+    return np.hstack(list(map_shards(moments, even_slices(count, max(1, _SCORES_AT_A_TIME // cohort)))))

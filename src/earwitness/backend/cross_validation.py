@@ -1,4 +1,4 @@
-"""Trials for calibration, scored by back ends that never met their speakers."""
+"""Make trials for calibration, scored by back ends that were trained without their speakers."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -22,93 +22,99 @@ Names: TypeAlias = NDArray[np.str_]
 _LEAST_SPEAKERS_A_FOLD, _MOST_SPEAKERS_A_FOLD = 10, 150
 _CLUSTERS = 3
 
-# The most rows of a crowd that are takes and copies, altered, altered to a narrow band, and recordings as they came.
-# Strangers' own short recordings often share their words, which makes them the hardest impostors.
-_MOST_ROWS, _MOST_STRANGERS_ROWS = (1000, 200, 200, 0), (220, 40, 100, 350)
+# The most rows of a held-out cluster of each kind: joined segments and crops, wide-band augmentations, narrow-band
+# augmentations, and plain recordings. Out-of-domain speakers' short recordings often share their words, which makes
+# them the hardest impostors.
+_MOST_ROWS, _MOST_OUT_OF_DOMAIN_ROWS = (1000, 200, 200, 0), (220, 40, 100, 350)
 
 
 def speaker_folds(examples: TrainingExamples, folds: int, seed: int = 0) -> list[Names]:
-    """Hold out the speakers who give targets, so that non-targets come from the same population.
+    """Split the speakers to hold out into folds, with the genders spread evenly.
 
-    Others are added only to reach the least size. Genders are dealt evenly.
+    Only speakers who give target trials are held out, so that non-targets come from the same population. Others are
+    added only to reach the least size of a fold.
     """
-    takes = examples[examples.is_joined & _are_real(examples) & ~examples.is_augmented]
-    names, firsts = np.unique(takes.speakers, return_index=True)
-    one_each = np.unique(_occasions(takes), return_index=True)[1]
-    gives_targets = np.bincount(names.searchsorted(takes.speakers[one_each]), minlength=len(names)) > 1
+    segments = examples[examples.is_joined & _is_real_speaker(examples) & ~examples.is_augmented]
+    names, firsts = np.unique(segments.speakers, return_index=True)
+    unit_rows = np.unique(_independent_units(segments), return_index=True)[1]
+    gives_targets = np.bincount(names.searchsorted(segments.speakers[unit_rows]), minlength=len(names)) > 1
     order = np.random.default_rng(seed).permutation(len(names))
     order = order[np.argsort(~gives_targets[order], kind="stable")]
     chosen = order[: np.clip(gives_targets.sum(), _LEAST_SPEAKERS_A_FOLD * folds, _MOST_SPEAKERS_A_FOLD * folds)]
-    chosen = chosen[np.argsort(takes.genders[firsts][chosen], kind="stable")]
+    chosen = chosen[np.argsort(segments.genders[firsts][chosen], kind="stable")]
     return [names[chosen[at::folds]] for at in range(min(folds, len(chosen)))]
 
 
-def out_of_domain_clusters(examples: TrainingExamples, dealt: Sequence[Names], seed: int = 0) -> list[Names]:
-    """Crowds of speakers who sound like one another and unlike the rest, as those of one corpus or microphone do.
+def out_of_domain_clusters(examples: TrainingExamples, folds: Sequence[Names], seed: int = 0) -> list[Names]:
+    """Find clusters of speakers who resemble one another and not the rest, as those of one corpus or microphone do.
 
-    To a model that never heard their like, such speakers all score high against each other, and users' speakers
-    will too. They are the smaller clusters of the speakers' mean embeddings, gender aside, up to half of everyone.
+    Under a model trained without their domain, such speakers all score high against each other, and users' speakers
+    will too. They are the smaller k-means clusters of the speakers' mean embeddings, with each gender's mean removed.
+    They leave out the speakers in `folds`, and hold at most half of all speakers.
     """
     from sklearn.cluster import KMeans
 
-    recordings = examples[examples.is_recording & _are_real(examples) & ~examples.is_augmented]
-    names, firsts, model_index, counts = np.unique(recordings.speakers, True, True, True)
+    recordings = examples[examples.is_recording & _is_real_speaker(examples) & ~examples.is_augmented]
+    names, firsts, speaker_index, counts = np.unique(recordings.speakers, True, True, True)
     if len(names) < 2 * _CLUSTERS * _LEAST_SPEAKERS_A_FOLD:
         return []
-    voices = length_normalise(group_means(recordings.vectors - recordings.vectors.mean(axis=0), model_index, counts))
+    centred = recordings.vectors - recordings.vectors.mean(axis=0)
+    directions = length_normalise(group_means(centred, speaker_index, counts))
     for rows in indices_by_label(np.unique(recordings.genders[firsts], return_inverse=True)[1]):
-        voices[rows] -= voices[rows].mean(axis=0)
-    clusters = indices_by_label(KMeans(_CLUSTERS, n_init=5, random_state=seed % 2**32).fit_predict(voices))
-    crowds, room = [], len(names) // 2
-    for rows in sorted(clusters, key=len)[:-1]:
-        crowd = np.setdiff1d(names[rows], np.concatenate(dealt))
-        if _LEAST_SPEAKERS_A_FOLD <= len(crowd) <= room:
-            crowds.append(crowd)
-            room -= len(crowd)
-    return crowds
+        directions[rows] -= directions[rows].mean(axis=0)
+    candidates = indices_by_label(KMeans(_CLUSTERS, n_init=5, random_state=seed % 2**32).fit_predict(directions))
+    clusters, room = [], len(names) // 2
+    for rows in sorted(candidates, key=len)[:-1]:
+        cluster = np.setdiff1d(names[rows], np.concatenate(folds))
+        if _LEAST_SPEAKERS_A_FOLD <= len(cluster) <= room:
+            clusters.append(cluster)
+            room -= len(cluster)
+    return clusters
 
 
 def held_out_trials(
     examples: TrainingExamples,
     posteriors: Covariances | None,
-    crowds: Sequence[Names],
+    clusters: Sequence[Names],
     settings: BackendSettings,
     scoring: ScoringSettings,
     seed: int = 0,
+    has_posterior: bool = True,
 ) -> LabelledScores:
-    """Trials within each crowd of held-out people, under a back end trained on the rest. The first is the fold."""
-    backend = train_backend(examples[~np.isin(examples.people, np.concatenate(crowds))], settings)
-    rng, heard = np.random.default_rng(seed), UncertainEmbeddings(examples.vectors, examples.seconds, posteriors)
-    kinds, parts = (
-        examples.is_augmented * (1 + examples.is_narrow_band) + 3 * (examples.is_recording & ~examples.is_joined),
-        [],
-    )
-    for at, crowd in enumerate(crowds):
-        inside = np.isin(examples.people, crowd) & _are_real(examples)
-        limits = enumerate(_MOST_STRANGERS_ROWS if at else _MOST_ROWS)
+    """Score trials within each cluster of held-out people, with a back end trained on everyone else.
+
+    The first cluster is the fold, and the others are out-of-domain clusters. `has_posterior` is as in `train_backend`.
+    """
+    backend = train_backend(examples[~np.isin(examples.people, np.concatenate(clusters))], settings, has_posterior)
+    rng, embeddings = np.random.default_rng(seed), UncertainEmbeddings(examples.vectors, examples.seconds, posteriors)
+    kinds = examples.is_augmented * (1 + examples.is_narrow_band) + 3 * (examples.is_recording & ~examples.is_joined)
+    parts = []
+    for at, cluster in enumerate(clusters):
+        inside = np.isin(examples.people, cluster) & _is_real_speaker(examples)
+        limits = enumerate(_MOST_OUT_OF_DOMAIN_ROWS if at else _MOST_ROWS)
         rows = [rng.permutation(np.flatnonzero(inside & (kinds == kind)))[:most] for kind, most in limits]
-        parts.append(_trials(examples, heard, np.sort(np.concatenate(rows)), backend, scoring))
+        parts.append(_trials(examples, embeddings, np.sort(np.concatenate(rows)), backend, scoring))
     return LabelledScores.joined(parts)
 
 
 def _trials(
-    examples: TrainingExamples, heard: UncertainEmbeddings, tests: Integers, backend: Backend, scoring: ScoringSettings
+    examples: TrainingExamples, inputs: UncertainEmbeddings, tests: Integers, backend: Backend, scoring: ScoringSettings
 ) -> LabelledScores:
-    """These rows against one another.
+    """Score the rows in `tests` against one another. `inputs` holds the embeddings of all the examples.
 
-    Targets cross sessions if any speaker has two, and always cross takes, so nothing meets a copy of itself.
-    Non-targets share a gender, where that leaves any.
+    Target trials cross sessions if any speaker has two, and always cross joined segments, so no segment meets a crop of
+    itself. Non-target trials are within one gender, unless that leaves none.
     """
     speakers, genders = (np.unique(labels, return_inverse=True)[1] for labels in (examples.speakers, examples.genders))
-    occasions = _occasions(examples)
-    members = _models(tests, (examples.is_joined & ~examples.is_augmented)[tests], occasions[tests])
+    units = _independent_units(examples)
+    members = _models(tests, (examples.is_joined & ~examples.is_augmented)[tests], units[tests])
     firsts = np.array([rows[0] for rows in members], int)[:, None]
     is_target = speakers[firsts] == speakers[tests]
     impostors = ~is_target & (genders[firsts] == genders[tests])
-    # Only its session shows that an altered recording, or one that is part of a take, is other speech.
-    loose = examples.is_augmented | (examples.is_recording & ~examples.is_joined)
-    comparable = _has_sessions(examples) | ~(loose[firsts] | loose[tests])
-    targets = is_target & (occasions[firsts] != occasions[tests]) & comparable
+    # Only its session shows that an augmentation, or a recording within a joined segment, is different speech.
+    may_overlap = examples.is_augmented | (examples.is_recording & ~examples.is_joined)
+    comparable = _has_sessions(examples) | ~(may_overlap[firsts] | may_overlap[tests])
+    targets = is_target & (units[firsts] != units[tests]) & comparable
     wanted = targets | (impostors if impostors.any() else ~is_target)
     if not wanted.any():
         raise DataError("the held-out speakers give no trials")
@@ -116,7 +122,7 @@ def _trials(
     rows, model_index = np.concatenate(members), np.repeat(np.arange(len(members)), list(map(len, members)))
     pairs = Pairs(*np.nonzero(wanted))
     return LabelledScores(
-        backend.score(heard[rows], model_index, heard[tests], pairs, scoring),
+        backend.score(inputs[rows], model_index, inputs[tests], pairs, scoring),
         is_target[wanted],
         np.bincount(model_index, examples.seconds[rows]).astype(float)[pairs.models],
         examples.seconds[tests][pairs.tests],
@@ -125,22 +131,23 @@ def _trials(
     )
 
 
-def _are_real(examples: TrainingExamples) -> Flags:
-    """The rows that are bona fide and at their own speed."""
+def _is_real_speaker(examples: TrainingExamples) -> Flags:
+    """Flag the rows that are bona fide and at their original speed."""
     return examples.speakers == examples.people
 
 
 def _has_sessions(examples: TrainingExamples) -> bool:
-    takes = examples[examples.is_joined & _are_real(examples)]
-    return len(np.unique(takes.sessions)) > len(np.unique(takes.speakers))
+    """Return True if any real speaker has more than one session."""
+    segments = examples[examples.is_joined & _is_real_speaker(examples)]
+    return len(np.unique(segments.sessions)) > len(np.unique(segments.speakers))
 
 
-def _occasions(examples: TrainingExamples) -> Integers:
-    """What a target trial must cross: sessions if any speaker has two, and otherwise takes."""
+def _independent_units(examples: TrainingExamples) -> Integers:
+    """Label the units that a target trial must cross: sessions if any speaker has two, or else joined segments."""
     return np.unique(examples.sessions if _has_sessions(examples) else examples.groups, return_inverse=True)[1]
 
 
-def _models(rows: Integers, is_joined: Flags, occasions: Integers) -> list[Integers]:
-    """Each row alone, and two takes together for each session that has them."""
-    sessions = [rows[is_joined][part][:2] for part in indices_by_label(occasions[is_joined])]
-    return [*rows[:, None], *(takes for takes in sessions if len(takes) == 2)]
+def _models(rows: Integers, is_joined: Flags, units: Integers) -> list[Integers]:
+    """List the rows of each model: every row alone, and two joined segments for each session that has two."""
+    sessions = [rows[is_joined][part][:2] for part in indices_by_label(units[is_joined])]
+    return [*rows[:, None], *(segments for segments in sessions if len(segments) == 2)]

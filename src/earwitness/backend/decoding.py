@@ -1,7 +1,7 @@
-"""Scorers for uncertain tests: uncertainty decoding, relative scoring, imputation and significance decoding.
+"""Score uncertain tests, by uncertainty decoding, relative scoring, imputation or significance decoding.
 
-A test t has its own covariance S, so its Gaussians must be factorised anew. But all the models of a group
-share that factorisation, and then cost one triangular solve together. Only the listed trials are computed.
+A test t has its own covariance S, so its Gaussians must be factorised anew. But all the models of a group share that
+factorisation, and then cost one triangular solve together. Only the listed trials are computed.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,13 +28,13 @@ Group: TypeAlias = tuple[Integers, Floats, Floats]  # some models' indices, thei
 
 
 def decode(plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance: Advance = no_progress) -> Floats:
-    """PLDA with uncertainty decoding:  log N(t; m, P + W + S) − log N(t; μ, B + W + S)."""
+    """Score trials by PLDA with uncertainty decoding: log N(t; m, P + W + S) − log N(t; μ, B + W + S)."""
     scores, members = np.empty(len(pairs.models)), indices_by_label(models.groups)
     for part in even_slices(len(members), _GROUPS_AT_A_TIME):
         groups = []
         for rows in members[part]:
-            voices, spread = models.posterior(rows, plda)
-            groups.append((rows, voices, spread + plda.within))
+            means, covariance = models.posterior(rows, plda)
+            groups.append((rows, means, covariance + plda.within))
         inside = ((models.groups >= part.start) & (models.groups < part.stop))[pairs.models]
         scores[inside] = _ratios(plda, groups, len(models.groups), tests, pairs.take(inside), advance)
     return scores
@@ -43,7 +43,7 @@ def decode(plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance
 def decode_relative(
     plda: Plda, models: Floats, tests: Uncertain, pairs: Pairs, advance: Advance = no_progress
 ) -> Floats:
-    """Relative scoring, plain if S = 0:  log N(t; w, W + S) − log N(t; μ, B + W + S)."""
+    """Score trials by relative scoring, which is plain if S = 0: log N(t; w, W + S) − log N(t; μ, B + W + S)."""
     return _ratios(plda, [(np.arange(len(models)), models, plda.within)], len(models), tests, pairs, advance)
 
 
@@ -55,22 +55,23 @@ def impute(
     significance: bool = False,
     advance: Advance = no_progress,
 ) -> Floats:
-    """Relative scoring of the test as moved toward each model w, as far as its uncertainty allows.
+    """Score trials by relative scoring, after moving the test toward each model w as far as its uncertainty allows.
 
         t̂ = t + S (S + W)⁻¹ (w − t)        log N(t̂; w, W + R) − log N(t̂; μ, B + W + R)
 
-    Modified imputation has R = 0. Significance decoding keeps what remains of S: R = S − S (S + W)⁻¹ S.
-    In the basis A where W = I and B = diag(ψ), with V = W A:
+    Modified imputation has R = 0. Significance decoding keeps what remains of S: R = S − S (S + W)⁻¹ S. In the basis A
+    where W = I and B = diag(ψ), with V = W A:
 
         w − t̂ = Vᵀ (S + W)⁻¹ (w − t)        R = I − Vᵀ (S + W)⁻¹ V
     """
     spread, basis = diagonalise(plda.between, plda.within)
     triangles = map(packed.pack, (plda.within, np.eye(len(spread)), np.diag(1 + spread)))
-    copies = _Copies(models, (models - plda.mean) @ basis, plda.within @ basis, 1 / (1 + spread), *triangles)
+    arrays = _DeviceArrays(models, (models - plda.mean) @ basis, plda.within @ basis, 1 / (1 + spread), *triangles)
     constant = float(np.log1p(spread).sum())
 
     def score(tested: Floats, covariances: Floats, chosen: Integers) -> Floats:
-        xp, (given, enrolled, into_basis, weights, within, identity, total) = namespace(tested), copies.like(tested)
+        """Return the scores (B, K) of B tests, each against its K `chosen` models."""
+        xp, (given, enrolled, into_basis, weights, within, identity, total) = namespace(tested), arrays.like(tested)
         factors, gaps = covariances + within, given[chosen]
         gaps -= tested[:, None]
         packed.factorise(factors)
@@ -94,44 +95,50 @@ def impute(
 def _ratios(
     plda: Plda, groups: Sequence[Group], count: int, tests: Uncertain, pairs: Pairs, advance: Advance
 ) -> Floats:
-    """log N(t; m, C + S) − log N(t; μ, B + W + S), for ``count`` models, each with its group's C."""
-    means, model_index = np.zeros((count, len(plda.mean))), np.zeros(count, np.int16)
-    for at, (rows, voices, _) in enumerate(groups):
-        means[rows], model_index[rows] = voices, at
+    """Return log N(t; m, C + S) − log N(t; μ, B + W + S) for trials of `count` models, each with its group's C."""
+    means, group_index = np.zeros((count, len(plda.mean))), np.zeros(count, np.int16)
+    for at, (rows, model_means, _) in enumerate(groups):
+        means[rows], group_index[rows] = model_means, at
     total = plda.between + plda.within
 
     if isinstance(tests, Scaled):
-        scores, everyone = np.empty(len(pairs.models)), np.arange(len(tests.means))
-        anyone = _diagonal_sides(plda.mean[None], total, tests, everyone).matrix()[0]
-        for trials in indices_by_label(model_index[pairs.models]):
+        scores = np.empty(len(pairs.models))
+        marginals = _diagonal_sides(plda.mean[None], total, tests).matrix()[0]
+        for trials in indices_by_label(group_index[pairs.models]):
             models, tested, within = pairs.take(trials).compacted()
-            sides = _diagonal_sides(means[models], groups[model_index[models[0]]][2], tests, tested)
+            sides = _diagonal_sides(means[models], groups[group_index[models[0]]][2], tests.select(tested))
             scores[trials] = sides.pairs(within)
             advance(len(trials))
-        return scores - anyone[pairs.tests]
+        return scores - marginals[pairs.tests]
 
-    copies = _Copies(means, plda.mean, packed.pack(total), np.stack([packed.pack(own) for *_, own in groups]))
+    group_covariances = np.stack([packed.pack(covariance) for *_, covariance in groups])
+    arrays = _DeviceArrays(means, plda.mean, packed.pack(total), group_covariances)
 
-    def same(tested: Floats, covariances: Floats, chosen: Integers) -> Floats:
-        centres, _, _, shared = copies.like(tested)
+    def conditional(tested: Floats, covariances: Floats, chosen: Integers) -> Floats:
+        """Return log N(t; m, C + S) (B, K) for B tests, each against K `chosen` models of one group."""
+        centres, _, _, shared = arrays.like(tested)
         gaps = centres[chosen]
         gaps -= tested[:, None]
-        return _log_densities(gaps, covariances + shared[int(model_index[chosen[0, 0]])])
+        return _log_densities(gaps, covariances + shared[int(group_index[chosen[0, 0]])])
 
-    def other(tested: Floats, covariances: Floats) -> Floats:
-        _, centre, anyones, _ = copies.like(tested)
-        return _log_densities((tested - centre)[:, None], covariances + anyones)[:, 0]
+    def marginal(tested: Floats, covariances: Floats) -> Floats:
+        _, centre, marginal_covariance, _ = arrays.like(tested)
+        return _log_densities((tested - centre)[:, None], covariances + marginal_covariance)[:, 0]
 
-    return _in_batches(tests, pairs, model_index, same, other, advance)
+    return _in_batches(tests, pairs, group_index, conditional, marginal, advance)
 
 
-def _diagonal_sides(means: Floats, covariance: Floats, tests: Scaled, rows: Integers) -> Sides:
-    own = Diagonalised.of(covariance, tests.shape)
-    return Sides(own.models(means), own.tests(tests, rows))
+def _diagonal_sides(means: Floats, covariance: Floats, tests: Scaled) -> Sides:
+    """Prepare sides whose products are log N(t; m, C + s · shape), without the 2π term."""
+    diagonalised = Diagonalised.of(covariance, tests.shape)
+    return Sides(diagonalised.models(means), diagonalised.tests(tests))
 
 
 def _log_densities(gaps: Floats, covariances: Floats) -> Floats:
-    """log N(gap; 0, C) (B, K), less its 2π, for ``gaps`` (B, K, D) and packed C (B, P). Both are overwritten."""
+    """Return log N(gap; 0, C) (B, K), without the 2π term.
+
+    `gaps` has shape (B, K, D), and `covariances` holds packed C (B, P). Both are overwritten.
+    """
     packed.factorise(covariances)
     packed.whiten(covariances, gaps)
     return to_host(-namespace(gaps).vecdot(gaps, gaps) / 2 - packed.log_roots(covariances)[:, None])
@@ -142,26 +149,29 @@ def _in_batches(
     pairs: Pairs,
     groups: Integers,
     score: Callable[[Floats, Floats, Integers], Floats],
-    less: Callable[[Floats, Floats], Floats] | None,
+    test_term: Callable[[Floats, Floats], Floats] | None,
     advance: Advance,
 ) -> Floats:
-    """Each trial's ``score(tests (B, D), their packed covariances, their models (B, K))``, ``less`` a term of its test.
+    """Score the trials in batches of tests, making only a few covariances at a time.
 
-    Covariances are made a few at a time. The models of one call are all of one of the ``groups``.
+    A trial's result is `score(tests, covariances, models)` minus `test_term(tests, covariances)`, if that is given. The
+    tests have shape (B, D), their covariances are packed, and the models (B, K) of one call all belong to one of the
+    `groups`.
     """
     scores, by_test, on_gpu = np.empty(len(pairs.models)), indices_by_label(pairs.tests), current_device() != CPU
 
     def task(part: slice) -> None:
+        """Fill in the scores of all the trials of one batch of tests."""
         trials = np.concatenate(by_test[part])
         rows, places = np.unique(pairs.tests[trials], return_inverse=True)
         covariances = packed.pack(to_device(tests.covariances(rows)))
         means = like(tests.means[rows], covariances)
         for members in indices_by_label(groups[pairs.models[trials]]):
-            for own, grid in _grids(places[members], _GAPS_AT_A_TIME[on_gpu] // means.shape[1]):
+            for batch, grid in _grids(places[members], _GAPS_AT_A_TIME[on_gpu] // means.shape[1]):
                 chosen = trials[members[grid]]
-                scores[chosen] = score(means[own], covariances[own], pairs.models[chosen].astype(np.intp))
-        if less:
-            scores[trials] -= less(means, covariances)[places]
+                scores[chosen] = score(means[batch], covariances[batch], pairs.models[chosen].astype(np.intp))
+        if test_term:
+            scores[trials] -= test_term(means, covariances)[places]
         advance(len(trials))
 
     for_each(task, even_slices(len(by_test), _TESTS_A_TASK[on_gpu]))
@@ -169,21 +179,25 @@ def _in_batches(
 
 
 def _grids(places: Integers, most: int) -> Iterator[tuple[Integers, Integers]]:
-    """Some of the distinct ``places``, which rise, and where each stands (B, K). A short row repeats its last."""
+    """Yield batches of the distinct values in the sorted `places`, each with its positions in `places` (B, K).
+
+    A row with fewer than K positions repeats its last one.
+    """
     distinct, starts, counts = np.unique(places, return_index=True, return_counts=True)
     order = np.argsort(counts, kind="stable")
     for part in even_slices(len(order), max(1, most // int(counts.max()))):
-        own = order[part]
-        yield distinct[own], starts[own, None] + np.minimum(np.arange(counts[own].max()), counts[own, None] - 1)
+        batch = order[part]
+        yield distinct[batch], starts[batch, None] + np.minimum(np.arange(counts[batch].max()), counts[batch, None] - 1)
 
 
-class _Copies:
-    """Some arrays, kept in the type and on the device of the tests."""
+class _DeviceArrays:
+    """This cache keeps some arrays in the floating-point type and on the device of the tests."""
 
     def __init__(self, *arrays: Floats) -> None:
         self._arrays, self._made = arrays, dict[object, list[Floats]]()
 
     def like(self, other: Floats) -> list[Floats]:
+        """Return the arrays in the type and on the device of `other`."""
         if other.dtype not in self._made:
             self._made[other.dtype] = [like(array, other) for array in self._arrays]
         return self._made[other.dtype]

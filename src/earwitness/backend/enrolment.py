@@ -1,7 +1,7 @@
-"""Enrolment from uncertain recordings.
+"""Enrol models from uncertain recordings.
 
-Recordings xᵢ of one speaker, each with covariance W + Sᵢ about the voice, say what one vector x̄ with
-covariance N does:
+Recordings xᵢ of one speaker, each with covariance W + Sᵢ about the speaker's mean, carry the same information as one
+vector x̄ with covariance N:
 
     N = (Σᵢ (W + Sᵢ)⁻¹)⁻¹        x̄ = N Σᵢ (W + Sᵢ)⁻¹ xᵢ
 
@@ -25,41 +25,46 @@ STEPS_AN_OCTAVE = 4
 
 @dataclass(frozen=True, eq=False)
 class Enrolled:
-    """M models in ``groups`` (M,), counted from 0. ``pooled(rows)`` gives one group's x̄ (K, D) and N (D, D)."""
+    """This class holds M models in `groups` (M,), which are counted from 0.
+
+    `pooled(rows)` returns x̄ (K, D) and N (D, D) for K models of one group.
+    """
 
     groups: Integers
     pooled: Callable[[Integers], tuple[Floats, Floats]]
 
     def posterior(self, rows: Integers, plda: Plda) -> tuple[Floats, Floats]:
-        """The voices of one group's models are N(m, P)."""
+        """Return the posterior N(m, P) of the speakers of one group's models, as m (K, D) and P (D, D)."""
         averages, noise = self.pooled(rows)
-        gain, spread = voice_posterior(plda, noise)
+        gain, spread = speaker_posterior(plda, noise)
         return plda.mean + (averages - plda.mean) @ gain, spread
 
 
-def voice_posterior(plda: Plda, noise: Floats) -> tuple[Floats, Floats]:
-    """The gain (B + N)⁻¹ B, and P. This form allows a singular B.
+def speaker_posterior(plda: Plda, noise: Floats) -> tuple[Floats, Floats]:
+    """Return the gain (B + N)⁻¹ B and the covariance P of a speaker's posterior N(m, P).
 
-    m = μ + B (B + N)⁻¹ (x̄ − μ)        P = B − B (B + N)⁻¹ B
+        m = μ + B (B + N)⁻¹ (x̄ − μ)        P = B − B (B + N)⁻¹ B
+
+    This form allows a singular B.
     """
     gain = np.linalg.solve(plda.between + noise, plda.between)
     return gain, plda.between - plda.between @ gain
 
 
 def enrol_certain(plda: Plda, models: Floats) -> Enrolled:
-    """Each model is one certain vector, as in the paper."""
+    """Enrol each model from one vector with no uncertainty, as the paper does."""
     return Enrolled(np.zeros(len(models), int), lambda rows: (models[rows], plda.within))
 
 
 def enrol_exactly(plda: Plda, recordings: Uncertain, model_index: Integers) -> Enrolled:
-    """Each model is a group of its own, so scoring costs a factorisation a trial."""
+    """Enrol each model with its exact N. Every model is then a group, so each trial costs a factorisation."""
     members = indices_by_label(model_index)
 
     def pooled(rows: Integers) -> tuple[Floats, Floats]:
         precision, weighted = np.zeros_like(plda.within), np.zeros_like(plda.mean)
         for row in members[rows[0]]:
-            own = np.linalg.inv(plda.within + to_host(recordings.covariances(np.array([row])))[0])
-            precision, weighted = precision + own, weighted + own @ recordings.means[row]
+            row_precision = np.linalg.inv(plda.within + to_host(recordings.covariances(np.array([row])))[0])
+            precision, weighted = precision + row_precision, weighted + row_precision @ recordings.means[row]
         noise = np.linalg.inv(precision)
         return (noise @ weighted)[None], noise
 
@@ -67,7 +72,10 @@ def enrol_exactly(plda: Plda, recordings: Uncertain, model_index: Integers) -> E
 
 
 class Pooled(NamedTuple):
-    """Each model's x̄ (M, D), and its N as (W + ``scales`` · shape) / ``counts``. Equal N make one of the ``groups``."""
+    """This class holds each model's x̄ (M, D), and its N as (W + `scales` · shape) / `counts`.
+
+    Models with equal N belong to the same one of the `groups`.
+    """
 
     averages: Floats
     counts: Integers
@@ -76,19 +84,18 @@ class Pooled(NamedTuple):
 
 
 def pool(plda: Plda, recordings: Scaled, model_index: Integers, diagonal: tuple[Floats, Floats], steps: int) -> Pooled:
-    """x̄ is exact. N's scale is on a grid of ``steps`` an octave, and chosen to keep the mean precision.
+    """Pool each model's recordings into an exact x̄ and a rounded N.
 
-    In the ``diagonal`` basis, where W = I and the shape is diag(λ), a recording's precisions are 1 / (1 + sᵢ λ).
+    N's scale is chosen to keep the mean precision, and lies on a grid of `steps` an octave. In the `diagonal` basis,
+    where W = I and the shape is diag(λ), a recording's precisions are 1 / (1 + sᵢ λ).
     """
     (spread, basis), counts = diagonal, np.bincount(model_index)
     if counts.max() == 1:
         averages = recordings.means[np.argsort(model_index)]
     else:
         weights = 1 / (1 + recordings.scales[:, None] * spread)
-        averages = group_means(weights * (recordings.means @ basis), model_index, counts) / group_means(
-            weights, model_index, counts
-        )
-        averages = averages @ basis.T @ plda.within
+        weighted_means = group_means(weights * (recordings.means @ basis), model_index, counts)
+        averages = weighted_means / group_means(weights, model_index, counts) @ basis.T @ plda.within
 
     typical = max(spread.mean(), 1e-300)
     places = np.round(-np.log2(np.bincount(model_index, 1 / (1 + recordings.scales * typical)) / counts) * steps)
@@ -97,6 +104,7 @@ def pool(plda: Plda, recordings: Scaled, model_index: Integers, diagonal: tuple[
 
 
 def enrol_rounded(plda: Plda, recordings: Scaled, model_index: Integers, steps: int = STEPS_AN_OCTAVE) -> Enrolled:
+    """Enrol the models with N rounded as in `pool`, so that they fall into few groups."""
     diagonal = diagonalise(recordings.shape, plda.within)
     averages, counts, scales, groups = pool(plda, recordings, model_index, diagonal, steps)
     return Enrolled(

@@ -1,6 +1,6 @@
-"""What a back end trains on: embeddings of recordings, of takes, and of truncated copies of takes.
+"""Define what a back end trains on: embeddings of recordings, of joined segments, and of crops of those.
 
-A take is some of one session's recordings joined, which makes long speech out of short files.
+A joined segment is some of one session's recordings put end to end, which makes long speech out of short files.
 """
 
 from collections.abc import Sequence
@@ -24,16 +24,23 @@ class CropSettings(Settings):
 
 @dataclass(frozen=True, eq=False)
 class TrainingExamples:
-    """Each field has a row an embedding.
+    """This table holds a back end's training embeddings and their labels. Each field has one row an embedding.
 
-    speakers                      the classes: a voice at another speed, or an attack on it, is one of its own
-    people                        whose voice it is or imitates
-    sessions, genders             a session's name is its own across classes, and a gender may be empty
-    takes                         the number of the take that a row is or is a copy of; for a recording, the
-                                  number of its original, which its versions through other channels share
-    is_recording, is_joined         a truncated copy is neither
-    is_augmented, is_spoof, narrow  through a simulated channel; not bona fide; narrow-band
-    traces                        of the posterior covariance, or 0 where that is not known
+    Attributes:
+        vectors: The embeddings (N, R).
+        seconds: The duration of speech.
+        speakers: The class. A speaker at another speed, or an attack on a speaker, is a separate class.
+        people: The person who speaks, or who is imitated.
+        sessions: The session, under a name that no other class uses.
+        genders: The gender, which may be empty.
+        groups: The number of the joined segment that the row is, or is a crop of. For a recording, it is the number
+            of the original recording, which its augmentations share.
+        is_recording: Whether the row is a recording.
+        is_joined: Whether the row is a joined segment. A crop is neither this nor a recording.
+        is_augmented: Whether the speech went through a simulated channel.
+        is_spoof: Whether the speech is not bona fide.
+        is_narrow_band: Whether the speech is narrow-band.
+        traces: The trace of the posterior covariance, or 0 where that is not known.
     """
 
     vectors: Floats
@@ -59,9 +66,13 @@ class TrainingExamples:
         sessions: ArrayLike | None = None,
         genders: ArrayLike | None = None,
     ) -> Self:
-        """From bare embeddings. Each is a take unless it repeats another, and a session unless it names one."""
+        """Make examples from stored embeddings.
+
+        Each embedding counts as a joined segment unless it repeats another, and as a separate session unless it names
+        one.
+        """
         count = len(vectors)
-        firsts, takes = np.unique(vectors, axis=0, return_index=True, return_inverse=True)[1:]
+        firsts, groups = np.unique(vectors, axis=0, return_index=True, return_inverse=True)[1:]
         speakers, sessions, genders = (
             np.full(count, "") if x is None else np.asarray(x, str) for x in (speakers, sessions, genders)
         )
@@ -70,9 +81,9 @@ class TrainingExamples:
             seconds=np.ones(count) if seconds is None else seconds,
             speakers=speakers,
             people=speakers,
-            sessions=np.where(sessions == "", takes.astype(str), speakers + "/" + sessions),
+            sessions=np.where(sessions == "", groups.astype(str), speakers + "/" + sessions),
             genders=genders,
-            groups=takes,
+            groups=groups,
             is_recording=np.ones(count, bool),
             is_joined=np.isin(np.arange(count), firsts),
             is_augmented=np.zeros(count, bool),
@@ -83,6 +94,7 @@ class TrainingExamples:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        """Concatenate several tables of examples."""
         return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
     def __getitem__(self, rows: Flags | Integers) -> Self:
@@ -93,17 +105,21 @@ class TrainingExamples:
 
     @property
     def is_crop(self) -> Flags:
+        """Flag the rows that are crops of a joined segment."""
         return ~(self.is_recording | self.is_joined)
 
-    def crops_and_parents(self, most: int) -> tuple[Self, Self]:
-        """Truncated copies, drawn at random if there are more than ``most``, and the take of each."""
-        rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(self.is_crop))[:most])
-        takes = np.flatnonzero(self.is_joined & ~self.is_augmented)
-        takes = takes[np.argsort(self.groups[takes])]
-        return self[rows], self[takes[np.searchsorted(self.groups[takes], self.groups[rows])]]
+    def crops_and_parents(self, most: int) -> tuple[Integers, Integers]:
+        """Return the rows of the crops, and the row of the joined segment that each was cut from.
+
+        If there are more than `most` crops, that many are drawn at random.
+        """
+        crops = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(self.is_crop))[:most])
+        segments = np.flatnonzero(self.is_joined & ~self.is_augmented)
+        segments = segments[np.argsort(self.groups[segments])]
+        return crops, segments[np.searchsorted(self.groups[segments], self.groups[crops])]
 
     def longest_joined(self, labels: NDArray[np.str_]) -> Self:
-        """The longest take under each label, and an unaltered one if it has any."""
-        takes = np.flatnonzero(self.is_joined)
-        takes = takes[np.lexsort((-self.seconds[takes], self.is_augmented[takes]))]
-        return self[takes[np.unique(labels[takes], return_index=True)[1]]]
+        """Select the longest joined segment under each label, preferring those that are not augmented."""
+        segments = np.flatnonzero(self.is_joined)
+        segments = segments[np.lexsort((-self.seconds[segments], self.is_augmented[segments]))]
+        return self[segments[np.unique(labels[segments], return_index=True)[1]]]

@@ -1,4 +1,4 @@
-"""Centring, LDA and WCCN, folded into one affine map, and length normalisation."""
+"""Fold centring, LDA and WCCN into one affine map, and normalise lengths."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from earwitness.runtime.progress import log
 
 @dataclass(frozen=True, eq=False)
 class Projection(Fitted):
-    """x ↦ Aᵀ (x − centre), with ``centre`` (D,) and A = ``matrix`` (D, K)."""
+    """A projection maps x to Aᵀ (x − centre), with `centre` (D,) and A = `matrix` (D, K)."""
 
     centre: Floats
     matrix: Floats
@@ -21,7 +21,7 @@ class Projection(Fitted):
 
 
 def train_projection(scatter: Scatter, lda: int = 0, wccn: bool = False, prior_speakers: float = 0) -> Projection:
-    """Centre, reduce to ``lda`` dimensions unless that is 0, and whiten the within-speaker covariance."""
+    """Fit a projection that centres, reduces to `lda` dimensions unless that is 0, and applies WCCN if asked."""
     weight = scatter.shrinkage(prior_speakers)
     matrix = _supported_directions(scatter)
     if lda:
@@ -32,11 +32,13 @@ def train_projection(scatter: Scatter, lda: int = 0, wccn: bool = False, prior_s
 
 
 def damp_channel_directions(projection: Projection, changes: Floats, weight: float) -> Projection:
-    """Then whiten I + weight · C, where C is the covariance of the ``changes`` (N, K), scaled to I's trace.
+    """Extend the projection so that it damps the directions in which channels move embeddings.
 
-    A change is what a channel does to an embedding. Its directions are damped and not removed, as voices use them too.
+    The added step whitens I + weight · C, where C is the covariance of the `changes` (N, K), scaled to the trace of I.
+    A change is what a channel does to an embedding. Its directions are damped and not removed, because speakers differ
+    along them too.
     """
-    if not changes.any():
+    if not (weight and changes.any()):
         return projection
     covariance = shrunk(changes.T @ changes, changes.shape[1] / sum(changes.shape))
     covariance *= weight * len(covariance) / np.trace(covariance)
@@ -44,7 +46,7 @@ def damp_channel_directions(projection: Projection, changes: Floats, weight: flo
 
 
 def lda_matrix(scatter: Scatter, size: int, shrinkage: float = 0) -> Floats:
-    """The leading solutions of B a = λ W a, each of unit length: (D, size)."""
+    """Return the leading solutions of B a = λ W a, each of unit length, with shape (D, size)."""
     most = min(len(scatter.counts) - 1, scatter.means.shape[1])
     if size > most:
         log.warning(f"LDA keeps {most} dimensions, not {size}: the data have no more that separate speakers")
@@ -53,18 +55,18 @@ def lda_matrix(scatter: Scatter, size: int, shrinkage: float = 0) -> Floats:
 
 
 def wccn_matrix(scatter: Scatter, shrinkage: float = 0) -> Floats:
-    """A (D, D) with Aᵀ W A = I."""
+    """Return the matrix A (D, D) that whitens the within-speaker covariance: Aᵀ W A = I."""
     return whitener(shrunk(scatter.within, shrinkage))
 
 
 def length_normalise(vectors: Floats) -> Floats:
-    """x / |x| along the last axis. A vector of zeros stays as it is."""
+    """Return x / |x| along the last axis. A vector of zeros stays as it is."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return vectors / np.where(lengths > 0, lengths, 1)
 
 
 def _supported_directions(scatter: Scatter) -> Floats:
-    """The principal directions that the data fill, and no more of them than W has degrees of freedom."""
+    """Return the principal directions that the data span, but no more than W has degrees of freedom."""
     variances, directions = np.linalg.eigh(scatter.between + scatter.within)
     size = min(int((variances > 1e-10 * variances[-1]).sum()), scatter.freedom)
     if size == len(variances):

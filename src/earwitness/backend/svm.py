@@ -1,4 +1,4 @@
-"""A support vector machine with a Gaussian kernel, and a Gaussian model of one class."""
+"""Define two classifiers: a support vector machine with a Gaussian kernel, and a Gaussian model of one class."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,12 @@ _BLUR = 0.5  # of each feature's variance, added to the one class's covariance
 
 @dataclass(frozen=True, eq=False)
 class Svm(Fitted):
-    """Σₖ weights[k] · exp(−|(x − centre) · scales − supports[k]|²) + offset, with ``supports`` (K, D)."""
+    """A support vector machine scores a vector x against its `supports` (K, D).
+
+        score = Σₖ weights[k] · exp(−|(x − centre) · scales − supports[k]|²) + offset
+
+    Higher scores mean the class that was flagged in training.
+    """
 
     centre: Floats
     scales: Floats
@@ -26,12 +31,12 @@ class Svm(Fitted):
     offset: Floats
 
     def __call__(self, vectors: Floats) -> Floats:
+        """Return the scores (N,) of the vectors (N, D)."""
         scaled, scores = ((vectors - self.centre) * self.scales).astype(np.float32), np.empty(len(vectors))
         for part in even_slices(len(scaled), 256):
-            own = scaled[part]
-            scores[part] = (
-                np.exp(2 * own @ self.supports.T - self._lengths - np.vecdot(own, own)[:, None]) @ self.weights
-            )
+            block = scaled[part]
+            kernels = np.exp(2 * block @ self.supports.T - self._lengths - np.vecdot(block, block)[:, None])
+            scores[part] = kernels @ self.weights
         return scores + self.offset
 
     @cached_property
@@ -40,7 +45,7 @@ class Svm(Fitted):
 
 
 def train_svm(vectors: Floats, is_wanted: Flags) -> Svm:
-    """On standardised features, with the two classes weighted equally. Higher scores mean the wanted class."""
+    """Fit an SVM to standardised features, with the classes weighted equally. Higher scores mean the wanted class."""
     from sklearn.svm import SVC
 
     centre, scales = vectors.mean(axis=0, dtype=np.float64), np.sqrt(_WIDTH / vectors.shape[1]) / _deviations(vectors)
@@ -50,9 +55,10 @@ def train_svm(vectors: Floats, is_wanted: Flags) -> Svm:
 
 @dataclass(frozen=True, eq=False)
 class OneClass(Fitted):
-    """−log(1 + d²), with d the Mahalanobis distance from the one class.
+    """A one-class model scores a vector by −log(1 + d²), where d is its Mahalanobis distance from the class.
 
-    The part of d that leads toward the ``known`` other class, a unit vector once whitened, is left to an SVM.
+    `known` is the whitened unit vector toward the known other class. The part of d in that direction is left to an SVM,
+    unless the call asks for every direction.
     """
 
     centre: Floats
@@ -65,10 +71,12 @@ class OneClass(Fitted):
 
 
 def train_one_class(vectors: Floats, others: Floats) -> OneClass:
+    """Fit a Gaussian to the `vectors` (N, D), and record the direction toward the mean of the `others`."""
     centre = vectors.mean(axis=0, dtype=np.float64)
     white = whitener(np.cov(vectors, rowvar=False, bias=True) + _BLUR * np.diag(_deviations(vectors) ** 2))
     return OneClass(centre, white, length_normalise((others.mean(axis=0) - centre) @ white))
 
 
 def _deviations(vectors: Floats) -> Floats:
+    """Return each feature's standard deviation, floored so that it can be divided by."""
     return np.maximum(vectors.std(axis=0, dtype=np.float64), 1e-6)

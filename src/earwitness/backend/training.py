@@ -1,4 +1,4 @@
-"""Training the whole back end from examples."""
+"""Train the whole back end from examples."""
 
 from dataclasses import replace
 
@@ -11,15 +11,17 @@ from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
 from earwitness.backend.projection import Projection, damp_channel_directions, length_normalise, train_projection
 from earwitness.backend.scatter import Scatter, group_means, shrunk
-from earwitness.runtime.arrays import Floats
+from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.settings import Settings
 
 _LEAST_FREEDOM = 10  # within speakers, for W's size to be known
-_LEAST_COPIES, _MOST_COPIES = 10, 20_000
-_SPREAD_WEIGHT = 0.3  # with no versions through channels, the speakers' widest differences stand in for those
+_LEAST_CROPS, _MOST_CROPS = 10, 20_000
+_SPREAD_WEIGHT = 0.3  # with no augmentation, the speakers' widest differences stand in for the channels'
 
 
 class BackendSettings(Settings):
+    """These settings choose the projection, the PLDA and the cohort. They are a recipe's `[backend]` table."""
+
     multi_duration: bool = False
     lda: int = Field(default=0, ge=0)
     wccn: bool = False
@@ -32,27 +34,34 @@ class BackendSettings(Settings):
     channel_weight: float = Field(default=0, ge=0, le=100)
 
 
-def train_backend(examples: TrainingExamples, settings: BackendSettings) -> Backend:
-    """An extractor that gives no posterior has no prior either. Its errors then drift, and lie where voices differ.
+def train_backend(examples: TrainingExamples, settings: BackendSettings, has_posterior: bool = True) -> Backend:
+    """Fit the projection, the PLDA models, the duration model and the cohort.
 
-    Their shape is shrunk as the voices' is, or else those very directions would be damped.
+    `has_posterior` says whether the extractor gives a posterior covariance, as i-vectors do. One that does not, such as
+    a neural encoder, has no prior either, and is treated differently in three ways:
+
+    - Its embeddings of short speech drift in one direction. That is measured on the crops, and removed.
+    - Its errors lie where speakers differ. Their shape is shrunk as B is, or those very directions would be damped.
+    - With no augmentation to show the channels' directions, the speakers' widest differences stand in for them.
     """
-    is_bare, drift = not examples.traces.any(), None
-    if is_bare and examples.is_crop.sum() >= _LEAST_COPIES:
-        copies, wholes = examples.crops_and_parents(_MOST_COPIES)
-        drift = Drift.of(copies.vectors - wholes.vectors, copies.seconds, wholes.seconds)
-        examples = replace(examples, vectors=drift(examples.vectors, examples.seconds))
+    (crops, parents), drift = examples.crops_and_parents(_MOST_CROPS), None
+    if not has_posterior and len(crops) >= _LEAST_CROPS:
+        vectors, seconds = examples.vectors, examples.seconds
+        drift = Drift.of(vectors[crops] - vectors[parents], seconds[crops], seconds[parents])
+        examples = replace(examples, vectors=drift(vectors, seconds))
     chosen = examples if settings.multi_duration else examples[examples.is_recording]
     scatter = Scatter.of(chosen.vectors, chosen.speakers)
-    projection = train_projection(scatter, settings.lda, settings.wccn, settings.prior_speakers)
-    if settings.channel_weight:
-        changes, weight = _channel_changes(projection, examples[examples.is_recording]), settings.channel_weight
-        if is_bare and not len(changes):
-            changes, weight = length_normalise(projection(scatter.means)), weight * _SPREAD_WEIGHT
-        projection = damp_channel_directions(projection, changes, weight)
-    duration = _duration_model(examples, projection.centre)
-    if is_bare:
+    duration, spread_weight = _duration_model(examples, crops, parents, scatter.centre), 0.0
+    if not has_posterior:
         duration = replace(duration, shape=shrunk(duration.shape, scatter.shrinkage(settings.prior_speakers)))
+        spread_weight = _SPREAD_WEIGHT
+
+    projection = train_projection(scatter, settings.lda, settings.wccn, settings.prior_speakers)
+    if weight := settings.channel_weight:
+        changes = _channel_changes(projection, examples[examples.is_recording])
+        if not len(changes):
+            changes, weight = length_normalise(projection(scatter.means)), weight * spread_weight
+        projection = damp_channel_directions(projection, changes, weight)
     projection = _to_unit_length(projection, duration, examples[examples.is_joined & ~examples.is_augmented])
     finish = length_normalise if settings.length_normalise else np.asarray
     scatter = Scatter.of(chosen.vectors, chosen.speakers, lambda vectors: finish(projection(vectors)))
@@ -69,44 +78,50 @@ def train_backend(examples: TrainingExamples, settings: BackendSettings) -> Back
 
 
 def _channel_changes(projection: Projection, recordings: TrainingExamples) -> Floats:
-    """How each version of a recording differs in direction from the mean of its versions, where it has several."""
+    """Return how each recording's direction differs from the mean over its original and augmentations.
+
+    Recordings that have no augmentation are left out.
+    """
     _, originals, counts = np.unique(recordings.groups, return_inverse=True, return_counts=True)
     directions = length_normalise(projection(recordings.vectors))
     changes = directions - group_means(directions, originals, counts)[originals]
     return changes[np.isin(originals, originals[recordings.is_augmented]) & (counts[originals] > 1)]
 
 
-def _to_unit_length(projection: Projection, duration: DurationModel, takes: TrainingExamples) -> Projection:
-    """Scale it so that a vector with no uncertainty has a mean square length of 1."""
-    uncertain = duration(takes.vectors, takes.seconds).through(projection.matrix, projection.centre)
-    squares, noise = (
-        np.vecdot(uncertain.means, uncertain.means).mean(),
-        uncertain.scales.mean() * np.trace(uncertain.shape),
-    )
+def _to_unit_length(projection: Projection, duration: DurationModel, segments: TrainingExamples) -> Projection:
+    """Scale the projection so that vectors with no uncertainty have a mean square length of 1."""
+    uncertain = duration(segments.vectors, segments.seconds).through(projection.matrix, projection.centre)
+    squares = np.vecdot(uncertain.means, uncertain.means).mean()
+    noise = uncertain.scales.mean() * np.trace(uncertain.shape)
     return replace(projection, matrix=projection.matrix / np.sqrt(max(squares - noise, squares / 10)))
 
 
-def _duration_model(examples: TrainingExamples, centre: Floats) -> DurationModel:
-    """A copy also shrinks toward the centre. That keeps its direction, so it is no part of the error."""
-    copies, wholes = examples.crops_and_parents(_MOST_COPIES)
-    if len(copies) < _LEAST_COPIES:
+def _duration_model(examples: TrainingExamples, crops: Integers, parents: Integers, centre: Floats) -> DurationModel:
+    """Fit the duration model to the rows `crops` and their `parents`, or to the recordings if crops are too few.
+
+    A crop's embedding also shrinks toward the centre. That keeps its direction, so it is not counted as error.
+    """
+    if len(crops) < _LEAST_CROPS:
         plain = examples[examples.is_recording & ~examples.is_augmented]
         return infer_duration_model(plain.vectors, plain.speakers, plain.seconds, plain.traces)
-    errors, gaps = copies.vectors - wholes.vectors, copies.traces - wholes.traces
-    directions = length_normalise(wholes.vectors - centre)
+    errors = examples.vectors[crops] - examples.vectors[parents]
+    gaps = examples.traces[crops] - examples.traces[parents]
+    directions = length_normalise(examples.vectors[parents] - centre)
     errors = errors - np.vecdot(errors, directions)[:, None] * directions
     if not errors.any():
         return DurationModel.none(len(centre))
-    return train_duration_model(errors, copies.seconds, wholes.seconds, gaps)
+    return train_duration_model(errors, examples.seconds[crops], examples.seconds[parents], gaps)
 
 
 def _residual_plda(backend: Backend, examples: TrainingExamples, settings: BackendSettings) -> Plda:
-    """W should be what changes between sessions, so train on a take of each if there are enough of them."""
+    """Fit the PLDA whose W leaves out the duration model's uncertainty.
+
+    W should be what changes between sessions, so it trains on one joined segment of each if there are enough.
+    """
     chosen = examples.longest_joined(examples.sessions)
     for rows in (examples.is_joined, np.arange(len(examples))):
         if len(chosen) - len(np.unique(chosen.speakers)) < _LEAST_FREEDOM:
             chosen = examples[rows]
-    uncertain = backend.by_duration(
-        UncertainEmbeddings(chosen.vectors, chosen.seconds), ScoringSettings(propagation="eln")
-    )
+    embeddings = UncertainEmbeddings(chosen.vectors, chosen.seconds)
+    uncertain = backend.by_duration(embeddings, ScoringSettings(propagation="eln"))
     return train_residual_plda(uncertain, chosen.speakers, settings.plda_rank, settings.prior_speakers)

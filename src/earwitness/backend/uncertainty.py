@@ -1,4 +1,4 @@
-"""Vectors that each carry a covariance, and how that passes through the back end's steps.
+"""Define vectors that each carry a covariance, and pass that covariance through the back end's steps.
 
     linear step, x ↦ Aᵀ x            S ↦ Aᵀ S A
     length normalisation, LN         S ↦ S / |x|²
@@ -22,7 +22,7 @@ Covariances: TypeAlias = Callable[[Integers], Floats]
 
 @dataclass(frozen=True, eq=False)
 class Streamed:
-    """``means`` (N, D), and a function that makes the covariances (B, D, D) of any B rows when needed.
+    """This class holds `means` (N, D), and a function that makes the covariances (B, D, D) of any B rows on demand.
 
     Scoring works in the covariances' floating-point type. They may be on the current device.
     """
@@ -31,6 +31,8 @@ class Streamed:
     covariances: Covariances
 
     def through(self, matrix: Floats, centre: Floats) -> Self:
+        """Apply x ↦ Aᵀ (x − centre), with A the `matrix`, to the means and their covariances."""
+
         def covariances(rows: Integers) -> Floats:
             before = to_device(self.covariances(rows))
             cast = like(matrix, before)
@@ -39,6 +41,7 @@ class Streamed:
         return type(self)((self.means - centre) @ matrix, covariances)
 
     def length_normalised(self, propagation: Propagation) -> Self:
+        """Scale the means to unit length, and propagate the covariances by LN or PLN."""
         lengths = _lengths(self.means)
         units = self.means / lengths[:, None]
 
@@ -58,9 +61,9 @@ class Streamed:
 
 @dataclass(frozen=True, eq=False)
 class Scaled:
-    """``means`` (N, D), with covariances that are ``scales`` (N,) times one ``shape`` (D, D).
+    """This class holds `means` (N, D) whose covariances are `scales` (N,) times one `shape` (D, D).
 
-    One change of basis makes all of them diagonal, so they score nearly as fast as certain vectors.
+    One change of basis makes all of them diagonal, so they score nearly as fast as vectors with no uncertainty.
     """
 
     means: Floats
@@ -69,33 +72,44 @@ class Scaled:
 
     @classmethod
     def certain(cls, means: Floats) -> Self:
+        """Wrap vectors that have no uncertainty."""
         return cls(means, np.zeros((means.shape[1], means.shape[1])), np.zeros(len(means)))
 
+    def select(self, rows: Integers) -> Self:
+        """Select rows that are distinct and in rising order. Nothing is copied if they are all the rows."""
+        return self if len(rows) == len(self.means) else type(self)(self.means[rows], self.shape, self.scales[rows])
+
     def covariances(self, rows: Integers) -> Floats:
+        """Return the covariances (B, D, D) of these B rows."""
         return self.scales[rows, None, None] * self.shape
 
     def through(self, matrix: Floats, centre: Floats) -> Self:
+        """Apply x ↦ Aᵀ (x − centre), with A the `matrix`, to the means and their covariances."""
         return type(self)((self.means - centre) @ matrix, matrix.T @ self.shape @ matrix, self.scales)
 
-    def length_normalised(self, propagation: Propagation) -> "Uncertain":
-        if propagation == "pln":
-            return Streamed(self.means, self.covariances).length_normalised(propagation)
+    def length_normalised(self) -> Self:
+        """Scale the means to unit length, and propagate the covariances by LN, which keeps their common shape."""
         lengths = _lengths(self.means)
-        return Scaled(self.means / lengths[:, None], self.shape, self.scales / lengths**2)
+        return type(self)(self.means / lengths[:, None], self.shape, self.scales / lengths**2)
 
 
 Uncertain: TypeAlias = Streamed | Scaled
 
 
 def oracle(vectors: Floats, ideal: Floats) -> Streamed:
-    """S = diag((w − w*)²), where w* is from the whole or the clean recording. It is for studies only."""
+    """Give each vector w the oracle's covariance, diag((w − w*)²), which only a study can know.
+
+    w* is the `ideal` embedding, of the whole or the clean recording.
+    """
     return Streamed(vectors, diagonal_covariances((vectors - ideal) ** 2))
 
 
 def diagonal_covariances(variances: Floats) -> Covariances:
+    """Return a function that makes diagonal covariance matrices from rows of `variances` (N, D)."""
     return lambda rows: variances[rows, None] * np.eye(variances.shape[1], dtype=variances.dtype)
 
 
 def _lengths(vectors: Floats) -> Floats:
+    """Return each vector's length, or 1 for a vector of zeros."""
     lengths = np.linalg.norm(vectors, axis=1)
     return np.where(lengths > 0, lengths, 1)

@@ -36,7 +36,8 @@ def train_and_validate(
     settings = [own.backend for own in recipe.by_stream().values()]
     with stage("Back end", 1):
         backends = [
-            train_backend(each.for_back_end(recipe).examples, own) for each, own in zip(streams, settings, strict=True)
+            train_backend(examples := each.for_back_end(recipe).examples, own, bool(examples.traces.any()))
+            for each, own in zip(streams, settings, strict=True)
         ]
     dealt, folds = speaker_folds(streams[0].examples, recipe.calibration.folds, recipe.seed), []
     strangers = (
@@ -50,7 +51,14 @@ def train_and_validate(
             unacquainted = retrain(set(np.concatenate(crowds))) if retrain else streams
             with stage(f"Trials for calibration, fold {number}", 1):
                 trials = [
-                    held_out_trials(*each.for_back_end(recipe)[:2], crowds, own, recipe.scoring, recipe.seed)
+                    held_out_trials(
+                        *each.for_back_end(recipe)[:2],
+                        crowds,
+                        own,
+                        recipe.scoring,
+                        recipe.seed,
+                        bool(each.examples.traces.any()),
+                    )
                     for each, own in zip(unacquainted, settings, strict=True)
                 ]
             folds.append(trials[0]._replace(scores=np.column_stack([each.scores for each in trials])))
