@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 import earwitness as ew
-from earwitness.augmentation import attacks as forgery
-from earwitness.augmentation import channels
+from earwitness.augmentation import attacks, channels
 from earwitness.augmentation.corpus import AugmentationSettings, augmented, forged
 from earwitness.augmentation.voices import RATE
 from earwitness.backend.projection import Projection, damp_channel_directions
@@ -16,7 +15,7 @@ from earwitness.features.normalisation import normalise_moments
 from earwitness.features.spectrum import linear_filters
 from earwitness.system.material import class_of, distinct, session_of, without_excerpts
 
-EFFECTS = [channels.any_channel, channels.telephone, channels.coded, forgery.vocoded, forgery.replayed]
+EFFECTS = [channels.any_channel, channels.telephone, channels.coded, attacks.vocoded, attacks.replayed]
 
 
 @given(
@@ -45,24 +44,24 @@ def test_noise_comes_at_the_ratio_asked_for(speech):
 
 def test_a_telephone_line_is_found_to_be_narrow(speech, rng):
     front_end = ew.FrontEnd()
-    heard = [front_end.speech_frames((each, RATE)) for each in (speech, channels.telephone(speech, RATE, rng))]
-    assert list(map(front_end.is_narrow, heard)) == [False, True]
+    frames = [front_end.speech_frames((samples, RATE)) for samples in (speech, channels.telephone(speech, RATE, rng))]
+    assert list(map(front_end.is_narrow, frames)) == [False, True]
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_vocoded_copy_keeps_the_level_the_pauses_and_the_spectrum_but_not_the_waveform(speech, seed):
-    copy, front_end = forgery.vocoded(speech, RATE, np.random.default_rng(seed)), ew.FrontEnd()
-    before, after = (front_end.statics((each, RATE)) for each in (speech, copy))
-    assert copy.std() == pytest.approx(speech.std(), rel=1e-3)
+def test_a_vocoded_spoof_keeps_the_level_the_pauses_and_the_spectrum_but_not_the_waveform(speech, seed):
+    spoof, front_end = attacks.vocoded(speech, RATE, np.random.default_rng(seed)), ew.FrontEnd()
+    before, after = (front_end.statics((samples, RATE)) for samples in (speech, spoof))
+    assert spoof.std() == pytest.approx(speech.std(), rel=1e-3)
     assert np.corrcoef(before[:, 0], after[:, 0])[0, 1] > 0.95
     assert np.corrcoef(before[:, 3], after[:, 3])[0, 1] > 0.8
-    assert np.abs(signal.correlate(speech, copy)).max() < 0.4 * speech @ speech
+    assert np.abs(signal.correlate(speech, spoof)).max() < 0.4 * speech @ speech
 
 
 def test_forgeries_come_in_pairs_that_differ_in_nothing_else(training):
     pairs = forged(training[:24], AugmentationSettings(vocoded=2, replayed=1))
-    assert [each.attack for each in pairs] == [None, "vocoded"] * 16 + [None, "replayed"] * 8
-    assert {each.audio.effect.channel for each in pairs} == {"none", "codec"}
+    assert [recording.attack for recording in pairs] == [None, "vocoded"] * 16 + [None, "replayed"] * 8
+    assert {recording.audio.effect.channel for recording in pairs} == {"none", "codec"}
     for twin, spoof in zip(pairs[::2], pairs[1::2], strict=True):
         assert twin.audio.effect == replace(spoof.audio.effect, attack=None)
         real, fake = twin.audio.read(RATE), spoof.audio.read(RATE)
@@ -71,7 +70,7 @@ def test_forgeries_come_in_pairs_that_differ_in_nothing_else(training):
 
 
 def test_another_speed_is_another_class_of_the_same_person(training):
-    unlabelled = [replace(each, session=None) for each in training[:3]]
+    unlabelled = [replace(recording, session=None) for recording in training[:3]]
     same, slow = augmented(unlabelled, AugmentationSettings(channels=1, speeds=[0.8], recordings=1))
     assert class_of(unlabelled[0]) == class_of(same) != class_of(slow)
     assert session_of(unlabelled[0]) == session_of(same)
@@ -80,12 +79,12 @@ def test_another_speed_is_another_class_of_the_same_person(training):
     np.testing.assert_array_equal(same.audio.read(RATE), same.audio.read(RATE))
 
 
-def test_one_file_under_two_paths_is_heard_once(tmp_path):
+def test_one_file_under_two_paths_is_used_once(tmp_path):
     (tmp_path / "spoof").mkdir()
     whole = ew.Recording("whole", ew.Audio(tmp_path / "a.wav"))
     again, span = (ew.Recording("x", ew.Audio(tmp_path / "spoof/../a.wav", end=end)) for end in (None, 3))
-    assert [each.audio.end for each in distinct([whole, again, span])] == [None, 3]
-    assert [each.id for each in without_excerpts(distinct([span, whole]))] == ["whole"]
+    assert [recording.audio.end for recording in distinct([whole, again, span])] == [None, 3]
+    assert [recording.id for recording in without_excerpts(distinct([span, whole]))] == ["whole"]
     with pytest.raises(ew.EarwitnessError, match="both as bona fide and as a spoof"):
         distinct([whole, replace(again, attack="S1")])
 

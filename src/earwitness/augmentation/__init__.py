@@ -1,1 +1,1 @@
-"""Simulated channels, attacks, sounds and voices."""
+"""This package simulates channels, spoofing attacks, non-speech sounds and voices, to add to the training data."""

@@ -1,6 +1,6 @@
-"""Spoofs made from bona fide speech: vocoded copies, and replay through a loudspeaker in a room.
+"""This module makes spoofs from bona fide speech, by vocoding it or by simulating its replay in a room.
 
-Each has its original's length and loudness, and its pauses in the same places, so none of those gives it away.
+A spoof has the length, level and pauses of its original, so a countermeasure cannot learn to detect it by those.
 """
 
 import numpy as np
@@ -15,9 +15,10 @@ _VOICED = 0.45  # the voicing above which a frame gets pulses
 
 
 def vocoded(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
-    """Keep the pitch and each frame's spectral envelope, and drive a minimum-phase filter with pulses and noise.
+    """Resynthesise speech with a source-filter vocoder that keeps the pitch and each frame's spectral envelope.
 
-    The envelope is an all-pole fit or a smoothed cepstrum. Above a random frequency, noise takes over from the pulses.
+    Pulses and noise drive a minimum-phase filter, whose envelope is an all-pole fit or a smoothed cepstrum. Above a
+    random frequency, noise replaces the pulses.
     """
     from scipy import fft
 
@@ -35,26 +36,29 @@ def vocoded(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     source += fft.rfft(frames(rng.standard_normal(len(samples), np.float32)), size) * np.sqrt(np.abs(1 - periodic))
 
     original = frames(np.diff(samples, prepend=samples[:1]) + 0.1 * samples)
-    envelopes = (_all_pole if rng.random() < 0.5 else _smoothed)(original, size, rate)
+    envelopes = (_all_pole_envelopes if rng.random() < 0.5 else _cepstral_envelopes)(original, size, rate)
     spectra = source * minimum_phase(envelopes)
     spectra *= np.sqrt(_energies(fft.rfft(original, size)) / _energies(spectra))
-    pieces = fft.irfft(spectra / (1.1 - np.exp(-2j * np.pi * hertz / rate)), size)
-    copy = np.zeros((count + 8, hop), np.float32)
+    filtered = fft.irfft(spectra / (1.1 - np.exp(-2j * np.pi * hertz / rate)), size)
+    spoof = np.zeros((count + 8, hop), np.float32)
     for at in range(size // hop):
-        copy[at : at + count] += pieces[:, at * hop : (at + 1) * hop]
-    return _as_loud(copy.ravel()[3 * hop :][: len(samples)], samples)
+        spoof[at : at + count] += filtered[:, at * hop : (at + 1) * hop]
+    return _match_level(spoof.ravel()[3 * hop :][: len(samples)], samples)
 
 
 def replayed(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
-    """Through a loudspeaker with little bass and some distortion, a room, and a microphone."""
+    """Play speech through a simulated loudspeaker with little bass and some distortion, a room and a microphone."""
     driven = convolved(samples, microphone(rate, rng, low_hz=rng.uniform(80, 600)))
     driven = driven * np.float32(rng.uniform(0.05, 0.6) / max(driven.std(), 1e-10))
     played = np.tanh(driven + np.float32(rng.uniform(-0.1, 0.1)) * driven**2)
-    return _as_loud(convolved(played, convolved(room(rate, rng), microphone(rate, rng))), samples)
+    return _match_level(convolved(played, convolved(room(rate, rng), microphone(rate, rng))), samples)
 
 
 def _pulse_train(samples: Floats, rate: int) -> tuple[Floats, Floats]:
-    """Pulses of unit power at the speech's pitch, each shared between two samples, and where it is voiced."""
+    """Return unit-power pulses at the pitch of the speech, and a mask that is 1 at its voiced samples.
+
+    A pulse that falls between two samples is split between them.
+    """
     from scipy.ndimage import median_filter
 
     (track,) = cues.excitation([np.pad(resampled(samples, rate, cues.RATE), cues.WINDOW // 2 + cues.ORDER)])
@@ -66,15 +70,16 @@ def _pulse_train(samples: Floats, rate: int) -> tuple[Floats, Floats]:
     return pulses.astype(np.float32), voiced.astype(np.float32)
 
 
-def _all_pole(frames: Floats, size: int, rate: int) -> Floats:
+def _all_pole_envelopes(frames: Floats, size: int, rate: int) -> Floats:
+    """Return the natural-log magnitude response of each frame's linear-prediction filter."""
     predictors = np.empty((len(frames), 4 + min(rate // 1000, 32)))
     for frame, predictor in zip(frames, predictors, strict=True):
         cues.predict(frame, predictor)
     return -np.log(np.abs(np.fft.rfft(predictors.astype(np.float32), size)) + 1e-6)
 
 
-def _smoothed(frames: Floats, size: int, rate: int) -> Floats:
-    """The log magnitude, averaged over 200 Hz and then cut to 2.5 ms of cepstrum, which hides the harmonics."""
+def _cepstral_envelopes(frames: Floats, size: int, rate: int) -> Floats:
+    """Return each frame's log magnitude, averaged over 200 Hz and cut to 2.5 ms of cepstrum to hide the harmonics."""
     from scipy import fft
     from scipy.ndimage import uniform_filter1d
 
@@ -88,5 +93,6 @@ def _energies(spectra: Floats) -> Floats:
     return np.vecdot(spectra, spectra).real[:, None] + 1e-20
 
 
-def _as_loud(copy: Floats, original: Floats) -> Floats:
-    return copy * np.float32(original.std() / max(copy.std(), 1e-20))
+def _match_level(spoof: Floats, original: Floats) -> Floats:
+    """Scale the spoof to the standard deviation of its original."""
+    return spoof * np.float32(original.std() / max(spoof.std(), 1e-20))

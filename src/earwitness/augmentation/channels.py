@@ -1,4 +1,4 @@
-"""Simulated channels: microphones, rooms, noise, band limits and codecs. Each takes and gives float32 samples."""
+"""This module simulates microphones, rooms, noise, band limits and codecs on float32 samples."""
 
 import io
 from functools import cache
@@ -21,17 +21,18 @@ _CODECS: dict[str, tuple[str, float, tuple[float, float] | None]] = {
     "MPEG_LAYER_III": ("MP3", 0.15, (0.6, 0.95)),
     "OPUS": ("OGG", 0.02, (0.9, 0.98)),
 }
-_CODEC_RATES = (8000, 16_000)  # which all of them take
+_CODEC_RATES = (8000, 16_000)  # the sample rates that all of these codecs support
 
 
 def resampled(samples: Floats, rate: float, new_rate: float) -> Floats:
+    """Convert samples from one sample rate to another, without aliasing."""
     import soxr
 
     return samples if rate == new_rate else soxr.resample(samples, rate, new_rate, "MQ")
 
 
 def convolved(samples: Floats, response: Floats) -> Floats:
-    """The start of the convolution, as long as the samples."""
+    """Convolve samples with an impulse response, and cut the result to the length of the samples."""
     from scipy import fft
 
     size = fft.next_fast_len(len(samples) + len(response), real=True)
@@ -39,9 +40,9 @@ def convolved(samples: Floats, response: Floats) -> Floats:
 
 
 def minimum_phase(log_gains: Floats) -> Floats:
-    """The spectrum (..., N + 1) of the causal filter with these natural-log gains and the least delay.
+    """Return the spectrum (..., N + 1) of the causal filter that has these natural-log gains and the least delay.
 
-    Its cepstrum is the gains' own, with the negative quefrencies folded onto the positive ones.
+    Its cepstrum is that of the gains, with the negative quefrencies folded onto the positive ones.
     """
     from scipy import fft
 
@@ -53,7 +54,7 @@ def minimum_phase(log_gains: Floats) -> Floats:
 
 
 def microphone(rate: int, rng: np.random.Generator, low_hz: float | None = None) -> Floats:
-    """An impulse response with a tilt, a few resonances and dips, and a roll-off at each end."""
+    """Draw a microphone's impulse response, with a tilt, a few resonances and dips, and a roll-off at each end."""
     hertz = np.maximum(np.fft.rfftfreq(2 * round(rate * _FILTER_SECONDS / 2), 1 / rate), 10)
     octaves, bumps = np.log2(hertz / 1000), rng.integers(2, 9)
     centres, widths = rng.uniform(-3.3, 3, (bumps, 1)), rng.uniform(0.15, 1.2, (bumps, 1))
@@ -64,24 +65,24 @@ def microphone(rate: int, rng: np.random.Generator, low_hz: float | None = None)
 
 
 def room(rate: int, rng: np.random.Generator) -> Floats:
-    """An impulse response: the direct sound, early reflections, and a tail whose treble dies sooner than its bass."""
+    """Draw a room's impulse response: direct sound, early reflections, and a tail whose treble decays fastest."""
     decay_seconds = 0.1 * 9 ** rng.random()  # to −60 dB
     times = np.arange(round(rate * max(0.8 * decay_seconds, 0.03)), dtype=np.float32) / rate
-    grains = rng.standard_normal(len(times), np.float32)
-    bass = np.convolve(grains, np.hanning(9) / 4, "same")
-    tail = bass * 1e-3 ** (times / decay_seconds) + (grains - bass) * 1e-3 ** (
+    white = rng.standard_normal(len(times), np.float32)
+    bass = np.convolve(white, np.hanning(9) / 4, "same")
+    tail = bass * 1e-3 ** (times / decay_seconds) + (white - bass) * 1e-3 ** (
         times / decay_seconds / rng.uniform(0.5, 1)
     )
     tail *= np.clip(times / rng.uniform(0.005, 0.03) - 0.1, 0, 1)
-    walls = rng.integers(rate // 500, rate // 40, 6)
-    tail[walls] += rng.normal(0, 0.2, len(walls)) * np.linalg.norm(tail)
+    reflections = rng.integers(rate // 500, rate // 40, 6)
+    tail[reflections] += rng.normal(0, 0.2, len(reflections)) * np.linalg.norm(tail)
     tail *= 10 ** (-rng.uniform(-3, 15) / 20) / np.linalg.norm(tail)
     tail[0] = 1
     return tail
 
 
 def noisy(samples: Floats, rate: int, rng: np.random.Generator, snr_db: float) -> Floats:
-    """Add noise of a random colour, which may swell and fade, or hum, or be the murmur of voices."""
+    """Add noise of a random colour at the given SNR. It may swell and fade, contain hum, or be babble."""
     from scipy import fft
 
     hertz = fft.rfftfreq(len(_white_spectrum()) * 2 - 2, 1 / rate).astype(np.float32)
@@ -99,7 +100,7 @@ def noisy(samples: Floats, rate: int, rng: np.random.Generator, snr_db: float) -
         swells = rng.lognormal(0, 0.6, 2 + round(len(noise) / rate * rng.uniform(0.5, 5)))
         noise *= np.interp(np.linspace(0, len(swells) - 1, len(noise)), np.arange(len(swells)), swells)
     elif 0.3 <= kind < 0.45:
-        # Backwards and at other speeds, the recording itself is a crowd of other voices.
+        # Backwards and at other speeds, the recording itself serves as babble.
         voices = [np.resize(resampled(samples[::-1], speed, 1), len(samples)) for speed in (0.7, 1.35)]
         noise = np.sum([np.roll(voice, rng.integers(len(voice))) for voice in voices * 2], axis=0)
     return samples + noise * np.float32(10 ** (-snr_db / 20) * samples.std() / max(noise.std(), 1e-20))
@@ -107,37 +108,37 @@ def noisy(samples: Floats, rate: int, rng: np.random.Generator, snr_db: float) -
 
 @cache
 def _white_spectrum() -> Any:
+    """Return the spectrum of a fixed white noise, which is computed once."""
     return np.random.default_rng(0).standard_normal((32_769, 2), np.float32).view(np.complex64)[:, 0]
 
 
 def telephone(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
-    """A narrow band with random edges, at 8 kHz and often through a codec, and then back at ``rate``."""
+    """Pass samples through a telephone line with random band edges at 8 kHz, often with a codec, and back to `rate`."""
     hertz = np.maximum(np.fft.rfftfreq(256, 1 / TELEPHONE_RATE), 10)
     low, high = (rng.uniform(50, 400) / hertz) ** rng.uniform(4, 12), (hertz / rng.uniform(3100, 4200)) ** 24
     line = np.fft.irfft(minimum_phase(-np.log((1 + low) * (1 + high)).clip(max=16) / 2))
     narrow = convolved(resampled(samples, rate, TELEPHONE_RATE), line)
     narrow = coded(narrow, TELEPHONE_RATE, rng) if rng.random() < 0.4 else narrow
-    return _as_long(resampled(narrow, TELEPHONE_RATE, rate), samples)
+    return _match_length(resampled(narrow, TELEPHONE_RATE, rate), samples)
 
 
 def coded(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
-    """Through one of six lossy codecs, and back."""
+    """Encode and decode samples with one of six lossy codecs, chosen at random."""
     import soundfile
 
     name = str(rng.choice(list(_CODECS), p=[share for _, share, _ in _CODECS.values()]))
     container, _, levels = _CODECS[name]
-    inner, file = min(_CODEC_RATES, key=lambda each: abs(each - rate)), io.BytesIO()
+    codec_rate, file = min(_CODEC_RATES, key=lambda supported: abs(supported - rate)), io.BytesIO()
     gain = np.float32(rng.uniform(0.1, 0.7) / max(np.abs(samples).max(), 1e-10))
     level = None if levels is None else rng.uniform(*levels)
-    soundfile.write(
-        file, resampled(gain * samples, rate, inner), inner, name, format=container, compression_level=level
-    )
+    scaled = resampled(gain * samples, rate, codec_rate)
+    soundfile.write(file, scaled, codec_rate, name, format=container, compression_level=level)
     file.seek(0)
-    return _as_long(resampled(soundfile.read(file, dtype="float32")[0], inner, rate), samples) / gain
+    return _match_length(resampled(soundfile.read(file, dtype="float32")[0], codec_rate, rate), samples) / gain
 
 
 def any_channel(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
-    """What might lie between a talker and a file, each part with its own chance."""
+    """Pass samples through a random channel, which may have a microphone, a room, noise, and a line or a codec."""
     response = microphone(rate, rng) if rng.random() < 0.8 else np.ones(1)
     if rng.random() < 0.5:
         response = convolved(room(rate, rng), response)
@@ -150,5 +151,6 @@ def any_channel(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     return coded(samples, rate, rng) if line < 0.26 else samples
 
 
-def _as_long(samples: Floats, original: Floats) -> Floats:
+def _match_length(samples: Floats, original: Floats) -> Floats:
+    """Trim or zero-pad samples to the length of the original."""
     return np.pad(samples[: len(original)], (0, max(0, len(original) - len(samples))))

@@ -1,6 +1,6 @@
-"""Simulated voices, for the demo and the tests. They are not speech, and say nothing of accuracy on it.
+"""This module simulates voices for the demo and the tests. They are not speech, and say nothing of accuracy on it.
 
-A voice is a buzz at its own pitch, shaped by the resonances of its own vocal tract, moving between vowels.
+A voice is a pulse train at its pitch, filtered by the resonances of its vocal tract as it moves between vowels.
 A session adds a microphone response, background noise and a small change of pitch and tract length.
 """
 
@@ -32,7 +32,10 @@ _VOWELS_HZ = np.array(
 
 @dataclass(frozen=True, eq=False)
 class Voice:
-    """``formants`` is (vowels, 5) in Hz, and ``tilt`` is how fast the spectrum falls."""
+    """A voice holds the traits of one simulated speaker.
+
+    `formants` is (vowels, 5) in Hz, and `tilt` is how fast the spectrum falls.
+    """
 
     gender: str
     pitch: float
@@ -42,37 +45,39 @@ class Voice:
 
     @classmethod
     def draw(cls, gender: str, rng: np.random.Generator) -> Self:
+        """Draw a random voice of the given gender, "f" or "m"."""
         pitch, tract = (205, 1.15) if gender == "f" else (115, 1.0)
-        habits = rng.lognormal(0, 0.04) * rng.lognormal(0, 0.035, 5) * rng.lognormal(0, 0.04, _VOWELS_HZ.shape)
+        accent = rng.lognormal(0, 0.04) * rng.lognormal(0, 0.035, 5) * rng.lognormal(0, 0.04, _VOWELS_HZ.shape)
         return cls(
-            gender, pitch * rng.lognormal(0, 0.12), tract * habits * _VOWELS_HZ, *rng.uniform([0.6, 0.05], [1.1, 0.3])
+            gender, pitch * rng.lognormal(0, 0.12), tract * accent * _VOWELS_HZ, *rng.uniform([0.6, 0.05], [1.1, 0.3])
         )
 
     def session(self, files: int, seconds: float, rng: np.random.Generator) -> Iterator[Floats]:
-        """Recordings that share a microphone, a room and a mood."""
+        """Yield `files` recordings that share a microphone, a noise level, a mean pitch and formants."""
         pitch, formants = self.pitch * rng.lognormal(0, 0.06), self.formants * rng.lognormal(0, 0.008, 5)
         microphone = 10 ** (np.interp(_FREQUENCIES, np.linspace(0, RATE / 2, 7), rng.normal(0, 2, 7)) / 20)
         noise, level = 10 ** (-rng.uniform(28, 42) / 20), rng.uniform(0.02, 0.1)
         for _ in range(files):
-            samples = self._speak(round(seconds * RATE), pitch, formants, microphone, rng)
+            samples = self._synthesise(round(seconds * RATE), pitch, formants, microphone, rng)
             samples = samples / samples.std() + noise * rng.standard_normal(len(samples))
             yield (level * samples).clip(-1, 1).astype(np.float32)
 
-    def _speak(
+    def _synthesise(
         self, length: int, pitch: float, formants: Floats, microphone: Floats, rng: np.random.Generator
     ) -> Floats:
+        """Synthesise `length` samples of random syllables, with pauses."""
         frames = length // _HOP + 2
         times = np.arange(frames) * _HOP / RATE
         syllables = np.cumsum(np.r_[0, rng.uniform(0.12, 0.3, int(times[-1] / 0.12) + 1)])
-        place = np.interp(times, syllables, np.arange(len(syllables)))
+        phase = np.interp(times, syllables, np.arange(len(syllables)))
         loudness = rng.uniform(0.4, 1, len(syllables)) * (np.arange(len(syllables)) % 6 != rng.integers(2, 6))
-        loudness = loudness[place.astype(int)] * np.abs(np.sin(np.pi * place)) ** 0.5
+        loudness = loudness[phase.astype(int)] * np.abs(np.sin(np.pi * phase)) ** 0.5
 
         targets = formants[rng.integers(len(formants), size=len(syllables))]
         targets = targets * rng.lognormal(0, 0.02, targets.shape)
         shape = np.zeros((frames, len(_FREQUENCIES)), np.float32)
         for track in targets.T:
-            centre = np.interp(place - 0.5, np.arange(len(syllables)), track).astype(np.float32)[:, None]
+            centre = np.interp(phase - 0.5, np.arange(len(syllables)), track).astype(np.float32)[:, None]
             shape += 1 / (1 + ((_FREQUENCIES - centre) / (50 + 0.03 * centre)) ** 2)
         shape *= loudness[:, None] * microphone * (1 + _FREQUENCIES / 500) ** -self.tilt
 
@@ -83,13 +88,13 @@ class Voice:
 
         # Filter half-overlapping windows by each frame's shape, and add them up again.
         window = np.sin(np.pi * (np.arange(2 * _HOP) + 0.5) / (2 * _HOP))
-        pieces = np.lib.stride_tricks.sliding_window_view(buzz, 2 * _HOP)[::_HOP] * window
-        pieces = np.fft.irfft(np.fft.rfft(pieces) * shape) * window
-        return (pieces[:-1, _HOP:] + pieces[1:, :_HOP]).ravel()[:length]
+        windows = np.lib.stride_tricks.sliding_window_view(buzz, 2 * _HOP)[::_HOP] * window
+        windows = np.fft.irfft(np.fft.rfft(windows) * shape) * window
+        return (windows[:-1, _HOP:] + windows[1:, :_HOP]).ravel()[:length]
 
 
 def simulate(speakers: int, sessions: int = 3, files: int = 2, seconds: float = 4, seed: int = 0) -> list[Recording]:
-    """A corpus in memory, of both genders in turn. Corpora with different seeds share no voice."""
+    """Return a corpus in memory, with speakers of alternating gender. Corpora with different seeds share no voice."""
     recordings = []
     for number, rng in enumerate(np.random.default_rng(seed).spawn(speakers)):
         voice, speaker = Voice.draw("fm"[number % 2], rng), f"voice{seed}-{number:03}"
