@@ -1,0 +1,85 @@
+"""Files that earwitness 0.1.0 wrote still load, and give the scores that they gave then.
+
+Numbers must agree to `TOLERANCE`, relative to the largest magnitude in their array, or to 1 if that is smaller. Text,
+counts and fingerprints must be equal.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from released import observations as observe
+from released.observations import AUDIO_MODELS, EMBEDDING_FILES, FOLDER, INPUT_FILES, STORES, load_model
+
+import earwitness as ew
+
+TOLERANCE = 1e-5
+MODELS = [*AUDIO_MODELS, *INPUT_FILES]
+
+
+def expected(name):
+    return json.loads((FOLDER / "expected" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def assert_same(actual, pinned, where="pins"):
+    if isinstance(pinned, dict):
+        assert actual.keys() == pinned.keys(), where
+        for key in pinned:
+            assert_same(actual[key], pinned[key], f"{where} / {key}")
+    elif np.asarray(pinned).dtype.kind == "f":
+        assert np.shape(actual) == np.shape(pinned), where
+        scale = max(1, np.abs(pinned).max())
+        np.testing.assert_allclose(actual, pinned, rtol=0, atol=TOLERANCE * scale, err_msg=where)
+    elif isinstance(pinned, list):
+        for position, (got, wanted) in enumerate(zip(actual, pinned, strict=True)):
+            assert_same(got, wanted, f"{where} / {position}")
+    else:
+        assert actual == pinned, where
+
+
+def copy_of_store(kind, folder, system):
+    return ew.Voiceprints(shutil.copy(FOLDER / "stores" / f"{kind}.sqlite", folder), system)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_released_model_gives_its_scores_embeddings_and_verdicts(kind):
+    assert_same(observe.of_model(kind, load_model(kind)), expected(f"model-{kind}"))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_saving_a_released_model_again_keeps_its_scores_and_fingerprint(kind, tmp_path):
+    shutil.copy(FOLDER / "models/encoder.onnx", tmp_path)
+    load_model(kind).save(tmp_path / "model")
+    actual, pinned = observe.of_scoring(kind, load_model(kind, tmp_path / "model")), expected(f"model-{kind}")
+    assert_same(actual, {key: pinned[key] for key in actual})
+
+
+@pytest.mark.parametrize(("name", "kind"), EMBEDDING_FILES.items())
+def test_released_embeddings_are_read_and_scored(name, kind):
+    assert_same(observe.of_embeddings_file(name, load_model(kind)), expected(f"embeddings-{name}"))
+
+
+@pytest.mark.parametrize("kind", STORES)
+def test_a_released_store_verifies_and_identifies(kind, tmp_path):
+    assert_same(observe.of_store(kind, copy_of_store(kind, tmp_path, load_model(kind))), expected(f"store-{kind}"))
+
+
+@pytest.mark.parametrize("kind", STORES)
+def test_a_released_store_can_be_changed(kind, tmp_path):
+    voiceprints, speech = copy_of_store(kind, tmp_path, load_model(kind)), observe.speech_for(kind)
+    assert voiceprints.enroll("bob", speech["bob1"], speech["bob2"], force=True).recordings == 2
+    voiceprints.forget("narrow")
+    assert [speaker.name for speaker in voiceprints.speakers()] == ["ann", "bob"]
+    assert_same(observe.of_verdict(voiceprints.verify("ann", speech["ann3"])), expected(f"store-{kind}")["verify ann3"])
+
+
+def test_the_bundled_model_gives_its_scores_embeddings_and_verdicts():
+    """This is the one test whose pins go when another model is bundled."""
+    assert_same(observe.of_model("bundled", ew.load()), expected("model-bundled"))
+
+
+def test_embeddings_and_a_store_made_with_the_bundled_model_still_verify(tmp_path):
+    """Users hold such files, so they must keep working when another model is bundled."""
+    assert_same(observe.of_embeddings_file("bundled.npz", ew.load()), expected("embeddings-bundled.npz"))
+    assert_same(observe.of_store("bundled", copy_of_store("bundled", tmp_path, None)), expected("store-bundled"))
