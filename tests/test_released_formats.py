@@ -1,14 +1,22 @@
 """Files that earwitness 0.1.0 wrote still load, and give the scores that they gave then.
 
-Numbers must agree to `TOLERANCE`, relative to the largest magnitude in their array, or to 1 if that is smaller. Text,
-counts and fingerprints must be equal.
+Text, counts and fingerprints must be equal. Other numbers must agree to 1e-5, relative to the largest magnitude in
+their array (for a single number, its own), or to 1 if that is smaller.
+
+That holds on any processor for what is computed from stored embeddings. From audio it holds where the arithmetic
+rounds as it did when the files were written. Elsewhere float32 features differ in their last bits, which can move a
+Gaussian across the pruning threshold or swap two ranks in feature warping. With SSE kernels in place of AVX2, the
+release itself differs from its pins by up to 3e-5, and by 1.1e-3 with warping, so other processors get wider bounds.
 """
 
 import json
 import shutil
 
+import llvmlite.binding
+import numba
 import numpy as np
 import pytest
+import threadpoolctl
 from released import observations as observe
 from released.observations import AUDIO_MODELS, EMBEDDING_FILES, FOLDER, INPUT_FILES, STORES, load_model
 
@@ -18,22 +26,32 @@ TOLERANCE = 1e-5
 MODELS = [*AUDIO_MODELS, *INPUT_FILES]
 
 
+def tolerance_from_audio(kind):
+    processor = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+    kernels = {
+        library.get("architecture") for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"
+    }
+    if (processor, kernels) == ("znver3", {"Haswell"}):
+        return TOLERANCE
+    return 1e-2 if kind == "per-gender" else 1e-3
+
+
 def expected(name):
     return json.loads((FOLDER / "expected" / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def assert_same(actual, pinned, where="pins"):
+def assert_same(actual, pinned, tolerance, where="pins"):
     if isinstance(pinned, dict):
         assert actual.keys() == pinned.keys(), where
         for key in pinned:
-            assert_same(actual[key], pinned[key], f"{where} / {key}")
+            assert_same(actual[key], pinned[key], tolerance, f"{where} / {key}")
     elif np.asarray(pinned).dtype.kind == "f":
         assert np.shape(actual) == np.shape(pinned), where
         scale = max(1, np.abs(pinned).max())
-        np.testing.assert_allclose(actual, pinned, rtol=0, atol=TOLERANCE * scale, err_msg=where)
+        np.testing.assert_allclose(actual, pinned, rtol=0, atol=tolerance * scale, err_msg=where)
     elif isinstance(pinned, list):
         for position, (got, wanted) in enumerate(zip(actual, pinned, strict=True)):
-            assert_same(got, wanted, f"{where} / {position}")
+            assert_same(got, wanted, tolerance, f"{where} / {position}")
     else:
         assert actual == pinned, where
 
@@ -44,7 +62,7 @@ def copy_of_store(kind, folder, system):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_released_model_gives_its_scores_embeddings_and_verdicts(kind):
-    assert_same(observe.of_model(kind, load_model(kind)), expected(f"model-{kind}"))
+    assert_same(observe.of_model(kind, load_model(kind)), expected(f"model-{kind}"), tolerance_from_audio(kind))
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -52,17 +70,21 @@ def test_saving_a_released_model_again_keeps_its_scores_and_fingerprint(kind, tm
     shutil.copy(FOLDER / "models/encoder.onnx", tmp_path)
     load_model(kind).save(tmp_path / "model")
     actual, pinned = observe.of_scoring(kind, load_model(kind, tmp_path / "model")), expected(f"model-{kind}")
-    assert_same(actual, {key: pinned[key] for key in actual})
+    assert_same(actual, {key: pinned[key] for key in actual}, tolerance_from_audio(kind))
 
 
 @pytest.mark.parametrize(("name", "kind"), EMBEDDING_FILES.items())
 def test_released_embeddings_are_read_and_scored(name, kind):
-    assert_same(observe.of_embeddings_file(name, load_model(kind)), expected(f"embeddings-{name}"))
+    assert_same(observe.of_embeddings_file(name, load_model(kind)), expected(f"embeddings-{name}"), TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", STORES)
 def test_a_released_store_verifies_and_identifies(kind, tmp_path):
-    assert_same(observe.of_store(kind, copy_of_store(kind, tmp_path, load_model(kind))), expected(f"store-{kind}"))
+    assert_same(
+        observe.of_store(kind, copy_of_store(kind, tmp_path, load_model(kind))),
+        expected(f"store-{kind}"),
+        tolerance_from_audio(kind),
+    )
 
 
 @pytest.mark.parametrize("kind", STORES)
@@ -71,15 +93,23 @@ def test_a_released_store_can_be_changed(kind, tmp_path):
     assert voiceprints.enroll("bob", speech["bob1"], speech["bob2"], force=True).recordings == 2
     voiceprints.forget("narrow")
     assert [speaker.name for speaker in voiceprints.speakers()] == ["ann", "bob"]
-    assert_same(observe.of_verdict(voiceprints.verify("ann", speech["ann3"])), expected(f"store-{kind}")["verify ann3"])
+    assert_same(
+        observe.of_verdict(voiceprints.verify("ann", speech["ann3"])),
+        expected(f"store-{kind}")["verify ann3"],
+        tolerance_from_audio(kind),
+    )
 
 
 def test_the_bundled_model_gives_its_scores_embeddings_and_verdicts():
     """This is the one test whose pins go when another model is bundled."""
-    assert_same(observe.of_model("bundled", ew.load()), expected("model-bundled"))
+    assert_same(observe.of_model("bundled", ew.load()), expected("model-bundled"), tolerance_from_audio("bundled"))
 
 
 def test_embeddings_and_a_store_made_with_the_bundled_model_still_verify(tmp_path):
     """Users hold such files, so they must keep working when another model is bundled."""
-    assert_same(observe.of_embeddings_file("bundled.npz", ew.load()), expected("embeddings-bundled.npz"))
-    assert_same(observe.of_store("bundled", copy_of_store("bundled", tmp_path, None)), expected("store-bundled"))
+    assert_same(observe.of_embeddings_file("bundled.npz", ew.load()), expected("embeddings-bundled.npz"), TOLERANCE)
+    assert_same(
+        observe.of_store("bundled", copy_of_store("bundled", tmp_path, None)),
+        expected("store-bundled"),
+        tolerance_from_audio("bundled"),
+    )
