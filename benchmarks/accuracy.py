@@ -12,9 +12,9 @@ import logging
 from pathlib import Path
 
 import numpy as np
+from earwitness.verdicts import LEAST_TO_ACCEPT
 
 import earwitness as ew
-from earwitness.verdicts import LEAST_TO_ACCEPT
 
 
 def main(speech: Path, model: Path | None, other_channel: Path | None) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from earwitness.verdicts import LEAST_TO_ACCEPT
 
 import earwitness as ew
-from earwitness.verdicts import LEAST_TO_ACCEPT
 
 ENROLLED = 3
 

@@ -70,7 +70,7 @@ def test_a_few_people_neither_blur_themselves_nor_let_strangers_in(backend, peop
 def test_the_damping_is_that_of_its_equation(backend):
     own, vectors = backend.streams["main"].backend, drawn(500, 1, 1, channels=1).vectors
     offsets, expected = own.transform(vectors) - own.plda.mean, own.plda.between + own.plda.within
-    voices = len(adaptation._distinct_voices(offsets, own.plda))
+    voices = len(adaptation._distinct_speakers(offsets, own.plda))
     ratios, basis = eigh((offsets.T @ offsets + SIZE * expected) / (500 + SIZE), expected)
     gains = (1 + 2 * voices / (voices + 15) * np.clip(ratios - 1 - 0.3 * SIZE / voices, 0, None)) ** -0.5
     naive = own.projection.matrix @ basis @ np.diag(gains) @ np.linalg.inv(basis)

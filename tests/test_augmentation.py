@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from earwitness.system.material import class_of, distinct, session_of, without_excerpts
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal
@@ -13,7 +14,6 @@ from earwitness.augmentation.voices import RATE
 from earwitness.backend.projection import Projection, damp_channel_directions
 from earwitness.features.normalisation import normalise_moments
 from earwitness.features.spectrum import linear_filters
-from earwitness.system.material import class_of, distinct, session_of, without_excerpts
 
 EFFECTS = [channels.any_channel, channels.telephone, channels.coded, attacks.vocoded, attacks.replayed]
 

@@ -57,7 +57,7 @@ def test_the_cholesky_routines_agree(device, rng):
         packed.factorise(matrices)
         packed.solve(matrices, solved)
         packed.whiten(matrices, whitened)
-        logs = packed.log_roots(matrices)
+        logs = packed.half_log_determinants(matrices)
         packed.invert(matrices)
         return solved, whitened, logs, matrices
 
@@ -72,9 +72,9 @@ def test_the_cholesky_routines_agree(device, rng):
 def test_alignment_and_statistics_agree(device, calls, rng, full, pruning):
     gmm = DiagonalGmm(rng.dirichlet(np.ones(7)), rng.normal(3, 1, (7, 4)), rng.uniform(0.5, 2, (7, 4)))
     gmm, frames = gmm.as_full() if full else gmm, gmm.sample(900, rng)
-    expected = gmm.sums(frames, pruning)
+    expected = gmm.accumulate(frames, pruning)
     with on_device(device):
-        found = gmm.sums(frames, pruning)
+        found = gmm.accumulate(frames, pruning)
     assert "exp" in calls and "linalg_cholesky" not in calls
     np.testing.assert_allclose(found.monomials, expected.monomials, atol=1e-9)
     assert found.log_likelihood == pytest.approx(expected.log_likelihood)

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import pytest
 from conftest import SMALL
+from earwitness.features.spoken import spoken_pieces
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,7 +25,6 @@ from earwitness.backend.calibration import LabelledScores, subsystem_shares
 from earwitness.backend.duration import Drift
 from earwitness.extractors.encoder import _test_voice, pooled
 from earwitness.extractors.onnx_graph import OnnxGraph
-from earwitness.features.spoken import spoken_pieces
 
 NEURAL = {"augmentation.channels": 0, "augmentation.sounds": 0, "copies.seconds": [0.5, 1]}
 FRONT_END = ew.FrontEnd(deltas=0, energy=False)

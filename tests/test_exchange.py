@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 import soundfile
 import soxr
+from earwitness.system.material import for_training
+from earwitness.system.pairing import pair_up
 
 import earwitness as ew
 from earwitness.audio import htk
@@ -15,8 +17,6 @@ from earwitness.augmentation.voices import RATE
 from earwitness.data.trials import read_enrolment
 from earwitness.features.deltas import kept_with_deltas, with_deltas
 from earwitness.runtime.errors import AudioError, FormatError, ListError, ModelError
-from earwitness.system.material import for_training
-from earwitness.system.pairing import pair_up
 
 
 def lay_out(root, files):

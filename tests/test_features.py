@@ -2,6 +2,7 @@ import kaldi_native_fbank as knf
 import numpy as np
 import pytest
 import soxr
+from earwitness.features.clip import Clip
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -10,7 +11,6 @@ from scipy.signal import lfilter
 from earwitness import FrontEnd
 from earwitness.audio.source import Audio
 from earwitness.augmentation.voices import RATE
-from earwitness.features.clip import Clip
 from earwitness.features.deltas import with_deltas
 from earwitness.features.music import movement
 from earwitness.features.normalisation import normalise_moments, warp

@@ -45,7 +45,7 @@ def test_float32_stays_accurate_far_from_the_origin(rng, full):
     gmm = random_gmm(rng, full, centre=3000)
     frames = gmm.sample(5000, rng).astype(np.float32)
     np.testing.assert_allclose(gmm.log_likelihoods(frames), logsumexp(naive_joint(gmm, frames), axis=1), atol=1e-3)
-    single, double = (gmm.updated(gmm.sums(x), np.full(4, 1e-6)) for x in (frames, frames.astype(float)))
+    single, double = (gmm.updated(gmm.accumulate(x), np.full(4, 1e-6)) for x in (frames, frames.astype(float)))
     np.testing.assert_allclose(single.covariances, double.covariances, atol=1e-4)
 
 
@@ -64,7 +64,7 @@ def test_one_step_equals_textbook_em(rng, full):
     gmm, frames = random_gmm(rng, full), rng.normal(0, 2, (1500, 4))
     posteriors = softmax(naive_joint(gmm, frames), axis=1)
     covariances = np.array([np.cov(frames.T, aweights=column, ddof=0) for column in posteriors.T])
-    updated = gmm.updated(gmm.sums(frames[:700]) + gmm.sums(frames[700:]), np.full(4, 1e-9))
+    updated = gmm.updated(gmm.accumulate(frames[:700]) + gmm.accumulate(frames[700:]), np.full(4, 1e-9))
     np.testing.assert_allclose(updated.weights, posteriors.mean(0))
     np.testing.assert_allclose(updated.means, posteriors.T @ frames / posteriors.sum(0)[:, None])
     np.testing.assert_allclose(matrices(updated), covariances if full else covariances * np.eye(4), atol=1e-10)
@@ -130,7 +130,7 @@ def test_map_adaptation_and_its_score_equal_their_definitions(rng, full):
     enrolment, test = ubm.sample(200, rng) + 0.4, ubm.sample(700, rng) + 0.4
     posteriors = softmax(naive_joint(ubm, enrolment), axis=1)
     share = (posteriors.sum(0) / (posteriors.sum(0) + 16))[:, None]
-    speaker = adapt(ubm, ubm.sums(enrolment, second_order=False), relevance=16)
+    speaker = adapt(ubm, ubm.accumulate(enrolment, second_order=False), relevance=16)
     data_means = posteriors.T @ enrolment / posteriors.sum(0)[:, None]
     np.testing.assert_allclose(speaker.means, share * data_means + (1 - share) * ubm.means)
 

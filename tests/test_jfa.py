@@ -68,7 +68,7 @@ def test_the_posterior_and_the_sums_equal_the_stacked_models(seed, ranks, record
     means, covariances, gain = stacked_posterior(model, statistics)
     moments = covariances + means[:, :, None] * means[:, None]
 
-    posterior, sums = model.joint_posterior(statistics), model.sums(statistics)
+    posterior, sums = model.joint_posterior(statistics), model.accumulate(statistics)
     np.testing.assert_allclose(posterior.means, means, atol=1e-9)
     assert posterior.gain == pytest.approx(gain)
     np.testing.assert_allclose(
@@ -116,4 +116,4 @@ def test_planted_subspaces_are_recovered_each_in_its_own_place(rng, ranks):
 def test_unlabelled_statistics_are_refused(rng):
     model = random_model((2, 2), rng)
     with pytest.raises(DataError, match=r"groups of shape \(4, 1\)"):
-        model.sums(replace(draw(model, 2, 4, rng), groups=None))
+        model.accumulate(replace(draw(model, 2, 4, rng), groups=None))

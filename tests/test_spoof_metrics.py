@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import earwitness as ew
 from earwitness.evaluation.tandem import SpoofCosts, min_adcf, min_tdcf
 from earwitness.runtime.errors import DataError, ListError
-from earwitness.spoofing.joint import against_mixture
+from earwitness.spoofing.joint import mixture_llr
 
 some_scores = st.lists(st.integers(-6, 6), min_size=1, max_size=12).map(lambda values: np.sort(values).astype(float))
 
@@ -87,7 +87,7 @@ def test_targets_and_spoofs_alone_can_be_evaluated(tmp_path):
 @given(st.floats(-30, 30), st.floats(-30, 30), st.floats(0.01, 0.99))
 def test_the_joint_ratio_is_that_of_the_mixture(speaker, countermeasure, share):
     expected = 1 / ((1 - share) / np.exp(speaker) + share / np.exp(countermeasure))
-    assert against_mixture(speaker, countermeasure, share) == pytest.approx(np.log(expected), abs=1e-9)
+    assert mixture_llr(speaker, countermeasure, share) == pytest.approx(np.log(expected), abs=1e-9)
 
 
 def two_systems(rng, count=20_000):

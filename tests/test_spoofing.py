@@ -5,6 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 from conftest import SMALL, spoofs_of
+from earwitness.system.detector_training import Rows
 from scipy import linalg, signal
 from sklearn.svm import SVC
 
@@ -17,10 +18,9 @@ from earwitness.backend.svm import train_one_class, train_svm
 from earwitness.features import excitation as cues
 from earwitness.runtime.errors import DataError, ModelError
 from earwitness.spoofing.detector import log_probabilities
-from earwitness.spoofing.joint import against_mixture
+from earwitness.spoofing.joint import mixture_llr
 from earwitness.studies.demo import write_audio
 from earwitness.system import extractor_training, stream_training
-from earwitness.system.detector_training import Rows
 
 PAPER = {"ubm.components": 16, "extractor.rank": 20, "extractor.iterations": 3, "backend.lda": 15}
 
@@ -70,7 +70,7 @@ def test_one_class_notices_what_breaks_a_correlation(rng):
     one_class = train_one_class(rng.multivariate_normal([1, 2], [[1, 0.9], [0.9, 1]], 50_000), np.array([[5, 6]]))
     along, _, toward_known = vectors = np.array([[0, 1], [2, 1], [2, 3]])
     np.testing.assert_allclose(one_class(vectors), -np.log1p([2 / 2.4, 2 / 0.6, 0]), atol=0.03)
-    assert one_class(toward_known, every_way=True) == pytest.approx(one_class(along), abs=0.03)
+    assert one_class(toward_known, all_directions=True) == pytest.approx(one_class(along), abs=0.03)
 
 
 def test_one_score_rejects_both_other_people_and_spoofs(guarded, testing, testing_spoofs, attacked):
@@ -80,7 +80,7 @@ def test_one_score_rejects_both_other_people_and_spoofs(guarded, testing, testin
     assert defended["spoof_eer"] < 0.05 < 0.15 < undefended["spoof_eer"]
     assert defended["eer"] < 0.1
     genuine = joint.table.join(guarded.detect(embeddings).table, on="test", maintain_order="left")["score_right"]
-    np.testing.assert_allclose(joint.values, against_mixture(speaker.values, genuine.to_numpy(), 0.2), atol=0.05)
+    np.testing.assert_allclose(joint.values, mixture_llr(speaker.values, genuine.to_numpy(), 0.2), atol=0.05)
     np.testing.assert_allclose(guarded.score(testing + testing_spoofs, *attacked).values, joint.values, atol=1e-3)
     with pytest.raises(ModelError, match="lacks the spoof detector's scores"):
         guarded.score(replace(embeddings, genuine=None), *attacked)

@@ -2,12 +2,12 @@ import numpy as np
 import polars as pl
 import pytest
 from conftest import SMALL
+from earwitness.features.clip import Clip
+from earwitness.system.embedding import embed_clips
 
 import earwitness as ew
 from earwitness.augmentation.voices import RATE
-from earwitness.features.clip import Clip
 from earwitness.studies.conditions import noise_levels, truncations
-from earwitness.system.embedding import embed_clips
 
 PAPER = SMALL | {"ubm.components": 16, "extractor.rank": 16, "backend.lda": 10, "copies.seconds": [0.5, 1]}
 

@@ -85,7 +85,7 @@ def test_the_update_equals_a_naive_one(rng):
             mean, covariance = naive_posterior(loadings, counts, first)
             weighted += counts[:, None, None] * (covariance + np.outer(mean, mean))
             cross += first[..., None] * mean
-    sums = Subspace(loadings).sums(shards[0]) + Subspace(loadings).sums(shards[1])
+    sums = Subspace(loadings).accumulate(shards[0]) + Subspace(loadings).accumulate(shards[1])
     np.testing.assert_allclose(
         maximise(sums.weighted, sums.cross, 3), cross @ np.linalg.inv(weighted + 3 * np.eye(4)), atol=1e-5
     )
@@ -114,7 +114,7 @@ def test_leaving_a_shard_out_of_a_step_equals_an_update_on_the_others(rng):
     loadings = rng.normal(0, 0.5, (COMPONENTS, FEATURES, 4))
     subspace, shards = Subspace(loadings), [draw(loadings, 30, rng), draw(loadings, 10, rng)]
     step = em_step(subspace, shards, WEIGHTS, ridge=2)
-    rest = subspace.sums(shards[0])
+    rest = subspace.accumulate(shards[0])
     expected = maximise(rest.weighted, rest.cross, 2) @ step.basis
     np.testing.assert_allclose(step.without(shards[1]).loadings, expected, atol=1e-4)
     assert np.abs(step.after.loadings - expected).max() > 0.01

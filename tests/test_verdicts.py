@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import soundfile
+from earwitness.system.storage import BUNDLED
 from scipy import signal
 
 import earwitness as ew
@@ -14,7 +15,6 @@ from earwitness.augmentation.channels import telephone
 from earwitness.augmentation.voices import RATE
 from earwitness.backend.calibration import Calibrator
 from earwitness.runtime.errors import ModelError
-from earwitness.system.storage import BUNDLED
 
 LENIENT = ew.Costs(0.1)  # forty simulated voices cannot support ratios much above the default threshold
 

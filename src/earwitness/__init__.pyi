@@ -18,6 +18,7 @@ from .evaluation.survey import check as check
 from .evaluation.tandem import SpoofCosts as SpoofCosts
 from .features.export import write_features as write_features
 from .features.front_end import FrontEnd as FrontEnd
+from .inference.verdicts import Verdict as Verdict
 from .model.recipe import Recipe as Recipe
 from .model.recipe import load_recipe as load_recipe
 from .runtime.errors import EarwitnessError as EarwitnessError
@@ -30,11 +31,10 @@ from .studies.spoofing import study_spoofing as study_spoofing
 from .studies.spoofing_results import SpoofingStudy as SpoofingStudy
 from .studies.uncertainty import study_duration as study_duration
 from .studies.uncertainty import study_noise as study_noise
-from .system.training import import_plda as import_plda
 from .system.system import System as System
 from .system.system import load as load
+from .system.training import import_plda as import_plda
 from .system.training import train as train
-from .inference.verdicts import Verdict as Verdict
 from .voiceprints.voiceprints import Identification as Identification
 from .voiceprints.voiceprints import Voiceprints as Voiceprints
 

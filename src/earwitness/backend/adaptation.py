@@ -37,7 +37,7 @@ def adapt_unlabelled(backend: Backend, embeddings: UncertainEmbeddings, speakers
     """
     vectors, plda, old = backend.without_drift(embeddings).vectors, backend.plda, backend.projection
     offsets, expected = backend.transform(vectors) - plda.mean, plda.between + plda.within
-    (count, size), rows = offsets.shape, _distinct_voices(offsets, plda)
+    (count, size), rows = offsets.shape, _distinct_speakers(offsets, plda)
     speaker_count = len(rows if speakers is None else np.unique(np.asarray(speakers)[rows]))
 
     ratios, basis = diagonalise((offsets.T @ offsets + size * expected) / (count + size), expected)
@@ -80,7 +80,7 @@ def adaptation_weight(speaker_count: int) -> float:
     return speaker_count / (speaker_count + _PRIOR_SPEAKERS)
 
 
-def _distinct_voices(transformed: Floats, plda: Plda) -> Integers:
+def _distinct_speakers(transformed: Floats, plda: Plda) -> Integers:
     """Return one row for each speaker that the embeddings seem to hold, once their common mean is removed.
 
     Noise splits one speaker among several groups. The groups' means are less noisy, so they are grouped again.

@@ -141,7 +141,7 @@ def _log_densities(gaps: Floats, covariances: Floats) -> Floats:
     """
     packed.factorise(covariances)
     packed.whiten(covariances, gaps)
-    return to_host(-namespace(gaps).vecdot(gaps, gaps) / 2 - packed.log_roots(covariances)[:, None])
+    return to_host(-namespace(gaps).vecdot(gaps, gaps) / 2 - packed.half_log_determinants(covariances)[:, None])
 
 
 def _in_batches(

@@ -65,9 +65,9 @@ class OneClass(Fitted):
     whitener: Floats
     known: Floats
 
-    def __call__(self, vectors: Floats, every_way: bool = False) -> Floats:
+    def __call__(self, vectors: Floats, all_directions: bool = False) -> Floats:
         white = (vectors - self.centre) @ self.whitener
-        return -np.log1p(np.vecdot(white, white) - (0 if every_way else np.maximum(white @ self.known, 0) ** 2))
+        return -np.log1p(np.vecdot(white, white) - (0 if all_directions else np.maximum(white @ self.known, 0) ** 2))
 
 
 def train_one_class(vectors: Floats, others: Floats) -> OneClass:

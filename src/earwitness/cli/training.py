@@ -1,7 +1,7 @@
 """These commands train, calibrate, adapt and describe models, and run the demo."""
 
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -62,13 +62,7 @@ def calibrate(
     check_destination(out, [data, trials, model, enroll])
     source, system, changed = options.corpus(data, allow_commands), ew.load(model), options.settings(changes)
     calibrated = system.calibrate(
-        source,
-        trials,
-        enroll,
-        method=method,
-        settings=changed,
-        channel=channel,
-        skip_unreadable=skip_unreadable,
+        source, trials, enroll, method=method, settings=changed, channel=channel, skip_unreadable=skip_unreadable
     )
     calibrated.save(out)
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from earwitness.audio import htk
 from earwitness.audio.source import Audio, AudioLike
 from earwitness.audio.stored_features import source_of
-from earwitness.data.kaldi import is_kaldi, list_in
+from earwitness.data.kaldi import find_recording_list, is_kaldi
 from earwitness.data.recording import Recording
 from earwitness.data.trees import is_protocol, protocol_recordings, read_tree
 from earwitness.runtime.errors import DataError, ListError
@@ -97,7 +97,7 @@ def _from_path(name: PathLike, allow_commands: bool) -> tuple[list[Recording], s
     audio, path = Audio.of(name), Path(name)
     if not path.exists():
         raise DataError(f"{name}: no such file or folder")
-    if list_in(path) or is_kaldi(path):
+    if find_recording_list(path) or is_kaldi(path):
         from earwitness.data.kaldi.directory import read_kaldi
 
         return read_kaldi(path, allow_commands), set()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from earwitness.data.kaldi import is_kaldi, is_scp, list_in
+from earwitness.data.kaldi import find_recording_list, is_kaldi, is_scp
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.files import PathLike, check_writable
 
@@ -25,7 +25,7 @@ def _is_read_with(source: Path, target: Path) -> bool:
 
     A Kaldi list also brings in the label files beside it, and the archives that it names.
     """
-    if not (source := list_in(source) or source).exists():
+    if not (source := find_recording_list(source) or source).exists():
         return False
     if is_kaldi(source) and target.name in _KALDI_LABELS and target.parent.samefile(source.parent):
         return True

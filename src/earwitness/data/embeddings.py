@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from earwitness.data import embedding_files, kaldi
+from earwitness.data.destinations import check_destination
 from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.errors import ModelError, first_few
 from earwitness.runtime.files import PathLike
@@ -97,7 +98,8 @@ class Embeddings:
 
     def replace(self, **changes: Any) -> "Embeddings":
         """Return a table with some of the constructor's arguments changed. None removes an optional array."""
-        return Embeddings(**self._columns() | {"extractor": self.extractor, "origin": self.origin} | changes)
+        arguments: dict[str, Any] = self._columns() | {"extractor": self.extractor, "origin": self.origin}
+        return Embeddings(**arguments | changes)
 
     def take(self, rows: Integers | slice) -> "Embeddings":
         """Return a table of these rows."""
@@ -137,7 +139,7 @@ class Embeddings:
         return {"ids": self.ids, "vectors": self.vectors} | self.arrays
 
 
-def _checked(arrays: dict[str, NDArray[Any]], origin: str) -> dict[str, NDArray[Any]]:
+def _checked(arrays: dict[str, Any], origin: str) -> dict[str, Any]:
     """Validate a table's arrays. Labels become text, and one variance for a row serves all its dimensions."""
     for name, array in arrays.items():
         if name in embedding_files.TEXT:

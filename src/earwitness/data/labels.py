@@ -14,7 +14,7 @@ from earwitness.runtime.errors import ListError
 from earwitness.runtime.files import PathLike
 
 
-def labels_of(ids: Sequence[str], attacks: Sequence[str | None]) -> pl.DataFrame:
+def spoof_key_table(ids: Sequence[str], attacks: Sequence[str | None]) -> pl.DataFrame:
     """Return a table with the ids in `test` and, if any recording is a spoof, the columns `key` and `attack`."""
     if not any(attacks):
         return pl.DataFrame({"test": ids}, {"test": pl.String})
@@ -46,4 +46,4 @@ def _corpus_labels(source: PathLike) -> Trials:
     recordings = read_corpus(source) if Path(source).is_dir() else read_manifest(source)
     if not any(attacks := [recording.attack for recording in recordings]):
         raise ListError(f"{source}: has no attack column or list that marks some recordings as spoofed")
-    return Trials(labels_of([recording.id for recording in recordings], attacks), str(source))
+    return Trials(spoof_key_table([recording.id for recording in recordings], attacks), str(source))

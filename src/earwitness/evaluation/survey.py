@@ -177,8 +177,8 @@ def _measure_all(recordings: Sequence[Recording]) -> Iterator[_Measurements]:
                 rate, frames, narrow, count = None, every[speech], False, len(every)
             else:
                 rate, statics = audio.layout[0], front_end.statics(audio)
-                frames, count = front_end.speech_in(statics), len(statics)
-                narrow = front_end.is_narrow(frames)
+                frames, count = front_end.select(statics).values, len(statics)
+                narrow = front_end.is_narrow_band(frames)
         except AudioError as error:
             return _Measurements(error=str(error))
         digest = hashlib.sha256(frames.tobytes()).digest() if len(frames) else None

@@ -155,6 +155,7 @@ class Extractor(Protocol):
 
     def prepare(self) -> None:
         """Compute whatever it caches, before several threads call `embed`."""
+        return
 
     @abstractmethod
     def embed(self, segments: Sequence[Segment]) -> EmbeddingBatch:

@@ -86,7 +86,7 @@ class Gmm(Fitted, ABC):
         pruning = float(np.finfo(np.result_type(frames, np.float32)).eps)
         return np.concatenate([np.empty(0), *(part.log_likelihoods for _, part in self.align(frames, pruning))])
 
-    def sums(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmAccumulators:
+    def accumulate(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmAccumulators:
         """Run the E-step on frames (T, D), accumulating in float64. Products xᵢ xⱼ are kept only if `second_order`."""
         width = len(self._coefficients) if second_order else 1 + len(self.centre)
         frames = to_device(frames)

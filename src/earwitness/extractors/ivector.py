@@ -20,7 +20,7 @@ from earwitness.features.front_end import FrontEnd
 from earwitness.features.segments import Segment
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.devices import to_host
-from earwitness.runtime.parts import NamedArrays, named_arrays
+from earwitness.runtime.parts import NamedArrays, named_arrays, restore
 from earwitness.runtime.threads import even_slices
 
 __all__ = ["ExtractorSettings", "IvectorExtractor", "train_subspace"]
@@ -46,8 +46,8 @@ class IvectorExtractor(Extractor):
 
     @classmethod
     def restore(cls, arrays: NamedArrays, recipe: ExtractorRecipe, given: EncoderLike | None, model: Path) -> Self:
-        ubm, loadings, settings = restore_gmm(arrays, "ubm"), arrays["subspace/loadings"], recipe.extractor
-        subspace = JointSubspace(loadings, arrays["subspace/ranks"]) if settings.session_rank else Subspace(loadings)
+        ubm, loadings = restore_gmm(arrays, "ubm"), arrays["subspace/loadings"]
+        subspace = restore(JointSubspace if recipe.extractor.session_rank else Subspace, arrays, "subspace")
         expected = (len(ubm.weights), recipe.features.size, subspace.blocks[-1].stop)
         if loadings.shape != expected or loadings.dtype != np.float32:
             raise ValueError("the parts of its extractor do not fit one another")

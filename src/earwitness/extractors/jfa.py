@@ -132,7 +132,7 @@ class JointSubspace(Subspace):
             matrices = packed.pack(precisions[:, :, block])
             matrices[:, packed.diagonal(matrices)] += 1
             packed.factorise(matrices)
-            gain -= total(packed.log_roots(matrices))
+            gain -= total(packed.half_log_determinants(matrices))
             packed.invert(matrices)
             covariances, couplings = packed.unpack(matrices), precisions[:, :, :above]
             means, slopes = (covariances @ terms[..., None])[..., 0], covariances @ couplings

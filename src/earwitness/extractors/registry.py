@@ -5,7 +5,8 @@ from earwitness.extractors.encoder import Encoder
 from earwitness.extractors.external import ExternalExtractor
 from earwitness.extractors.ivector import IvectorExtractor
 
-EXTRACTORS: dict[str, type[Extractor]] = {kind.kind: kind for kind in (IvectorExtractor, Encoder, ExternalExtractor)}
+_BUILT_IN: list[type[Extractor]] = [IvectorExtractor, Encoder, ExternalExtractor]
+EXTRACTORS = {kind.kind: kind for kind in _BUILT_IN}
 
 
 def register_extractor(kind: type[Extractor]) -> None:

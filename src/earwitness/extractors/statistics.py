@@ -97,6 +97,6 @@ class Statistics:
             DataError: If the frames do not have the UBM's number of features.
         """
         blocks = [frames] if isinstance(frames, np.ndarray) else frames
-        accumulators = sum_shards(partial(ubm.sums, pruning=pruning, second_order=False), blocks)
+        accumulators = sum_shards(partial(ubm.accumulate, pruning=pruning, second_order=False), blocks)
         self.counts[row], self.log_likelihoods[row] = accumulators.counts, accumulators.log_likelihood
         self.first[row] = ubm.whiten(accumulators.monomials[:, 1:] - accumulators.counts[:, None] * ubm.offsets)

@@ -131,7 +131,7 @@ class Subspace(Fitted):
         weighted = [Product(statistics.counts, moments)]
         return Terms(weighted, statistics.first, means, moment, np.array([len(moments)]), total(gains))
 
-    def sums(self, statistics: Statistics) -> SubspaceAccumulators:
+    def accumulate(self, statistics: Statistics) -> SubspaceAccumulators:
         """Run the whole E-step, and return its accumulators."""
         return SubspaceAccumulators.of([self.terms(statistics)])
 
@@ -156,7 +156,7 @@ class Subspace(Fitted):
         xp, matrices, linear = namespace(self.loadings), self.factors(statistics.counts), self.linear(statistics.first)
         means = xp.asarray(linear, copy=True, device=linear.device)
         packed.solve(matrices, means[:, None])
-        return means, matrices, xp.vecdot(means, linear) / 2 - packed.log_roots(matrices)
+        return means, matrices, xp.vecdot(means, linear) / 2 - packed.half_log_determinants(matrices)
 
     def _prepare(self, to_train: bool) -> None:
         _ = self.gram

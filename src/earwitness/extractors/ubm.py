@@ -74,7 +74,7 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: 
 def em_step(gmm: AnyGmm, frames: Floats, chosen: Integers, variance_floor: Floats, pruning: float) -> AnyGmm:
     """Run one step of EM on `frames[chosen]`. Components left with three frames or fewer are dropped."""
     shards = [chosen[part] for part in even_slices(len(chosen), _SHARD, multiple=2)]
-    accumulators = sum_shards(lambda rows: gmm.sums(frames.take(rows, axis=0), pruning), shards)
+    accumulators = sum_shards(lambda rows: gmm.accumulate(frames.take(rows, axis=0), pruning), shards)
     return gmm.updated(accumulators, variance_floor, least_count=3)
 
 

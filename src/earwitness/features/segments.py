@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Self
-
-import numpy as np
 
 from earwitness.audio.source import Audio
 from earwitness.data.recording import Recording
@@ -92,4 +91,4 @@ def check_some_speech(recordings: Sequence[Recording | str], seconds: Floats, co
     """Raise `DataError` if no recording has any speech, and otherwise note those that have none."""
     if not seconds.any():
         raise DataError(no_speech_in(recordings))
-    note_no_speech([recordings[row] for row in np.flatnonzero(seconds == 0)], consequence)
+    note_no_speech(list(compress(recordings, seconds == 0)), consequence)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from earwitness.data.corpus import CorpusLike, read_corpus
 from earwitness.data.embeddings import Embeddings, as_embeddings
-from earwitness.data.labels import labels_of
+from earwitness.data.labels import spoof_key_table
 from earwitness.data.recording import Recording
 from earwitness.data.scores import Scores
 from earwitness.features.segments import check_some_speech
@@ -23,13 +23,15 @@ def detect(model: Model, data: CorpusLike | Embeddings, channel: int | None, ski
     if table := as_embeddings(data):
         embeddings, names = prepare(model, table, spoof_check=True), table.ids.tolist()
         seconds, llrs = embeddings.seconds, embeddings.countermeasure_llrs
-        labels = labels_of(table.ids.tolist(), table.labels("attacks").tolist())
+        labels = spoof_key_table(table.ids.tolist(), table.labels("attacks").tolist())
     else:
-        names = recordings = read_corpus(data, channel)  # type: ignore[arg-type]
+        names = recordings = read_corpus(data, channel)
         embedder = Embedder.of(model, True, skip_unreadable)
         embedder = embedder if model.detector.countermeasure.reads_embeddings else replace(embedder, extractors=[])
         columns = embedder.run(recordings, label="Detecting")
         seconds, llrs = columns["seconds"], columns["genuine"]
-        labels = labels_of([recording.id for recording in recordings], [recording.attack for recording in recordings])
+        labels = spoof_key_table(
+            [recording.id for recording in recordings], [recording.attack for recording in recordings]
+        )
     check_some_speech(names, seconds, "scored 0")
     return Scores(labels.with_columns(score=llrs))

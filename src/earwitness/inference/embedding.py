@@ -122,7 +122,7 @@ def embed_recordings(
     skip_unreadable: bool = False,
     advance: Advance | None = None,
 ) -> Embeddings:
-    """Embed recordings and keep their labels. `detects` adds the ratios of the model's spoof detector, if it has one."""
+    """Embed recordings and keep their labels. `detects` adds the ratios of any spoof detector."""
     model.check_verifies()
     size = sum(extractor.size for extractor in model.extractors)
     if covariances and len(recordings) > (most := MOST_COVARIANCE_BYTES // (4 * size**2)):

@@ -10,7 +10,7 @@ from earwitness.inference.preparation import PreparedEmbeddings
 from earwitness.runtime.arrays import Flags, Floats, Integers
 from earwitness.runtime.progress import Advance, no_progress
 from earwitness.spoofing.detector import log_probabilities
-from earwitness.spoofing.joint import against_mixture, trial_countermeasure_llr
+from earwitness.spoofing.joint import mixture_llr, trial_countermeasure_llr
 
 
 class Evidence(NamedTuple):
@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
         """Return the ratios of this speaker, bona fide, against someone else or a spoof."""
         if self.countermeasure_llrs is None:
             return self.speaker_llrs
-        return against_mixture(self.speaker_llrs, self.countermeasure_llrs, spoof_share)
+        return mixture_llr(self.speaker_llrs, self.countermeasure_llrs, spoof_share)
 
 
 def narrow_band_sides(gallery: Gallery, embeddings: PreparedEmbeddings, tests: Integers, pairs: Pairs) -> Integers:

@@ -41,7 +41,7 @@ def score_frames(
 
     def enrol(speaker: int) -> tuple[int, Floats]:
         frames = np.concatenate([frames_of(row) for row in members[speaker]])
-        fits = [ubm.sums(frames, recipe.ubm.pruning, second_order=False) for ubm in ubms]
+        fits = [ubm.accumulate(frames, recipe.ubm.pruning, second_order=False) for ubm in ubms]
         best = int(np.argmax([fit.log_likelihood for fit in fits]))
         return best, tilts(ubms[best], adapt(ubms[best], fits[best], recipe.ubm.relevance)).astype(np.float32)
 

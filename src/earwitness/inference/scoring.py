@@ -65,7 +65,7 @@ class TrialData:
 
     def recordings(self) -> tuple[list[Recording], Pairing]:
         """Return the recordings that any trial needs, and the trials as indices among them."""
-        corpus = read_corpus(self.data, self.channel)  # type: ignore[arg-type]
+        corpus = read_corpus(self.data, self.channel)
         pairing = self._pair_up([recording.id for recording in corpus], corpus.origin)
         return [corpus[row] for row in pairing.rows], pairing.compacted()
 

@@ -50,7 +50,7 @@ def stored_in(speech: SpeechLike) -> Embeddings | None:
 def one_source(speech: SpeechLike) -> Source:
     """Return one recording or one embedding. A table of several is an error."""
     if (table := stored_in(speech)) is None:
-        return Audio.of(speech)  # type: ignore[arg-type]
+        return Audio.of(speech)
     if len(table) > 1:
         raise DataError(f"{table.origin}: holds {len(table):,} embeddings; name one, as in FILE#{table.ids[0]}")
     return StoredEmbedding(table)

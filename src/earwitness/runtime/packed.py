@@ -57,7 +57,7 @@ def traces(packed: Floats, leading: int | None = None) -> Floats:
     return xp.sum(packed[..., diagonal(packed)[:leading]], axis=-1, dtype=xp.float64)
 
 
-def log_roots(factors: Floats) -> Floats:
+def half_log_determinants(factors: Floats) -> Floats:
     """Return ½ log|A| in float64, with shape (B,), given the Cholesky factor of each A."""
     xp = namespace(factors)
     return xp.sum(xp.log(factors[:, diagonal(factors)]), axis=1, dtype=xp.float64)

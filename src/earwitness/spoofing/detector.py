@@ -13,7 +13,7 @@ from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays, named_arrays
 from earwitness.spoofing.base import Countermeasure, TrainedCountermeasure
-from earwitness.spoofing.joint import against_mixture
+from earwitness.spoofing.joint import mixture_llr
 
 
 class Timeline(NamedTuple):
@@ -60,7 +60,7 @@ class Detector:
         """Turn raw scores (N, columns) into ratios (N,), which are 0 where there is no speech."""
         pairs, columns = Pairs(np.zeros(len(scores), np.intp), np.arange(len(scores))), iter(scores.T)
         known, *unseen = (calibrator(next(columns), pairs, np.ones(1), seconds) for calibrator in self.calibrators)
-        return np.where(seconds > 0, against_mixture(known, unseen[0], self.unseen_share) if unseen else known, 0)
+        return np.where(seconds > 0, mixture_llr(known, unseen[0], self.unseen_share) if unseen else known, 0)
 
     def added_to(self, verifier_scores: Floats, llrs: Floats) -> Floats:
         """Fuse a verifier's raw scores with this detector's ratios by the paper's scaled sum."""

@@ -69,15 +69,15 @@ class ExcitationCountermeasure(base.Countermeasure):
         lengths = _matched_lengths(np.array(list(map(len, cues))), is_bona_fide := labels.is_bona_fide, rng)
         summaries = np.stack([summarise(frames[:length]) for frames, length in zip(cues, lengths, strict=True)])
 
-        def fit(used: Flags) -> Self:
+        def fit(used: Flags) -> ExcitationCountermeasure:
             classes = (summaries[used & members][:, STEADY] for members in (is_bona_fide, ~is_bona_fide))
             svm = train_svm(summaries[used], is_bona_fide[used])
             return cls(ExcitationAnalyser(recipe.features.sample_rate), svm, train_one_class(*classes))
 
-        def score(fitted: Self, tested: Flags) -> Floats:
+        def score(fitted: ExcitationCountermeasure, tested: Flags) -> Floats:
             """Take an unseen attack to lie as far from bona fide speech as the known ones do, in another direction."""
             scores, spoofs = fitted._score_summaries(summaries[tested]), ~is_bona_fide[tested]
-            scores[spoofs, 1] = fitted.one_class(summaries[tested][spoofs][:, STEADY], every_way=True)
+            scores[spoofs, 1] = fitted.one_class(summaries[tested][spoofs][:, STEADY], all_directions=True)
             return scores
 
         held_out, usual = labels.cross_validate(fit, score), is_bona_fide | ~is_degraded

@@ -12,7 +12,7 @@ from earwitness.data.trials import TrialsLike, read_trials
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import DataError, EarwitnessError, ListError
 from earwitness.runtime.files import PathLike
-from earwitness.spoofing.joint import against_mixture
+from earwitness.spoofing.joint import mixture_llr
 
 SPOOF_SHARE = 0.84  # from ASVspoof's priors: 0.05 for a spoof against 0.0095 for a non-target
 _KINDS = ("target", "nontarget", "spoof")
@@ -56,7 +56,7 @@ class Fusion:
         """
         trials, detector_scores = _align(verifier, detector)
         speaker, countermeasure = np.polyval(self.verifier, trials.values), np.polyval(self.detector, detector_scores)
-        joint = against_mixture(speaker, countermeasure, self.spoof_share)
+        joint = mixture_llr(speaker, countermeasure, self.spoof_share)
         return Scores(trials.table.with_columns(score=joint, speaker_llr=speaker, spoof_llr=countermeasure))
 
     def __str__(self) -> str:
@@ -114,7 +114,7 @@ def train_fusion(
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
         speaker, countermeasure = llrs = parameters[:2, None] * standard + parameters[2:, None]
-        joint = against_mixture(speaker, countermeasure, spoof_share)
+        joint = mixture_llr(speaker, countermeasure, spoof_share)
         errors = weights * (expit(joint) - labels) * np.exp(joint - llrs) * [[1 - spoof_share], [spoof_share]]
         return weights @ (np.logaddexp(0, joint) - labels * joint), np.r_[np.vecdot(errors, standard), errors.sum(1)]
 

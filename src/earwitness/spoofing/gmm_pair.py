@@ -33,12 +33,12 @@ class GmmPair(base.Countermeasure):
         labels.check()
         edges = np.cumsum([len(shard.usable) for shard in shards])[:-1]
 
-        def fit(used: Flags) -> Self:
+        def fit(used: Flags) -> GmmPair:
             classes = (np.split(used & rows, edges) for rows in (labels.is_bona_fide, ~labels.is_bona_fide))
             samples = (sample_frames(shards, rows, recipe.ubm.frames) for rows in classes)
             return cls(*(train_gmm(frames, recipe.ubm, recipe.seed) for frames in samples))
 
-        def score(pair: Self, tested: Flags) -> Floats:
+        def score(pair: GmmPair, tested: Flags) -> Floats:
             return np.vstack(
                 list(workers().map(pair._score_shard, shards, np.split(tested, edges), advance=no_progress))
             )

@@ -16,7 +16,7 @@ from earwitness.runtime.arrays import Floats
 _ENROLMENT_ODDS = 0.01  # the odds of a spoofed enrolment against a spoofed test
 
 
-def against_mixture(first: Floats, second: Floats, share: float) -> Floats:
+def mixture_llr(first: Floats, second: Floats, share: float) -> Floats:
     """Return the log-likelihood ratio against a mixture of two alternatives, given the ratio against each.
 
     `share` is the prior weight of the second alternative.

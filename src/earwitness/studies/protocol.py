@@ -54,7 +54,7 @@ class Protocol:
             EarwitnessError: A list cannot be read, or names an id that the data lack.
         """
         listed, embeddings = read_trials(trials) if spoofs else read_trials(trials).bona_fide(), as_embeddings(test)
-        corpus = _labels_of(embeddings) if embeddings else read_corpus(test)  # type: ignore[arg-type]
+        corpus = _labels_of(embeddings) if embeddings else read_corpus(test)
         enrolment = None if enroll is None else read_enrolment(enroll)
         return cls(
             corpus,

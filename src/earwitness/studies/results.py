@@ -16,7 +16,7 @@ from earwitness.evaluation.text import text_table
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.files import PathLike, atomic_write
 from earwitness.studies.conditions import Conditions
-from earwitness.studies.systems import TABLES, Contender
+from earwitness.studies.systems import TABLES, StudiedSystem
 
 _GROUPS = {"pooled": "All speakers", "f": "Female speakers", "m": "Male speakers"}
 _AVERAGE = "average"
@@ -50,7 +50,7 @@ class Study:
     def of(
         cls,
         conditions: Conditions,
-        systems: list[Contender],
+        systems: list[StudiedSystem],
         sizes: Mapping[str, tuple[int, ...]],
         figures: Floats,
         costs: Costs,
@@ -146,7 +146,7 @@ class Study:
         for group, targets, others in sizes.rows():
             yield group, f"{_GROUPS[group]}: {targets:,} targets, {others:,} non-targets"
 
-    def _tables(self) -> Iterator[tuple[str, str, list[Contender]]]:
+    def _tables(self) -> Iterator[tuple[str, str, list[StudiedSystem]]]:
         """Yield each table's caption, metric and systems."""
         metrics = {"eer": "EER (%)", "min_dcf": f"minDCF (p = {self.costs.prior:g})"}
         present = set(self.table["system"])
@@ -160,7 +160,7 @@ class Study:
             rows.setdefault(row["condition"], {})[row["system"]] = row
         return rows
 
-    def _cells(self, group: str, metric: str, systems: list[Contender]) -> list[list[str]]:
+    def _cells(self, group: str, metric: str, systems: list[StudiedSystem]) -> list[list[str]]:
         """Format one table, with each value above its interval and marked if it clearly differs from its reference."""
 
         def cell(row: Mapping[str, Any]) -> str:
@@ -177,5 +177,5 @@ class Study:
         return [[self.axis, *(system.name for system in systems)], *body]
 
 
-def _full_name(contender: Contender) -> str:
+def _full_name(contender: StudiedSystem) -> str:
     return contender.name.replace("\n", " ")

@@ -76,7 +76,7 @@ def study_spoofing(
         raise DataError("a study's training and test data are either both audio or both embeddings")
     names = results.FOR_EMBEDDINGS if stored else results.DETECTORS | results.VERIFIERS
     recipes, (keys, labelled) = {name: _recipe(name, settings or {}) for name in names}, _labels(protocol)
-    recordings = [] if stored else read_training_corpora(train)  # type: ignore[arg-type]
+    recordings = [] if stored else read_training_corpora(train)
     where = ", ".join(dict.fromkeys(map(describe_source, train)))
     recipes = {name: suited_to_features(recipe, recordings, where) for name, recipe in recipes.items()}
     speakers = {recording.speaker for recording in recordings}.union(*(table.labels("speakers") for table in stored))

@@ -19,7 +19,7 @@ _NAMES: dict[Method, str] = {
 }
 
 
-class Contender(NamedTuple):
+class StudiedSystem(NamedTuple):
     """This class describes one system in a study: a scoring method, with the source and propagation of uncertainty."""
 
     method: Method
@@ -37,9 +37,9 @@ class Contender(NamedTuple):
         return ScoringSettings(method=self.method, uncertainty=uncertainty, propagation=self.propagation)
 
     @property
-    def reference(self) -> "Contender":
+    def reference(self) -> "StudiedSystem":
         """Return the system to compare this one with: RS for RS with uncertainty, and PLDA for every other."""
-        return Contender("rs" if self.method.startswith("rs-") else "plda-average")
+        return StudiedSystem("rs" if self.method.startswith("rs-") else "plda-average")
 
 
 _SOURCES: tuple[Source, ...] = ("oracle", "posterior", "duration")
@@ -48,23 +48,23 @@ _PROPAGATIONS: tuple[Propagation, ...] = ("ln", "pln")
 # In the two tables that the paper lacks, a scorer uses the propagation that the paper found best for it.
 TABLES = {
     "the paper's systems": [
-        Contender("cosine"),
-        Contender("plda-average"),
-        *(Contender("ud-average", "oracle", propagation) for propagation in _PROPAGATIONS),
-        Contender("rs"),
-        *(Contender("rs-ud", "oracle", propagation) for propagation in _PROPAGATIONS),
-        *(Contender("rs-mi", "oracle", propagation) for propagation in _PROPAGATIONS),
+        StudiedSystem("cosine"),
+        StudiedSystem("plda-average"),
+        *(StudiedSystem("ud-average", "oracle", propagation) for propagation in _PROPAGATIONS),
+        StudiedSystem("rs"),
+        *(StudiedSystem("rs-ud", "oracle", propagation) for propagation in _PROPAGATIONS),
+        *(StudiedSystem("rs-mi", "oracle", propagation) for propagation in _PROPAGATIONS),
     ],
     "PLDA without the oracle": [
-        Contender("plda-average"),
-        *(Contender("ud-average", source) for source in _SOURCES),
-        *(Contender("ud", source) for source in _SOURCES[1:]),
+        StudiedSystem("plda-average"),
+        *(StudiedSystem("ud-average", source) for source in _SOURCES),
+        *(StudiedSystem("ud", source) for source in _SOURCES[1:]),
     ],
     "relative scoring without the oracle": [
-        Contender("rs"),
-        *(Contender("rs-ud", source) for source in _SOURCES),
-        *(Contender("rs-mi", source, "pln") for source in _SOURCES),
-        *(Contender("rs-sd", source, "pln") for source in _SOURCES),
+        StudiedSystem("rs"),
+        *(StudiedSystem("rs-ud", source) for source in _SOURCES),
+        *(StudiedSystem("rs-mi", source, "pln") for source in _SOURCES),
+        *(StudiedSystem("rs-sd", source, "pln") for source in _SOURCES),
     ],
 }
-CONTENDERS = list(dict.fromkeys(contender for table in TABLES.values() for contender in table))
+STUDIED_SYSTEMS = list(dict.fromkeys(contender for table in TABLES.values() for contender in table))

@@ -20,7 +20,7 @@ from earwitness.studies.conditions import Conditions, noise_levels, truncations
 from earwitness.studies.degraded_tests import degraded_tests
 from earwitness.studies.protocol import Protocol
 from earwitness.studies.results import Study
-from earwitness.studies.systems import CONTENDERS
+from earwitness.studies.systems import STUDIED_SYSTEMS
 from earwitness.system.system import System
 
 PAPER_COSTS = Costs(prior=0.001)
@@ -105,7 +105,7 @@ def run_study(system: System, protocol: Protocol, conditions: Conditions, costs:
         blocks = zip(embeddings.subsystems, column_slices([e.size for e in model.extractors]), strict=True)
         with_oracle = replace(embeddings, subsystems=[replace(part, ideal=oracle[:, block]) for part, block in blocks])
     lacking = {"oracle": oracle is None, "posterior": not any(part.posteriors for part in embeddings.subsystems)}
-    contenders = [contender for contender in CONTENDERS if not lacking.get(contender.source or "")]
+    contenders = [contender for contender in STUDIED_SYSTEMS if not lacking.get(contender.source or "")]
 
     kept = (tests >= 0)[:, pairing.pairs.tests]
     genders = np.array([recording.gender for recording in protocol.recordings])[pairing.trial_rows()[0]]

@@ -135,7 +135,7 @@ class System:
             enroll: An enrolment list, or a mapping from each model to its recordings' ids. Without it, a model is the
                 recording that has its id.
             method: A scoring method other than the recipe's, such as `cosine`. The scores are then raw.
-            settings: Changes to the scoring settings, such as `{"scoring.propagation": "pln"}`. The scores are then raw.
+            settings: Changes to the scoring, such as `{"scoring.propagation": "pln"}`. The scores are then raw.
             calibrated: Whether to calibrate the scores.
             spoof_check: Whether to include the spoof detector.
             channel: As for `embed`.

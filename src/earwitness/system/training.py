@@ -62,7 +62,7 @@ def train(
             raise DataError(f"{tables[0].origin}: holds embeddings already, so it takes no extractor")
         with running_on(device=None if cluster else device):
             return System(train_model(embedding_training_data(tables, chosen)))
-    recordings = read_training_corpora(data, channel)  # type: ignore[arg-type]
+    recordings = read_training_corpora(data, channel)
     where, (chosen, encoders) = ", ".join(dict.fromkeys(map(describe_source, data))), open_encoders(chosen, extractor)
     with running_on(cluster, device), open_cache(cache, resume) as folder:
         return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders)))

@@ -59,7 +59,7 @@ def _usable(
 ) -> Embeddings:
     """Embed the data if they are audio, and keep the bona fide rows that have speech."""
     if not (table := as_embeddings(data)):
-        recordings, where = read_training_corpora([data], channel), describe_source(data)  # type: ignore[list-item]
+        recordings, where = read_training_corpora([data], channel), describe_source(data)
         if needs_labels:
             check_labels(recordings, where)
         table = embed_recordings(model, recordings, skip_unreadable=skip_unreadable).replace(origin=where)

@@ -32,7 +32,7 @@ class Extraction(NamedTuple):
         labels = TrainingExamples.joined(list(map(_labels, data.shards, data.joined, firsts)))
         examples = replace(labels, vectors=trained.vectors, traces=trained.traces)
         extraction = cls(trained.extractor, examples, trained.uncertainty, trained.extractor.uncertainty_size > 0)
-        return extraction.take(trained.vectors.any(axis=1))
+        return extraction.take(np.asarray(trained.vectors.any(axis=1)))
 
     def take(self, rows: Flags) -> "Extraction":
         return self if rows.all() else self._replace(examples=self.examples[rows], uncertainty=self.uncertainty[rows])

@@ -50,7 +50,7 @@ class TrainingData:
 
 def train_model(data: TrainingData) -> Model:
     """Train each group of subsystems, then the spoof detector and the music gate, and calibrate the verifier."""
-    recipe, subsystems, verifier, folds = data.recipe, dict[str, Subsystem](), [], []
+    recipe, subsystems, verifier, folds = data.recipe, dict[str, Subsystem](), list[Any](), []
     for name, extract in data.groups.items():
         group = train_group(extract, recipe)
         subsystems |= zip((subsystem_name(name, key) for key in recipe.by_subsystem()), group.subsystems, strict=True)

@@ -23,6 +23,6 @@ def archive_of(path: str | os.PathLike[str]) -> Path:
     return Path(path).with_suffix(".ark") if is_scp(path) else Path(path)
 
 
-def list_in(folder: Path) -> Path | None:
+def find_recording_list(folder: Path) -> Path | None:
     """Return a data directory's `wav.scp`, or else its `feats.scp`, or None if it has neither."""
     return next((folder / name for name in LISTS if (folder / name).is_file()), None)

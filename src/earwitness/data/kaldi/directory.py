@@ -6,7 +6,7 @@ from pathlib import Path
 
 from earwitness.audio.source import OVERSHOOT_SECONDS, Audio
 from earwitness.audio.stored_features import StoredFeatures, source_of
-from earwitness.data.kaldi import LISTS, list_in
+from earwitness.data.kaldi import LISTS, find_recording_list
 from earwitness.data.kaldi.archives import entries_of, holds_arrays, keyed_lines, locator
 from earwitness.data.kaldi.pipes import audio_from_command
 from earwitness.data.recording import Recording
@@ -18,7 +18,7 @@ def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
 
     For a directory, the list is its `wav.scp`, or else its `feats.scp`.
     """
-    listing = list_in(path) or path
+    listing = find_recording_list(path) or path
     folder, sessions = listing.parent, dict[str, str]()
     if holds_arrays(listing):
         decisions = dict(entries_of(folder / "vad.scp")) if (folder / "vad.scp").is_file() else {}
