@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/package
 	$(BIN)/earwitness demo
@@ -14,6 +14,9 @@ lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/tools
+	$(BIN)/mkdocs build --strict
 
 .venv/package: pyproject.toml
 	$(PYTHON) -m venv .venv

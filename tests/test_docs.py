@@ -1,4 +1,4 @@
-"""The tutorial runs as written, and the reference names every setting and method."""
+"""The tutorial runs as written, and the reference names every setting, method and public object."""
 
 import re
 import shlex
@@ -46,3 +46,11 @@ def test_the_reference_is_complete(tmp_path):
     assert not [name for name in recipe_names() if f"`{name}`" not in recipes and not name.startswith("saeidi-alku-")]
     (tmp_path / "own.toml").write_text(blocks("recipes.md", "toml")[0])
     assert ew.load_recipe(tmp_path / "own.toml").features.sample_rate == 8000
+
+
+def test_the_api_reference_has_every_export_and_what_the_tutorial_imports():
+    pages = "".join(page.read_text(encoding="utf-8") for page in (DOCS / "api").glob("*.md"))
+    imports = re.findall(r"^from (earwitness\S*) import (.+)$", "".join(blocks("tutorial.md", "python")), re.MULTILINE)
+    public = {f"earwitness.{name}" for name in ew.__all__ if not name.startswith("_")}
+    public |= {f"{module}.{name}" for module, names in imports for name in names.split(", ")}
+    assert imports and not public - set(re.findall(r"^::: (\S+)$", pages, re.MULTILINE))
