@@ -60,6 +60,7 @@ plugins:
             # Types are in the signatures, and a result is described in one paragraph.
             docstring_options: { warn_missing_types: false, returns_multiple_items: false, returns_named_value: false }
             filters: ["!^_", "^__call__$"]
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
