@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/package
 	$(BIN)/earwitness demo
@@ -15,6 +15,9 @@ lint: .venv/tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/tools
+	$(BIN)/mkdocs build --strict
 
 .venv/package: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -56,7 +56,7 @@ class ScoringSettings(Settings):
 
 @dataclass(frozen=True, eq=False)
 class UncertainEmbeddings:
-    """This class holds embeddings as an extractor gives them, with what is known of their uncertainty.
+    """Embeddings as an extractor gives them, with what is known of their uncertainty.
 
     Attributes:
         vectors: The embeddings (N, R).

@@ -87,10 +87,8 @@ class Embeddings:
     @property
     def original_rows(self) -> Integers:
         """For each row (N,), the row that `originals` names as its source, or else the row itself."""
-        names, order = (
-            np.where(self.labels("originals") == "", self.ids, self.labels("originals")),
-            np.argsort(self.ids),
-        )
+        names = np.where(self.labels("originals") == "", self.ids, self.labels("originals"))
+        order = np.argsort(self.ids)
         rows = order[np.minimum(self.ids.searchsorted(names, sorter=order), len(self) - 1)]
         if unknown := np.unique(names[(self.ids[rows] != names) | (rows[rows] != rows)]).tolist():
             raise ModelError(f"{self.origin}: these originals are missing, or versions too: {first_few(unknown)}")
@@ -111,9 +109,7 @@ class Embeddings:
         if len(parts) == 1:
             return parts[0]
         columns = {name: [getattr(part, name) for part in parts] for name in parts[0]._columns()}
-        shared = {
-            name: np.concatenate(arrays) for name, arrays in columns.items() if all(a is not None for a in arrays)
-        }
+        shared = {name: np.concatenate(rows) for name, rows in columns.items() if all(r is not None for r in rows)}
         return parts[0].replace(**dict.fromkeys(columns) | shared)
 
     def save(self, path: PathLike, encoding: "Encoding" = "binary") -> None:

@@ -51,10 +51,8 @@ class Step:
         before = self.before.prepared(to_train=True)
         terms, loadings = before.terms(statistics), np.empty_like(self.after.loadings)
         for part in even_slices(len(loadings), _COMPONENTS_AT_A_TIME):
-            weighted, cross = (
-                like(total[part] / -_LEFT_OUT, terms.means)
-                for total in (self.accumulators.weighted, self.accumulators.cross)
-            )
+            weighted = like(self.accumulators.weighted[part] / -_LEFT_OUT, terms.means)
+            cross = like(self.accumulators.cross[part] / -_LEFT_OUT, terms.means)
             terms.add_to(weighted, cross, part)
             weighted *= -_LEFT_OUT
             cross *= -_LEFT_OUT

@@ -100,8 +100,5 @@ def split(gmm: AnyGmm, components: int) -> AnyGmm:
 
 def restore_gmm(arrays: NamedArrays, name: str) -> Gmm:
     """Rebuild a stored mixture. The shape of its covariances shows whether they are full or diagonal."""
-    return (
-        restore(FullGmm, arrays, name)
-        if arrays[f"{name}/covariances"].ndim == 3
-        else restore(DiagonalGmm, arrays, name)
-    )
+    kind: type[Gmm] = FullGmm if arrays[f"{name}/covariances"].ndim == 3 else DiagonalGmm
+    return restore(kind, arrays, name)

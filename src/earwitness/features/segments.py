@@ -63,11 +63,10 @@ class Segment:
 
     def between(self, start: float, end: float) -> Self:
         """Cut out the segment from `start` to `end`, in seconds from the start of the recording."""
-        offset, frames = (self.audio.start or 0) - self.speech.start, self.frames.items()
-        audio = replace(
-            self.audio, start=offset + max(start, self.speech.start), end=offset + min(end, self.speech.end)
-        )
-        return replace(self, audio=audio, frames={analyser: whole.between(start, end) for analyser, whole in frames})
+        frames = {analyser: whole.between(start, end) for analyser, whole in self.frames.items()}
+        offset = (self.audio.start or 0) - self.speech.start
+        first, last = offset + max(start, self.speech.start), offset + min(end, self.speech.end)
+        return replace(self, audio=replace(self.audio, start=first, end=last), frames=frames)
 
 
 def no_speech_in(recordings: Sequence[Recording | str]) -> str:

@@ -30,8 +30,6 @@ def detect(model: Model, data: CorpusLike | Embeddings, channel: int | None, ski
         embedder = embedder if model.detector.countermeasure.reads_embeddings else replace(embedder, extractors=[])
         columns = embedder.run(recordings, label="Detecting")
         seconds, llrs = columns["seconds"], columns["genuine"]
-        labels = spoof_key_table(
-            [recording.id for recording in recordings], [recording.attack for recording in recordings]
-        )
+        labels = spoof_key_table([r.id for r in recordings], [r.attack for r in recordings])
     check_some_speech(names, seconds, "scored 0")
     return Scores(labels.with_columns(score=llrs))

@@ -154,10 +154,8 @@ def column_slices(sizes: Sequence[int]) -> list[slice]:
 def _covariances(extractors: Sequence[Extractor], columns: Columns) -> Any:
     """Return block-diagonal covariances (N, D, D). An extractor with no posterior has a block of zeros."""
     covariances = np.zeros((*columns["vectors"].shape, columns["vectors"].shape[1]), np.float32)
-    blocks, counts = (
-        column_slices([e.size for e in extractors]),
-        column_slices([e.uncertainty_size for e in extractors]),
-    )
+    blocks = column_slices([extractor.size for extractor in extractors])
+    counts = column_slices([extractor.uncertainty_size for extractor in extractors])
 
     def fill(rows: range) -> None:
         for extractor, block, part in zip(extractors, blocks, counts, strict=True):

@@ -85,7 +85,7 @@ class Gallery:
     ) -> Floats:
         """Return raw scores, with 0 for trials that lack speech. `pairs.tests` count among the rows in `tests`."""
         scores, has_speech = np.zeros(len(pairs.models)), embeddings.seconds[tests] > 0
-        even_share = len(set(self.model.groups)) / len(self.enrolled)
+        even = len(set(self.model.groups)) / len(self.enrolled)
         parts = zip(self.model.subsystems.values(), embeddings.subsystems, self.places, self.enrolled, strict=True)
         for subsystem, vectors, places, speakers in parts:
             has_everyone, trials = places.min() >= 0, np.ones(len(scores), bool)
@@ -93,12 +93,10 @@ class Gallery:
                 trials = (places >= 0)[pairs.models] & has_speech[pairs.tests]
             if speakers and trials.any():
                 chosen = pairs.take(trials)
-                tested, among_tested = occurring(chosen.tests)
+                rows, among_tested = occurring(chosen.tests)
                 asked = Pairs(chosen.models if has_everyone else places[chosen.models], among_tested)
-                raw = subsystem.backend.test(
-                    speakers, vectors[tests[tested]], asked, lambda n: advance(round(n * even_share))
-                )
-                scores[slice(None) if chosen is pairs else trials] += (subsystem.share or even_share) * raw
+                raw = subsystem.backend.test(speakers, vectors[tests[rows]], asked, lambda n: advance(round(n * even)))
+                scores[slice(None) if chosen is pairs else trials] += (subsystem.share or even) * raw
         return scores
 
 

@@ -95,9 +95,8 @@ def _short_names(ids: Sequence[str]) -> dict[str, int]:
             names |= {stem, posixpath.basename(stem), posixpath.basename(file), f"{stem}.wav"}
         if call:
             side = call[3] or "ab"[int(call[2]) - 1]
-            names = {f"{short}:{mark}" for short in names for mark in (side.lower(), side.upper())} | (
-                names if side in "aA" else set()
-            )
+            with_side = {f"{short}:{mark}" for short in names for mark in (side.lower(), side.upper())}
+            names = with_side | names if side in "aA" else with_side
         for short in names:
             found.setdefault(short, set()).add(row)
     return {short: rows.pop() for short, rows in found.items() if len(rows) == 1}

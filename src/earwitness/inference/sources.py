@@ -89,6 +89,5 @@ def completed(model: Model, table: Embeddings, spoof_check: bool) -> Embeddings:
     if any(extractor.background_model for extractor in model.extractors) and not is_complete:
         raise ModelError(f"{table.origin}: was not made by {model.origin}; embed the audio with it")
     ready = prepare(model, table, spoof_check=spoof_check, needs_posteriors=model.recipe.scoring.needs_posteriors)
-    return table.replace(
-        seconds=ready.seconds, fit=ready.log_likelihoods, narrow=ready.is_narrow_band, genuine=ready.countermeasure_llrs
-    )
+    table = table.replace(seconds=ready.seconds, fit=ready.log_likelihoods)
+    return table.replace(narrow=ready.is_narrow_band, genuine=ready.countermeasure_llrs)

@@ -23,12 +23,8 @@ def write_model(path: PathLike, arrays: Mapping[str, Floats], description: Mappi
     """Write a model file, whole or not at all, with a checksum of its content."""
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     text = json.dumps(description)
-    metadata = {
-        "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
-        "description": text,
-        "crc32": _checksum(contiguous, text),
-    }
+    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "description": text}
+    metadata["crc32"] = _checksum(contiguous, text)
     with atomic_write(path) as file:
         file.write(safetensors.numpy.save(contiguous, metadata))
 

@@ -40,9 +40,8 @@ def model_from_kaldi(
     scale = size**-0.5 if normalises else 1
     colouring = np.linalg.inv(whitener) * scale
     model = Plda(centre * scale, colouring * np.sqrt(spread), colouring @ colouring.T)
-    backend = Backend(
-        projection, normalises, model, model, DurationModel.none(inputs), Cohort(np.empty((0, inputs)), np.empty(0))
-    )
+    no_cohort = Cohort(np.empty((0, inputs)), np.empty(0))
+    backend = Backend(projection, normalises, model, model, DurationModel.none(inputs), no_cohort)
     settings = {"backend.length_normalise": normalises, "scoring.method": "plda-kaldi", "scoring.cohort_top": 0}
     provenance = Provenance(version=__version__, speakers=0, recordings=0, skipped=0, speech_seconds=0, extractor=None)
     recipe = load_recipe("baseline", settings)

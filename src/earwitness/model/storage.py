@@ -50,10 +50,8 @@ def load_model(path: PathLike | None = None, extractor: ExtractorLike | None = N
         recipes, given = recipe.by_subsystem(), encoders_by_subsystem(extractor, recipe)
         for name, kind in description["extractors"].items():
             parts, key = below(arrays, name), recipe_key(name)
-            restored, backend = (
-                EXTRACTORS[kind].restore(parts, recipes[key], given.get(key), path),
-                _backend(parts, recipes[key]),
-            )
+            restored = EXTRACTORS[kind].restore(parts, recipes[key], given.get(key), path)
+            backend = _backend(parts, recipes[key])
             if restored.size != len(backend.projection.centre):
                 raise ValueError(f"the parts of its subsystem {name} do not fit one another")
             subsystems[name] = Subsystem(restored, backend, description.get("shares", {}).get(name))

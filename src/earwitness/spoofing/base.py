@@ -12,6 +12,7 @@ from earwitness.backend.examples import TrainingExamples
 from earwitness.data.recording import Recording
 from earwitness.extractors.settings import ExtractorRecipe
 from earwitness.features.frames import Analyser
+from earwitness.features.front_end import FrontEnd
 from earwitness.features.segments import Segment
 from earwitness.features.shards import FeatureShard
 from earwitness.runtime.arrays import Flags, Floats, Integers, indices_by_label
@@ -47,13 +48,13 @@ class SpoofTrainingSet(NamedTuple):
 
     Attributes:
         recordings: The bona fide and the spoofed recordings. There are none when training on stored embeddings.
-        features: Computes and caches their features under the recipe's front end.
+        features: Computes and caches their features, and returns the shards of each front end that it is given.
         verifier: The training examples and the back end of each subsystem of the verifier.
     """
 
-    recordings: Sequence[Recording]
-    features: Callable[[], list[FeatureShard]]
-    verifier: Sequence[tuple[TrainingExamples, Backend]]
+    recordings: Sequence[Recording] = ()
+    features: Callable[[list[FrontEnd]], list[list[FeatureShard]]] = lambda _: []
+    verifier: Sequence[tuple[TrainingExamples, Backend]] = ()
 
 
 class SpoofLabels(NamedTuple):

@@ -56,9 +56,8 @@ class ExcitationCountermeasure(base.Countermeasure):
         labels = base.SpoofLabels.of(data.recordings)
         labels.check()
         chosen = labels.sample(recipe.spoofing.recordings, recipe.seed)
-        tasks = [
-            [data.recordings[row] for row in chosen[part]] for part in even_slices(len(chosen), _RECORDINGS_A_TASK)
-        ]
+        recordings = [data.recordings[row] for row in chosen]
+        tasks = [recordings[part] for part in even_slices(len(chosen), _RECORDINGS_A_TASK)]
         with stage("Excitation cues", len(chosen)) as advance:
             results = [r for part in workers().map(partial(_analyse_all, recipe), tasks, advance=advance) for r in part]
         note_unreadable([error for _, error in results if error], len(chosen))
@@ -98,9 +97,8 @@ class ExcitationCountermeasure(base.Countermeasure):
         return [segment.between(*cues.span_of(part)) for part in parts] if len(parts) > 1 else [segment]
 
     def score(self, segments: Sequence[Segment], embeddings: Floats) -> Floats:
-        return self._score_summaries(
-            np.array([summarise(segment.frames[self.analyser].values) for segment in segments])
-        )
+        summaries = [summarise(segment.frames[self.analyser].values) for segment in segments]
+        return self._score_summaries(np.array(summaries))
 
     def pool(self, scores: Floats) -> Floats:
         """Average the more suspect half of the windows, so that real speech added to a spoof cannot hide it."""

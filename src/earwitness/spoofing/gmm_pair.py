@@ -28,7 +28,7 @@ class GmmPair(base.Countermeasure):
 
     @classmethod
     def train(cls, data: base.SpoofTrainingSet, recipe: base.CountermeasureRecipe) -> base.TrainedCountermeasure:
-        shards = data.features()
+        (shards,) = data.features([recipe.features])
         labels = base.SpoofLabels.of([recording for shard in shards for recording in shard.usable])
         labels.check()
         edges = np.cumsum([len(shard.usable) for shard in shards])[:-1]
@@ -39,9 +39,8 @@ class GmmPair(base.Countermeasure):
             return cls(*(train_gmm(frames, recipe.ubm, recipe.seed) for frames in samples))
 
         def score(pair: GmmPair, tested: Flags) -> Floats:
-            return np.vstack(
-                list(workers().map(pair._score_shard, shards, np.split(tested, edges), advance=no_progress))
-            )
+            parts = workers().map(pair._score_shard, shards, np.split(tested, edges), advance=no_progress)
+            return np.vstack(list(parts))
 
         return base.TrainedCountermeasure(*labels.cross_validate(fit, score))
 
@@ -56,9 +55,8 @@ class GmmPair(base.Countermeasure):
         return np.array([[self._ratio(segment.front_end.normalise(segment.speech.values))] for segment in segments])
 
     def _score_shard(self, shard: FeatureShard, rows: Flags, _: Advance) -> Floats:
-        return np.array([*map(self._ratio, map(shard.front_end.normalise, shard.frames(np.flatnonzero(rows))))])[
-            :, None
-        ]
+        normalised = map(shard.front_end.normalise, shard.frames(np.flatnonzero(rows)))
+        return np.array([self._ratio(frames) for frames in normalised]).reshape(-1, 1)
 
     def _ratio(self, frames: Floats) -> float:
         return float(np.mean(self.bona_fide.log_likelihoods(frames) - self.spoof.log_likelihoods(frames)))

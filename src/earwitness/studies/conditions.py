@@ -67,9 +67,8 @@ def noise_levels(ratios_db: Sequence[float], noise: AudioLike | None, rate: int)
 def _truncated(seconds: Sequence[float], audio: Audio, analyse: Analyse, _: np.random.Generator) -> list[Segment]:
     whole = analyse(audio)
     counts = (round(duration / whole.front_end.frame_seconds) for duration in seconds)
-    return [whole.between(0, whole.speech.span_of(slice(count))[1]) if whole.seconds else whole for count in counts] + [
-        whole
-    ]
+    crops = [whole.between(0, whole.speech.span_of(slice(count))[1]) if whole.seconds else whole for count in counts]
+    return [*crops, whole]
 
 
 def _noisy(

@@ -63,9 +63,8 @@ def degraded_tests(model: Model, protocol: Protocol, conditions: Conditions) -> 
         raise DataError(f"{table.origin}: has versions of its tests, but no conditions or seconds to sort them by")
     rows = np.stack([*(_nearest(misfit, is_degraded, originals)[tests] for misfit in misfits), tests])
     rows[:, _left_out(rows.min(axis=0) < 0, protocol, f"lack a version for one of {', '.join(labels)}")] = -1
-    return DegradedTests(
-        [*labels, conditions.labels[-1]], table, protocol.pairing.enrolment, rows, table.vectors[originals]
-    )
+    labels = [*labels, conditions.labels[-1]]
+    return DegradedTests(labels, table, protocol.pairing.enrolment, rows, table.vectors[originals])
 
 
 def _nearest(misfits: Floats, is_degraded: Flags, originals: Integers) -> Integers:

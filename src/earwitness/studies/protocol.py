@@ -56,12 +56,8 @@ class Protocol:
         listed, embeddings = read_trials(trials) if spoofs else read_trials(trials).bona_fide(), as_embeddings(test)
         corpus = _labels_of(embeddings) if embeddings else read_corpus(test)
         enrolment = None if enroll is None else read_enrolment(enroll)
-        return cls(
-            corpus,
-            pair_up([recording.id for recording in corpus], listed, enrolment, corpus.origin),
-            listed,
-            embeddings,
-        )
+        pairing = pair_up([recording.id for recording in corpus], listed, enrolment, corpus.origin)
+        return cls(corpus, pairing, listed, embeddings)
 
     @property
     def is_target(self) -> Flags:

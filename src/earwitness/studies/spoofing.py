@@ -89,11 +89,10 @@ def study_spoofing(
         tests = _Tests(protocol, [recipe.features for recipe in recipes.values()], folder)
         for name, recipe in recipes.items():
             log.info(f"System {name}")
-            data = (
-                embedding_training_data(stored, recipe)
-                if stored
-                else audio_training_data(recordings, recipe, folder, where, {})
-            )
+            if stored:
+                data = embedding_training_data(stored, recipe)
+            else:
+                data = audio_training_data(recordings, recipe, folder, where, {})
             known.update((model := train_model(data)).provenance.attacks)
             if name in results.DETECTORS:
                 scored = labelled.with_columns(score=pl.Series(tests.countermeasure_llrs(model)).gather(rows))
@@ -137,9 +136,8 @@ class _Tests:
         """Return each trial's raw score, as in the paper."""
         pairing, embeddings = self._protocol.pairing, prepare(model, self.table(model), spoof_check=model.checks_spoofs)
         gallery = Gallery.of(model, embeddings, pairing.enrolment, pairing.model_index)
-        return summed_scores(
-            EnrolledTrials(gallery, embeddings, pairing, pairing.on_both_sides(embeddings.seconds > 0))
-        )
+        has_speech = pairing.on_both_sides(embeddings.seconds > 0)
+        return summed_scores(EnrolledTrials(gallery, embeddings, pairing, has_speech))
 
     def _run(self, embedder: Embedder) -> Columns:
         with stage("Embedding the tests", len(self._protocol.recordings)) as advance:

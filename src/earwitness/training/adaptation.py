@@ -71,6 +71,5 @@ def _usable(
         if (speakers[rows] == "").any():
             raise DataError(f"{where}: is given as labelled, but not every embedding has a speaker")
         check_variety(speakers[rows].tolist(), where)
-    return Embeddings(table.ids, table.vectors, ready.seconds, speakers, fit=ready.log_likelihoods, origin=where).take(
-        rows
-    )
+    usable = Embeddings(table.ids, table.vectors, ready.seconds, speakers, fit=ready.log_likelihoods, origin=where)
+    return usable.take(rows)

@@ -10,7 +10,6 @@ from earwitness.backend.calibration import LabelledScores, subsystem_shares
 from earwitness.backend.cross_validation import held_out_trials, out_of_domain_clusters, speaker_folds
 from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.training import train_backend
-from earwitness.inference.preparation import on_rows_of
 from earwitness.model.model import Subsystem
 from earwitness.model.recipe import Recipe
 from earwitness.runtime.errors import DataError
@@ -45,11 +44,8 @@ def train_group(extract: Extract, recipe: Recipe) -> TrainedGroup:
             unacquainted = extract(set(np.concatenate(held_out))) if calibration.retrain else extractions
             with stage(f"Trials for calibration, fold {number + 1}", 1):
                 for data, chosen in zip(_for_back_ends(unacquainted, recipe), settings, strict=True):
-                    posteriors = (
-                        on_rows_of(data.uncertainty, data.extractor.covariances) if data.has_posterior else None
-                    )
                     scoring = recipe.scoring, recipe.seed, data.has_posterior
-                    trials.append(held_out_trials(data.examples, posteriors, held_out, chosen, *scoring))
+                    trials.append(held_out_trials(data.examples, data.posteriors, held_out, chosen, *scoring))
             folds.append(trials[0]._replace(scores=np.column_stack([part.scores for part in trials])))
 
     learns_shares = calibration.weigh_streams and len(backends) > 1

@@ -8,9 +8,11 @@ import numpy as np
 
 from earwitness.augmentation.labels import class_of, is_original, session_of
 from earwitness.backend.examples import TrainingExamples
+from earwitness.backend.uncertainty import Covariances
 from earwitness.extractors.base import Extractor, TrainedExtractor, TrainingSet
 from earwitness.extractors.crops import JoinedSegment
 from earwitness.features.shards import FeatureShard, identity
+from earwitness.inference.preparation import on_rows_of
 from earwitness.runtime.arrays import Flags, Floats
 
 
@@ -33,6 +35,10 @@ class Extraction(NamedTuple):
         examples = replace(labels, vectors=trained.vectors, traces=trained.traces)
         extraction = cls(trained.extractor, examples, trained.uncertainty, trained.extractor.uncertainty_size > 0)
         return extraction.take(np.asarray(trained.vectors.any(axis=1)))
+
+    @property
+    def posteriors(self) -> Covariances | None:
+        return on_rows_of(self.uncertainty, self.extractor.covariances) if self.has_posterior else None
 
     def take(self, rows: Flags) -> "Extraction":
         return self if rows.all() else self._replace(examples=self.examples[rows], uncertainty=self.uncertainty[rows])

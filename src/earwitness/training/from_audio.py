@@ -20,7 +20,7 @@ from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.cache import Cache
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.progress import log
-from earwitness.spoofing.base import SpoofLabels
+from earwitness.spoofing.base import SpoofLabels, SpoofTrainingSet
 from earwitness.training import corpus
 from earwitness.training.examples import Extraction
 from earwitness.training.pipeline import TrainingData, do_without_detector
@@ -42,20 +42,17 @@ def audio_training_data(
     if verifier != "none" and recipe.ubm.per_gender and not any(recording.gender for recording in speech):
         log.warning(f"{where}: gives no genders, so one UBM serves everyone")
         recipe = load_recipe(recipe, {"ubm.per_gender": False})
-    members = (
-        {} if verifier == "none" else corpus.by_gender(speech, where) if recipe.ubm.per_gender else {"main": speech}
-    )
+    members = {} if verifier == "none" else {"main": speech}
+    members = corpus.by_gender(speech, where) if members and recipe.ubm.per_gender else members
     places = {name: where if name == "main" else f"{where}, gender {name}" for name in members}
     for name in members:
         corpus.check_labels(members[name], places[name])
     groups = {name: _Group.of(members[name], recipe, cache, places[name], pretrained) for name in members}
 
     shards = [shard for group in groups.values() for shard in group.sets["main"].shards]
-    features = partial(_features, both_classes, [recipe.features], cache)
+    for_detector = SpoofTrainingSet(both_classes, partial(_features, both_classes, cache=cache))
     facts, needs_detector = _facts(shards, recordings), verifier != "bona-fide"
-    return TrainingData(
-        recipe, where, groups, facts, attacks, needs_detector, both_classes, lambda: features()[0], shards
-    )
+    return TrainingData(recipe, where, groups, facts, attacks, needs_detector, for_detector, shards)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +72,8 @@ class _Group:
         shards = _features(recordings, [part.features for part in recipes.values()], cache)
         usable = [recording.speaker for shard in shards[0] for recording in shard.usable if is_original(recording)]
         corpus.check_variety(usable, f"{where}, of which {len(usable):,} recordings can be used")
-        joined, fixed = lay_out(shards[0], recipe.copies), {}
-        sets = {
-            key: TrainingSet(features, joined, [], cache, recipe.scoring.needs_posteriors)
-            for key, features in zip(recipes, shards, strict=True)
-        }
+        data = TrainingSet(shards[0], lay_out(shards[0], recipe.copies), [], cache, recipe.scoring.needs_posteriors)
+        sets, fixed = {key: replace(data, shards=features) for key, features in zip(recipes, shards, strict=True)}, {}
         for key, extractor in pretrained.items():
             fixed[key] = Extraction.of(sets[key].embedded_by(extractor, recipes[key].encoder), sets[key])
         return cls(recipe, sets, fixed)

@@ -15,6 +15,7 @@ from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import DataError, ModelError
 from earwitness.runtime.progress import log
+from earwitness.spoofing.base import SpoofTrainingSet
 from earwitness.spoofing.registry import COUNTERMEASURES
 from earwitness.training.corpus import check_variety
 from earwitness.training.examples import Extraction
@@ -53,7 +54,8 @@ def embedding_training_data(tables: Sequence[Embeddings], recipe: Recipe) -> Tra
         "variance": typical_variance,
     }
     attacks = [] if recipe.spoofing.detector == "none" else sorted(set(table.labels("attacks").tolist()) - {""})
-    return TrainingData(recipe, table.origin, {"main": lambda _: [extraction]}, facts, attacks, needs_detector)
+    groups = {"main": lambda _: [extraction]}
+    return TrainingData(recipe, table.origin, groups, facts, attacks, needs_detector, SpoofTrainingSet())
 
 
 def _merged(tables: Sequence[Embeddings]) -> Embeddings:

@@ -30,9 +30,8 @@ def train_music_gate(shards: Sequence[FeatureShard], most_sounds: int, seed: int
     with stage("Speech against other sounds", len(shards) + len(tasks)) as advance:
         speech = workers().map(partial(_speech, seed), shards, range(len(shards)), counts, advance=advance)
         voices = [row for part in speech for row in part]
-        others = [
-            row for part in workers().map(partial(_sounds, front_end, seed), tasks, advance=advance) for row in part
-        ]
+        sounds = workers().map(partial(_sounds, front_end, seed), tasks, advance=advance)
+        others = [row for part in sounds for row in part]
     if min(len(voices), len(others)) < _SOUNDS_A_TASK:
         return None
     vectors, is_speech = np.stack(voices + others), np.arange(len(voices + others)) < len(voices)

@@ -1,12 +1,11 @@
 """The one training pipeline, which audio and stored embeddings both go through."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from earwitness import __version__
 from earwitness.backend.calibration import LabelledScores
-from earwitness.data.recording import Recording
 from earwitness.features.shards import FeatureShard
 from earwitness.model.model import Model, Provenance, Subsystem, subsystem_name
 from earwitness.model.recipe import Recipe
@@ -32,8 +31,7 @@ class TrainingData:
         facts: The fields of the model's `Provenance` that describe the data.
         attacks: The attacks that a spoof detector is to learn, or none if there is to be no detector.
         needs_detector: Whether it is an error if that detector cannot be trained.
-        spoof_recordings: The bona fide and the spoofed audio for the detector.
-        spoof_features: Computes and caches their features.
+        spoofs: The audio for that detector, to which the pipeline adds the verifier's examples.
         shards: The first subsystem's features, on which the music gate is trained.
     """
 
@@ -43,8 +41,7 @@ class TrainingData:
     facts: Mapping[str, Any]
     attacks: Sequence[str]
     needs_detector: bool
-    spoof_recordings: Sequence[Recording] = ()
-    spoof_features: Callable[[], list[FeatureShard]] = list
+    spoofs: SpoofTrainingSet
     shards: Sequence[FeatureShard] = ()
 
 
@@ -57,8 +54,7 @@ def train_model(data: TrainingData) -> Model:
         verifier += zip(group.examples, (subsystem.backend for subsystem in group.subsystems), strict=True)
         folds += group.folds
     trials = LabelledScores.joined(folds) if folds else None
-    spoofs = SpoofTrainingSet(data.spoof_recordings, data.spoof_features, verifier)
-    detector = _train_detector(data, spoofs, trials) if data.attacks else None
+    detector = _train_detector(data, data.spoofs._replace(verifier=verifier), trials) if data.attacks else None
     sounds = recipe.augmentation.sounds
     gate = train_music_gate(data.shards, sounds, recipe.seed) if sounds and data.shards else None
 

@@ -24,6 +24,7 @@ SCHEMA_VERSION = 1
 _APPLICATION = int.from_bytes(b"EarW")
 _WAIT_SECONDS = 60
 _NUMBERS = "<f4"
+_BLOB_COLUMNS = ("vector", "fit", "counts", "variances")
 _SCHEMA = (
     "CREATE TABLE store (model TEXT NOT NULL, revision TEXT NOT NULL)",
     "CREATE TABLE speakers (name TEXT PRIMARY KEY, changed TEXT NOT NULL, moments BLOB NOT NULL)",
@@ -114,9 +115,7 @@ class Transaction:
         arrays, absent = {"vector": embeddings.vectors} | embeddings.arrays, [None] * len(embeddings)
         columns: list[Iterable[object]] = [[names[speaker] for speaker in model_index]]
         columns += [arrays[name].tolist() if name in arrays else absent for name in ("seconds", "narrow", "genuine")]
-        columns += [
-            _blobs(arrays[name]) if name in arrays else absent for name in ("vector", "fit", "counts", "variances")
-        ]
+        columns += [_blobs(arrays[name]) if name in arrays else absent for name in _BLOB_COLUMNS]
         self.connection.executemany(
             "INSERT INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?, ?)", zip(*columns, strict=True)
         )
