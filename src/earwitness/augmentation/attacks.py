@@ -6,7 +6,7 @@ A spoof has the length, level and pauses of its original, so a countermeasure ca
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from earwitness.augmentation.channels import convolved, microphone, minimum_phase, resampled, room
+from earwitness.augmentation.channels import convolved, match_level, microphone, minimum_phase, resampled, room
 from earwitness.features import excitation as cues
 from earwitness.runtime.arrays import Floats
 
@@ -43,7 +43,7 @@ def vocoded(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     spoof = np.zeros((count + 8, hop), np.float32)
     for at in range(size // hop):
         spoof[at : at + count] += filtered[:, at * hop : (at + 1) * hop]
-    return _match_level(spoof.ravel()[3 * hop :][: len(samples)], samples)
+    return match_level(spoof.ravel()[3 * hop :][: len(samples)], samples)
 
 
 def replayed(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
@@ -51,7 +51,7 @@ def replayed(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     driven = convolved(samples, microphone(rate, rng, low_hz=rng.uniform(80, 600)))
     driven = driven * np.float32(rng.uniform(0.05, 0.6) / max(driven.std(), 1e-10))
     played = np.tanh(driven + np.float32(rng.uniform(-0.1, 0.1)) * driven**2)
-    return _match_level(convolved(played, convolved(room(rate, rng), microphone(rate, rng))), samples)
+    return match_level(convolved(played, convolved(room(rate, rng), microphone(rate, rng))), samples)
 
 
 def _pulse_train(samples: Floats, rate: int) -> tuple[Floats, Floats]:
@@ -91,8 +91,3 @@ def _cepstral_envelopes(frames: Floats, size: int, rate: int) -> Floats:
 
 def _energies(spectra: Floats) -> Floats:
     return np.vecdot(spectra, spectra).real[:, None] + 1e-20
-
-
-def _match_level(spoof: Floats, original: Floats) -> Floats:
-    """Scale the spoof to the standard deviation of its original."""
-    return spoof * np.float32(original.std() / max(spoof.std(), 1e-20))

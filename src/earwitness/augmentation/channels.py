@@ -85,25 +85,36 @@ def noisy(samples: Floats, rate: int, rng: np.random.Generator, snr_db: float) -
     """Add noise of a random colour at the given SNR. It may swell and fade, contain hum, or be babble."""
     from scipy import fft
 
-    hertz = fft.rfftfreq(len(_white_spectrum()) * 2 - 2, 1 / rate).astype(np.float32)
-    corners = np.linspace(0, np.sqrt(rate / 2), 8) ** 2
-    gains = 10 ** (rng.normal(0, 4, 8) / 20) * (1 + corners / rng.uniform(50, 1500)) ** -rng.uniform(-0.2, 1.3)
-    spectrum = np.roll(_white_spectrum(), rng.integers(len(hertz))) * np.interp(hertz, corners, gains).astype(
-        np.float32
-    )
+    hertz, spectrum = noise_spectrum(rate, rng)
     kind = rng.random()
     if kind < 0.1:
         harmonics = np.arange(1, 12) * rng.uniform(45, 130)
         spectrum[np.searchsorted(hertz, harmonics)] *= rng.uniform(0, 40, len(harmonics))
     noise = np.resize(fft.irfft(spectrum), len(samples))
     if 0.1 <= kind < 0.3:
-        swells = rng.lognormal(0, 0.6, 2 + round(len(noise) / rate * rng.uniform(0.5, 5)))
-        noise *= np.interp(np.linspace(0, len(swells) - 1, len(noise)), np.arange(len(swells)), swells)
+        noise *= swells(len(noise), rate, rng)
     elif 0.3 <= kind < 0.45:
         # Backwards and at other speeds, the recording itself serves as babble.
         voices = [np.resize(resampled(samples[::-1], speed, 1), len(samples)) for speed in (0.7, 1.35)]
         noise = np.sum([np.roll(voice, rng.integers(len(voice))) for voice in voices * 2], axis=0)
     return samples + noise * np.float32(10 ** (-snr_db / 20) * samples.std() / max(noise.std(), 1e-20))
+
+
+def noise_spectrum(rate: int, rng: np.random.Generator) -> tuple[Floats, Any]:
+    """Return the frequencies and the complex spectrum of a loop of noise with a random colour."""
+    from scipy import fft
+
+    hertz = fft.rfftfreq(len(_white_spectrum()) * 2 - 2, 1 / rate).astype(np.float32)
+    corners = np.linspace(0, np.sqrt(rate / 2), 8) ** 2
+    gains = 10 ** (rng.normal(0, 4, 8) / 20) * (1 + corners / rng.uniform(50, 1500)) ** -rng.uniform(-0.2, 1.3)
+    white = np.roll(_white_spectrum(), rng.integers(len(hertz)))
+    return hertz, white * np.interp(hertz, corners, gains).astype(np.float32)
+
+
+def swells(length: int, rate: int, rng: np.random.Generator) -> Floats:
+    """Return a gain for each of `length` samples, which rises and falls between 0.5 and 5 times a second."""
+    gains = rng.lognormal(0, 0.6, 2 + round(length / rate * rng.uniform(0.5, 5)))
+    return np.interp(np.linspace(0, len(gains) - 1, length), np.arange(len(gains)), gains)
 
 
 @cache
@@ -119,7 +130,7 @@ def telephone(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     line = np.fft.irfft(minimum_phase(-np.log((1 + low) * (1 + high)).clip(max=16) / 2))
     narrow = convolved(resampled(samples, rate, TELEPHONE_RATE), line)
     narrow = coded(narrow, TELEPHONE_RATE, rng) if rng.random() < 0.4 else narrow
-    return _match_length(resampled(narrow, TELEPHONE_RATE, rate), samples)
+    return match_length(resampled(narrow, TELEPHONE_RATE, rate), samples)
 
 
 def coded(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
@@ -134,7 +145,7 @@ def coded(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     scaled = resampled(gain * samples, rate, codec_rate)
     soundfile.write(file, scaled, codec_rate, name, format=container, compression_level=level)
     file.seek(0)
-    return _match_length(resampled(soundfile.read(file, dtype="float32")[0], codec_rate, rate), samples) / gain
+    return match_length(resampled(soundfile.read(file, dtype="float32")[0], codec_rate, rate), samples) / gain
 
 
 def any_channel(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
@@ -151,6 +162,11 @@ def any_channel(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     return coded(samples, rate, rng) if line < 0.26 else samples
 
 
-def _match_length(samples: Floats, original: Floats) -> Floats:
+def match_length(samples: Floats, original: Floats) -> Floats:
     """Trim or zero-pad samples to the length of the original."""
     return np.pad(samples[: len(original)], (0, max(0, len(original) - len(samples))))
+
+
+def match_level(samples: Floats, original: Floats) -> Floats:
+    """Scale samples to the standard deviation of the original."""
+    return samples * np.float32(original.std() / max(samples.std(), 1e-20))

@@ -5,15 +5,17 @@ A derived recording is its original with an effect attached, so its samples are 
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from earwitness.audio.source import Audio
 from earwitness.augmentation import attacks, channels
+from earwitness.augmentation.conditions import KINDS, Condition, expand_kinds
+from earwitness.augmentation.library import SoundLibrary
 from earwitness.data.recording import Recording
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.settings import LISTED, Settings
@@ -23,7 +25,11 @@ _LEAST_SECONDS = 0.1
 
 
 class AugmentationSettings(Settings):
-    """These settings say how many augmentations and spoofs training derives from each speaker's recordings."""
+    """These settings say how many augmentations and spoofs training derives from each speaker's recordings.
+
+    `sounds_from` names a manifest or folder of recorded noises, rooms and music (see `SoundLibrary.of`), and
+    `leave_out` lists the kinds of degradation that training never draws.
+    """
 
     channels: int = Field(default=0, ge=0, le=100)
     speeds: Annotated[tuple[Annotated[float, Field(ge=0.5, le=2)], ...], LISTED] = ()
@@ -31,20 +37,36 @@ class AugmentationSettings(Settings):
     vocoded: int = Field(default=0, ge=0)
     replayed: int = Field(default=0, ge=0)
     sounds: int = Field(default=0, ge=0, le=20_000)
+    sounds_from: str = ""
+    leave_out: Annotated[tuple[str, ...], LISTED] = ()
+
+    @field_validator("leave_out")
+    @classmethod
+    def _check_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        expand_kinds(kinds)
+        return kinds
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Return the kinds of degradation that training may draw."""
+        left_out = expand_kinds(self.leave_out)
+        return tuple(kind for kind in KINDS if kind not in left_out)
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """This effect applies a spoofing attack, a change of speed and a random channel, in that order.
+    """This effect applies a spoofing attack, a change of speed and a channel, in that order.
 
-    Effects with the same `seed` draw the same channel.
+    The channel is a given condition, or else a codec or `any_channel` drawn from `seed`, so that effects with the same
+    seed share it. `shared` is the number of the condition, if other speakers' recordings pass through it too.
     """
 
     seed: tuple[int, ...]
     seconds: float
-    channel: Literal["none", "codec", "any"]
+    channel: Condition | Literal["none", "codec", "any"]
     speed: float = 1
     attack: Literal["vocoded", "replayed"] | None = None
+    shared: int | None = None
 
     def __call__(self, original: Audio, rate: int) -> Floats:
         """Return the first `seconds` of the original at `rate`, with the effect applied."""
@@ -55,19 +77,65 @@ class Augmentation:
         if self.attack:
             samples = (attacks.vocoded if self.attack == "vocoded" else attacks.replayed)(samples, rate, attack_rng)
         samples = channels.resampled(samples, rate * self.speed, rate)
+        if isinstance(self.channel, Condition):
+            return self.channel(samples, rate, channel_rng)
         if self.channel == "none":
             return samples
         return (channels.coded if self.channel == "codec" else channels.any_channel)(samples, rate, channel_rng)
 
 
-def augmented(recordings: Sequence[Recording], settings: AugmentationSettings, seed: int = 0) -> list[Recording]:
-    """Return augmentations of each speaker's bona fide recordings, through random channels and at other speeds."""
-    speeds = [1.0] * settings.channels + list(settings.speeds)
-    return [
-        _with_effect(recording, f"version {number}", Augmentation((seed, key, number), _CROP_SECONDS, "any", speed))
-        for recording, key in _sample_by_speaker(recordings, settings.recordings if speeds else 0)
-        for number, speed in enumerate(speeds, 1)
-    ]
+_CROP = Augmentation((), _CROP_SECONDS, "none")
+
+
+def augmented(
+    recordings: Sequence[Recording], settings: AugmentationSettings, seed: int = 0, library: SoundLibrary | None = None
+) -> list[Recording]:
+    """Return augmentations of each speaker's bona fide recordings, each in a random condition of its own.
+
+    A recording gets `settings.channels` of them at its own speed, and one at each of `settings.speeds`. By default the
+    library has the sounds of `settings.sounds_from`, and babble from these recordings.
+    """
+    if not (speeds := [1.0] * settings.channels + list(settings.speeds)):
+        return []
+    library, kinds, augmentations = library or SoundLibrary.of(settings.sounds_from, recordings), settings.kinds, []
+    for recording, key in _sample_by_speaker(recordings, settings.recordings):
+        for number, speed in enumerate(speeds, 1):
+            condition = Condition.draw(np.random.default_rng((seed, key, number)), library, kinds)
+            effect = Augmentation((seed, key, number), _CROP_SECONDS, condition.for_speaker(recording.speaker), speed)
+            augmentations.append(_with_effect(recording, f"augmentation {number}", effect))
+    return augmentations
+
+
+def in_shared_condition(
+    recordings: Sequence[Recording],
+    number: int,
+    library: SoundLibrary | None = None,
+    kinds: Collection[str] = KINDS,
+    seed: int = 0,
+) -> list[Recording]:
+    """Return the first 30 s of every recording, in order, passed through one and the same condition.
+
+    The condition depends on `number`, `library`, `kinds` and `seed`, and not on the recordings, so several calls can
+    fill one condition. Backgrounds start at an offset that depends on the recording's id. A recording that is already
+    an augmentation keeps its length, speed and attack, and this condition replaces its channel.
+
+    Args:
+        recordings: The recordings to degrade. They keep their speaker, session and gender.
+        number: Which shared condition to use, from 0 up. `shared_condition_of` reads it back.
+        library: The recorded sounds, such as `SoundLibrary.of(settings.sounds_from, training_recordings)`.
+        kinds: The kinds to draw from, such as `settings.kinds`, or `settings.leave_out` to test on the others.
+        seed: The recipe's seed.
+    """
+    condition, degraded = Condition.draw(np.random.default_rng((seed, number)), library, kinds), []
+    for recording in recordings:
+        effect = replace(
+            _augmentation_of(recording),
+            seed=(seed, zlib.crc32(recording.id.encode(errors="replace")), number),
+            channel=condition.for_speaker(recording.speaker),
+            shared=number,
+        )
+        degraded.append(_with_effect(recording, f"condition {number}", effect))
+    return degraded
 
 
 def forged(recordings: Sequence[Recording], settings: AugmentationSettings, seed: int = 0) -> list[Recording]:
@@ -83,7 +151,22 @@ def forged(recordings: Sequence[Recording], settings: AugmentationSettings, seed
 
 def speed_of(recording: Recording) -> float:
     """Return the factor by which an augmentation changed the recording's speed, or 1 if none did."""
-    return effect.speed if isinstance(effect := recording.audio.effect, Augmentation) else 1
+    return _augmentation_of(recording).speed
+
+
+def shared_condition_of(recording: Recording) -> int | None:
+    """Return the number that `in_shared_condition` gave the recording's condition, or None if it is not shared."""
+    return _augmentation_of(recording).shared
+
+
+def condition_of(recording: Recording) -> Condition | None:
+    """Return the condition that the recording passes through, shared or not, or None if it has none."""
+    return channel if isinstance(channel := _augmentation_of(recording).channel, Condition) else None
+
+
+def _augmentation_of(recording: Recording) -> Augmentation:
+    """Return the recording's augmentation, or one that only crops if it has none."""
+    return effect if isinstance(effect := recording.audio.effect, Augmentation) else _CROP
 
 
 def _with_effect(recording: Recording, name: str, effect: Augmentation) -> Recording:

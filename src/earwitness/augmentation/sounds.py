@@ -14,7 +14,7 @@ def some_sounds(count: int, rate: int, rng: np.random.Generator) -> list[Floats]
 
     Many are played in a room or through a random channel.
     """
-    ensembles = [_ensemble(_SECONDS, rate, rng) for _ in range(-(-count // 2))]
+    ensembles = [ensemble(_SECONDS, rate, rng) for _ in range(-(-count // 2))]
     mixes = [
         sum(np.roll(part, rng.integers(len(part))) * np.float32(rng.random()) for part in ensembles) for _ in ensembles
     ]
@@ -26,7 +26,7 @@ def some_sounds(count: int, rate: int, rng: np.random.Generator) -> list[Floats]
     return sounds
 
 
-def _ensemble(seconds: float, rate: int, rng: np.random.Generator) -> Floats:
+def ensemble(seconds: float, rate: int, rng: np.random.Generator) -> Floats:
     """Mix one to three parts that play at the same tempo."""
     times, beat = np.arange(round(seconds * rate), dtype=np.float32) / rate, 0.08 * 8 ** rng.random()
     sound = np.zeros(len(times), np.float32)
