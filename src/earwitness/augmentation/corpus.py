@@ -36,7 +36,6 @@ class AugmentationSettings(Settings):
     recordings: int = Field(default=20, ge=1)
     vocoded: int = Field(default=0, ge=0)
     replayed: int = Field(default=0, ge=0)
-    sounds: int = Field(default=0, ge=0, le=20_000)
     sounds_from: str = ""
     leave_out: Annotated[tuple[str, ...], LISTED] = ()
 

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from earwitness.backend.cohort import LEAST_COHORT, adaptive_s_norm, nearest_moments
 from earwitness.backend.decoding import decode, decode_relative, impute
+from earwitness.backend.degradation import DegradationModel
 from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.enrolment import STEPS_AN_OCTAVE, enrol_certain, enrol_exactly, enrol_rounded
 from earwitness.backend.plda import Plda
@@ -62,6 +63,7 @@ class UncertainEmbeddings:
         vectors: The embeddings (N, R).
         seconds: The duration of speech behind each embedding (N,).
         posteriors: A function that makes the unscaled posterior covariances of some rows.
+        log_likelihoods: The mean log-likelihood (N,) of a frame under the extractor's UBM, where that is known.
         ideal: The embeddings of the whole or clean recordings (N, R), which only a study knows. If they are given,
             the oracle's uncertainty replaces any other.
     """
@@ -70,13 +72,15 @@ class UncertainEmbeddings:
     seconds: Floats
     posteriors: Covariances | None = None
     ideal: Floats | None = None
+    log_likelihoods: Floats | None = None
 
     def __getitem__(self, rows: Integers) -> Self:
         """Select some of the rows, without making their covariances."""
         covariances = self.posteriors
         posteriors = None if covariances is None else lambda subset: covariances(rows[subset])
         ideal = None if self.ideal is None else self.ideal[rows]
-        return type(self)(self.vectors[rows], self.seconds[rows], posteriors, ideal)
+        fits = None if self.log_likelihoods is None else self.log_likelihoods[rows]
+        return type(self)(self.vectors[rows], self.seconds[rows], posteriors, ideal, fits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +117,7 @@ class Backend:
         duration: The model of an embedding's error, given its duration.
         cohort: The s-norm cohort, with any drift already removed.
         drift: The bias of short recordings' embeddings, if the extractor has one.
+        degradation: The model of an embedding's error, given its condition, if training had augmentations to fit it.
     """
 
     projection: Projection
@@ -122,6 +127,7 @@ class Backend:
     duration: DurationModel
     cohort: Cohort
     drift: Drift | None = None
+    degradation: DegradationModel | None = None
     _cohort_scorers: dict[ScoringSettings, Scorer] = field(default_factory=dict, init=False, repr=False)
 
     def without_drift(self, embeddings: UncertainEmbeddings) -> UncertainEmbeddings:
@@ -129,6 +135,15 @@ class Backend:
         if not self.drift:
             return embeddings
         return replace(embeddings, vectors=self.drift(embeddings.vectors, embeddings.seconds))
+
+    def quality(self, embeddings: UncertainEmbeddings) -> Floats:
+        """Return the rows (N, Q) that the module `quality` describes. A log-likelihood of 0 is an unknown one."""
+        vectors, seconds = self.without_drift(embeddings).vectors, embeddings.seconds
+        fits = np.zeros(len(seconds)) if embeddings.log_likelihoods is None else embeddings.log_likelihoods
+        distances = np.log(np.linalg.norm(vectors - self.projection.centre, axis=1) + 1e-30)
+        degradation = self.degradation(vectors, seconds) if self.degradation else [np.zeros(len(seconds))]
+        fits = np.where(fits == 0, np.nan, fits)
+        return np.column_stack([1 / (seconds + 1), 1 / (seconds + 4), fits, distances, *degradation])
 
     def transform(self, vectors: Floats) -> Floats:
         """Project the vectors (N, R), and normalise their length if this back end does so."""
@@ -154,14 +169,17 @@ class Backend:
         return projected.length_normalised(settings.propagation)
 
     def by_duration(self, embeddings: UncertainEmbeddings, settings: ScoringSettings) -> Scaled:
-        """Transform the embeddings, with their uncertainty always from the duration model, and LN in place of PLN.
+        """Transform the embeddings, with the uncertainty of their duration and condition, and LN in place of PLN.
 
         Noise takes up part of a unit vector's length, so after LN or PLN the speaker's part of a short test is too
         small. ELN sets the length to what is expected instead, √(1 + tr S). The projection has been scaled so that a
         vector with no uncertainty has length 1.
         """
         projected = self._projected_duration(self.projection(embeddings.vectors), embeddings.seconds)
-        weighted = replace(projected, scales=settings.weight * projected.scales)
+        scales = projected.scales
+        if self.degradation:
+            scales = scales + self.degradation.scale * self.degradation(embeddings.vectors, embeddings.seconds)[0]
+        weighted = replace(projected, scales=settings.weight * scales)
         if not self.normalises_length:
             return weighted
         if settings.propagation == "eln":

@@ -1,5 +1,6 @@
 """Make trials for calibration, scored by back ends that were trained without their speakers."""
 
+import zlib
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -10,9 +11,9 @@ from earwitness.backend.back_end import Backend, ScoringSettings, UncertainEmbed
 from earwitness.backend.calibration import LabelledScores
 from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.projection import length_normalise
+from earwitness.backend.quality import pooled_quality, trial_quality
 from earwitness.backend.scatter import group_means
 from earwitness.backend.scoring import Pairs
-from earwitness.backend.training import BackendSettings, train_backend
 from earwitness.backend.uncertainty import Covariances
 from earwitness.runtime.arrays import Flags, Integers, indices_by_label
 from earwitness.runtime.errors import DataError
@@ -22,10 +23,9 @@ Names: TypeAlias = NDArray[np.str_]
 _LEAST_SPEAKERS_A_FOLD, _MOST_SPEAKERS_A_FOLD = 10, 150
 _CLUSTERS = 3
 
-# The most rows of a held-out cluster of each kind: joined segments and crops, wide-band augmentations, narrow-band
-# augmentations, and plain recordings. Out-of-domain speakers' short recordings often share their words, which makes
-# them the hardest impostors.
-_MOST_ROWS, _MOST_OUT_OF_DOMAIN_ROWS = (1000, 200, 200, 0), (220, 40, 100, 350)
+# The most rows of a held-out cluster of each kind: joined segments and crops, augmentations, and plain recordings.
+# Out-of-domain speakers' short recordings often share their words, which makes them the hardest impostors.
+_MOST_ROWS, _MOST_OUT_OF_DOMAIN_ROWS = (1000, 400, 0), (220, 140, 350)
 
 
 def speaker_folds(examples: TrainingExamples, folds: int, seed: int = 0) -> list[Names]:
@@ -76,31 +76,32 @@ def held_out_trials(
     examples: TrainingExamples,
     posteriors: Covariances | None,
     clusters: Sequence[Names],
-    settings: BackendSettings,
+    backend: Backend,
     scoring: ScoringSettings,
     seed: int = 0,
-    has_posterior: bool = True,
 ) -> LabelledScores:
-    """Score trials within each cluster of held-out people, with a back end trained on everyone else.
+    """Score trials within each cluster of people, with a back end that was trained without them.
 
-    The first cluster is the fold, and the others are out-of-domain clusters. `has_posterior` is as in `train_backend`.
+    The first cluster is the fold, and the others are out-of-domain clusters.
     """
-    backend = train_backend(examples[~np.isin(examples.people, np.concatenate(clusters))], settings, has_posterior)
-    rng, embeddings = np.random.default_rng(seed), UncertainEmbeddings(examples.vectors, examples.seconds, posteriors)
-    kinds = examples.is_augmented * (1 + examples.is_narrow_band) + 3 * (examples.is_recording & ~examples.is_joined)
-    parts = []
+    rng, parts = np.random.default_rng(seed), []
+    kinds = examples.is_augmented + 2 * (examples.is_recording & ~examples.is_joined)
     for at, cluster in enumerate(clusters):
         inside = np.isin(examples.people, cluster) & _is_real_speaker(examples)
         limits = enumerate(_MOST_OUT_OF_DOMAIN_ROWS if at else _MOST_ROWS)
         rows = [rng.permutation(np.flatnonzero(inside & (kinds == kind)))[:most] for kind, most in limits]
-        parts.append(_trials(examples, embeddings, np.sort(np.concatenate(rows)), backend, scoring))
+        parts.append(trials_among(examples, np.sort(np.concatenate(rows)), backend, scoring, posteriors))
     return LabelledScores.joined(parts)
 
 
-def _trials(
-    examples: TrainingExamples, inputs: UncertainEmbeddings, tests: Integers, backend: Backend, scoring: ScoringSettings
+def trials_among(
+    examples: TrainingExamples,
+    tests: Integers,
+    backend: Backend,
+    scoring: ScoringSettings,
+    posteriors: Covariances | None = None,
 ) -> LabelledScores:
-    """Score the rows in `tests` against one another. `inputs` holds the embeddings of all the examples.
+    """Score the rows in `tests` against one another.
 
     Target trials cross sessions if any speaker has two, and always cross joined segments, so no segment meets a crop of
     itself. Non-target trials are within one gender, unless that leaves none.
@@ -120,14 +121,18 @@ def _trials(
         raise DataError("the held-out speakers give no trials")
 
     rows, model_index = np.concatenate(members), np.repeat(np.arange(len(members)), list(map(len, members)))
-    pairs = Pairs(*np.nonzero(wanted))
+    pairs, seconds = Pairs(*np.nonzero(wanted)), examples.seconds
+    inputs = UncertainEmbeddings(examples.vectors, seconds, posteriors, log_likelihoods=examples.log_likelihoods)
+    enrolled = pooled_quality(backend.quality(inputs[rows]), seconds[rows], model_index, len(members))
+    # The pair's number must be the same in every set of trials, so that a pair that recurs counts once.
+    names = np.array([zlib.crc32(name.encode(errors="replace")) >> 1 for name in examples.speakers[tests].tolist()])
     return LabelledScores(
         backend.score(inputs[rows], model_index, inputs[tests], pairs, scoring),
         is_target[wanted],
-        np.bincount(model_index, examples.seconds[rows]).astype(float)[pairs.models],
-        examples.seconds[tests][pairs.tests],
-        (speakers[firsts] * (speakers.max() + 1) + speakers[tests])[wanted],
-        (examples.is_narrow_band[firsts].astype(np.int8) + examples.is_narrow_band[tests])[wanted],
+        np.bincount(model_index, seconds[rows]).astype(float)[pairs.models],
+        seconds[tests][pairs.tests],
+        (names[tests.searchsorted(firsts)] << 31 | names)[wanted],
+        trial_quality(enrolled, backend.quality(inputs[tests]), pairs),
     )
 
 

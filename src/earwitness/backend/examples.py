@@ -30,7 +30,7 @@ class TrainingExamples:
         is_joined: Whether the row is a joined segment. A crop is neither this nor a recording.
         is_augmented: Whether the speech went through a simulated channel.
         is_spoof: Whether the speech is not bona fide.
-        is_narrow_band: Whether the speech is narrow-band.
+        log_likelihoods: The mean log-likelihood of a frame under the UBM, or 0 where that is not known.
         traces: The trace of the posterior covariance, or 0 where that is not known.
     """
 
@@ -45,7 +45,7 @@ class TrainingExamples:
     is_joined: Flags
     is_augmented: Flags
     is_spoof: Flags
-    is_narrow_band: Flags
+    log_likelihoods: Floats
     traces: Floats
 
     @classmethod
@@ -79,7 +79,7 @@ class TrainingExamples:
             is_joined=np.isin(np.arange(count), firsts),
             is_augmented=np.zeros(count, bool),
             is_spoof=np.zeros(count, bool),
-            is_narrow_band=np.zeros(count, bool),
+            log_likelihoods=np.zeros(count),
             traces=np.zeros(count),
         )
 

@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from earwitness.backend.back_end import Backend, Cohort, ScoringSettings, UncertainEmbeddings
+from earwitness.backend.degradation import train_degradation_model
 from earwitness.backend.duration import Drift, DurationModel, infer_duration_model, train_duration_model
 from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
@@ -31,6 +32,8 @@ class BackendSettings(Settings):
     prior_speakers: float = Field(default=3000, ge=0)
     residual: bool = True
     cohort: int = Field(default=500, ge=0, le=100_000)
+    cohort_augmented: float = Field(default=0, ge=0, le=1)
+    degradation_weight: float = Field(default=0, ge=0, le=100)
     channel_weight: float = Field(default=0, ge=0, le=100)
 
 
@@ -68,13 +71,30 @@ def train_backend(examples: TrainingExamples, settings: BackendSettings, has_pos
     plda = train_plda(scatter, settings.plda_rank, settings.plda_iterations, settings.prior_speakers)
     del chosen
 
-    members = examples.longest_joined(examples.speakers)
-    members = members[np.linspace(0, len(members) - 1, min(len(members), settings.cohort)).round().astype(int)]
-    cohort = Cohort(members.vectors, members.seconds)
-    backend = Backend(projection, settings.length_normalise, plda, plda, duration, cohort, drift)
+    degradation, cohort = None, _cohort(examples, settings)
+    if weight := settings.degradation_weight:
+        degradation = train_degradation_model(
+            examples[examples.is_recording], projection.centre, duration.shape, weight
+        )
+    backend = Backend(projection, settings.length_normalise, plda, plda, duration, cohort, drift, degradation)
     if not (settings.residual and duration.shape.any()):
         return backend
     return replace(backend, residual=_residual_plda(backend, examples, settings))
+
+
+def _cohort(examples: TrainingExamples, settings: BackendSettings) -> Cohort:
+    """Choose the longest segment of evenly spaced speakers, and for a share of the cohort their longest augmentation.
+
+    A degraded recording's nearest members are then those in a condition like its own, so s-norm takes away much of
+    what that condition adds to its scores.
+    """
+    augmented, parts = examples[examples.is_augmented & examples.is_recording], []
+    count = min(round(settings.cohort * settings.cohort_augmented), len(np.unique(augmented.speakers)))
+    for rows, most in [(examples, settings.cohort - count), (augmented, count)]:
+        members = rows.longest_joined(rows.speakers)
+        parts.append(members[np.linspace(0, len(members) - 1, min(len(members), most)).round().astype(int)])
+    members = TrainingExamples.joined(parts)
+    return Cohort(members.vectors, members.seconds)
 
 
 def _channel_changes(projection: Projection, recordings: TrainingExamples) -> Floats:

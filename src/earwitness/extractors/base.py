@@ -54,11 +54,12 @@ class EmbeddingBatch(NamedTuple):
 
 
 class TrainedExtractor(NamedTuple):
-    """An extractor and its embeddings of the examples. `traces` (N,) are those of their posterior covariances."""
+    """An extractor, the `EmbeddingBatch` of the examples, and the `traces` (N,) of their posterior covariances."""
 
     extractor: "Extractor"
     vectors: Floats
     uncertainty: Floats
+    log_likelihoods: Floats
     traces: Floats
 
 
@@ -94,11 +95,11 @@ class TrainingSet:
             for at, batch in zip(missing, batches, strict=True):
                 parts[at] = batch._asdict()
                 checkpoints[at].save(**parts[at])
-        vectors, uncertainty, _ = EmbeddingBatch.joined([EmbeddingBatch(**part) for part in parts])
+        vectors, uncertainty, log_likelihoods = EmbeddingBatch.joined([EmbeddingBatch(**part) for part in parts])
         traces = np.zeros(len(vectors))
         for rows in even_slices(len(vectors), 64) if extractor.uncertainty_size else ():
             traces[rows] = np.linalg.trace(to_host(extractor.covariances(uncertainty[rows])))
-        return TrainedExtractor(extractor, vectors, uncertainty, traces)
+        return TrainedExtractor(extractor, vectors, uncertainty, log_likelihoods, traces)
 
 
 class Extractor(Protocol):

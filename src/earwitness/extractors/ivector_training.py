@@ -9,7 +9,7 @@ import numpy as np
 
 from earwitness.augmentation.labels import class_of, session_of, voice_of
 from earwitness.data.recording import Recording
-from earwitness.extractors.base import TrainingSet
+from earwitness.extractors.base import TrainedExtractor, TrainingSet
 from earwitness.extractors.crops import JoinedSegment
 from earwitness.extractors.gmm import Gmm
 from earwitness.extractors.settings import ExtractorRecipe, ExtractorSettings
@@ -31,7 +31,7 @@ _JOINED_AT_A_TIME = 32
 
 
 def train_ivectors(data: TrainingSet, recipe: ExtractorRecipe) -> tuple[Gmm, Subspace, dict[str, Floats]]:
-    """Return the UBM, the subspace, and the examples' `vectors`, `uncertainty` and `traces`."""
+    """Return the UBM, the subspace, and the examples' arrays, under their names in `TrainedExtractor`."""
     shards, used, cache = data.shards, data.used, data.cache
     key = fingerprint([shard.key for shard in shards], np.concatenate(used).tobytes(), recipe.ubm, recipe.seed)
     sample, checkpoint = partial(sample_frames, shards, used, recipe.ubm.frames), cache.checkpoint(key)
@@ -41,7 +41,15 @@ def train_ivectors(data: TrainingSet, recipe: ExtractorRecipe) -> tuple[Gmm, Sub
     most = min(len(recordings) - 1, ubm.means.size)
     settings = _supported_ranks(recipe.extractor, _factor_groups(recordings, recipe.extractor), most)
     labels = [fingerprint(list(map(session_of, shard.usable))) for shard in shards]
-    key = fingerprint(key, labels, settings, data.joined, data.keeps_uncertainty, arrays=ubm.arrays().values())
+    key = fingerprint(
+        key,
+        labels,
+        settings,
+        TrainedExtractor._fields,
+        data.joined,
+        data.keeps_uncertainty,
+        arrays=ubm.arrays().values(),
+    )
     iterations = cache.checkpoint(f"{key}.subspace")
     train = partial(_train_and_extract, data, ubm, recipe.model_copy(update={"extractor": settings}), iterations)
     arrays = dict(cache.remembered(key, lambda: cache.checkpoint(key).kept(train)))
@@ -100,6 +108,7 @@ class _ShardStatistics:
         statistics, at = Statistics.zeros(sum(1 + len(crops) for _, crops in joined), self.ubm), 0
         for rows, crops in joined:
             statistics.counts[at], statistics.first[at] = recordings.counts[rows].sum(0), recordings.first[rows].sum(0)
+            statistics.log_likelihoods[at] = recordings.log_likelihoods[rows].sum()
             frames = np.concatenate(list(self.shard.frames(rows)))
             for row, crop in enumerate(crops, at + 1):
                 statistics.fill(row, self.shard.front_end.normalise(frames[crop]), self.ubm, self.pruning)
@@ -144,6 +153,7 @@ def _extract(
     recordings = source.read()
     subspace = (step.without(source.used_of(recordings)) if step and leaves_out else subspace).prepared()
     vectors, counts = [to_host(subspace.posterior(recordings).means[:, : subspace.size])], [recordings.counts]
+    log_likelihoods = [recordings.log_likelihoods]
     traces: list[Floats] = [np.zeros(len(recordings))]
     for batch in even_slices(len(joined), _JOINED_AT_A_TIME):
         statistics = source.of_joined(joined[batch], recordings)
@@ -152,9 +162,12 @@ def _extract(
         vectors.append(to_host(posterior.means[:, : subspace.size]))
         traces.append(to_host(packed.traces(posterior.covariances, subspace.size)))
         counts.append(statistics.counts)
+        log_likelihoods.append(statistics.log_likelihoods)
     advance(1)
-    uncertainty = np.concatenate([part if keeps_counts else part[:, :0] for part in counts])
-    return {"vectors": np.concatenate(vectors), "uncertainty": uncertainty, "traces": np.concatenate(traces)}
+    fits = [total / part.sum(axis=1) for total, part in zip(log_likelihoods, counts, strict=True)]
+    uncertainty = [part if keeps_counts else part[:, :0] for part in counts]
+    arrays = {"vectors": vectors, "uncertainty": uncertainty, "log_likelihoods": fits, "traces": traces}
+    return {name: np.concatenate(parts) for name, parts in arrays.items()}
 
 
 def _supported_ranks(settings: ExtractorSettings, groups: Integers | None, most: int) -> ExtractorSettings:

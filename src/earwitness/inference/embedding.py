@@ -7,12 +7,10 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from earwitness.backend.svm import Svm
 from earwitness.data.embeddings import Embeddings
 from earwitness.data.recording import Recording
 from earwitness.extractors.base import Extractor
 from earwitness.features.front_end import FrontEnd
-from earwitness.features.music import movements
 from earwitness.features.segments import Segment
 from earwitness.model.model import Model
 from earwitness.runtime.devices import to_host
@@ -32,14 +30,12 @@ Columns: TypeAlias = dict[str, Any]  # arrays with a row for each recording, und
 class Embedder:
     """The parts of a model that read audio, which are all that a cluster's workers need of it.
 
-    A recording with no speech gets zeros in every column. Music has none, and with `skip_unreadable` neither has a
-    recording that cannot be read.
+    A recording with no speech gets zeros in every column. With `skip_unreadable`, so does one that cannot be read.
     """
 
     front_end: FrontEnd
     extractors: Sequence[Extractor]
     detector: Detector | None
-    music_gate: Svm | None
     skip_unreadable: bool = False
 
     @classmethod
@@ -47,7 +43,7 @@ class Embedder:
         if not all(extractor.takes_audio for extractor in model.extractors):
             raise ModelError(f"{model.origin}: was trained on embeddings, so it takes embeddings and not audio")
         detector = model.detector if detects else None
-        return cls(model.recipe.features, model.extractors, detector, model.music_gate, skip_unreadable)
+        return cls(model.recipe.features, model.extractors, detector, skip_unreadable)
 
     def segment(self, recording: Recording) -> Segment:
         """Decode a recording once, and compute the frames that every extractor and the countermeasure need."""
@@ -61,9 +57,6 @@ class Embedder:
             if not self.skip_unreadable:
                 raise
             log.warning(f"taken as having no speech: {error}")
-            return Segment.silent(audio, self.front_end)
-        gate = self.music_gate
-        if gate and segment.seconds and gate(movements(segment.speech.values, self.front_end)).mean() < 0:
             return Segment.silent(audio, self.front_end)
         return replace(segment, name=recording.id)
 

@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from earwitness.backend.back_end import EnrolledSpeakers, ScoringSettings
+from earwitness.backend.condition_calibration import Conditions
+from earwitness.backend.quality import joint_quality, pooled_quality
 from earwitness.backend.scoring import Pairs, occurring
 from earwitness.inference.preparation import PreparedEmbeddings
 from earwitness.model.model import Model
-from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.progress import Advance, no_progress
 
 
@@ -26,16 +28,14 @@ class Gallery:
         model: The model, which has S subsystems.
         enrolled: Each subsystem's speakers, or None if it has none.
         places: Each speaker's index (S, M) among those, or −1 if they have no speech or are in another group.
-        seconds: Each speaker's total speech (M,).
-        is_narrow_band: Whether any of a speaker's recordings is narrow-band (M,).
+        conditions: Each speaker's total speech and mean quality.
         countermeasure_llrs: The lowest ratio (M,) among each speaker's recordings, or None with no spoof check.
     """
 
     model: Model
     enrolled: list[EnrolledSpeakers | None]
     places: Integers
-    seconds: Floats
-    is_narrow_band: Flags
+    conditions: Conditions
     countermeasure_llrs: Floats | None
 
     @classmethod
@@ -62,14 +62,20 @@ class Gallery:
         for at, (subsystem, group) in enumerate(zip(model.subsystems.values(), model.groups, strict=True)):
             inside = (chosen == group) & (seconds > 0)
             places[at, inside], members = np.arange(inside.sum()), inside[model_index]
-            recordings, speakers = embeddings.subsystems[at][rows[members]], places[at, model_index[members]]
+            vectors, speakers = embeddings.subsystems[at][rows[members]], places[at, model_index[members]]
             known = None if moments is None else moments[inside, at].T
-            enrolled.append(subsystem.backend.enrol(recordings, speakers, settings, known) if inside.any() else None)
+            enrolled.append(subsystem.backend.enrol(vectors, speakers, settings, known) if inside.any() else None)
 
-        is_narrow_band, llrs = np.bincount(model_index, embeddings.is_narrow_band[rows], count) > 0, None
+        recordings, llrs = conditions_of(model, embeddings, rows), None
+        quality = pooled_quality(recordings.quality, recordings.seconds, model_index, count)
+        conditions = Conditions(seconds, quality, np.bincount(model_index, recordings.is_narrow_band, count) > 0)
         if embeddings.countermeasure_llrs is not None:
             np.minimum.at(llrs := np.full(count, np.inf), model_index, embeddings.countermeasure_llrs[rows])
-        return cls(model, enrolled, places, seconds, is_narrow_band, llrs)
+        return cls(model, enrolled, places, conditions, llrs)
+
+    @property
+    def seconds(self) -> Floats:
+        return self.conditions.seconds
 
     @property
     def moments(self) -> Floats:
@@ -98,6 +104,15 @@ class Gallery:
                 raw = subsystem.backend.test(speakers, vectors[tests[rows]], asked, lambda n: advance(round(n * even)))
                 scores[slice(None) if chosen is pairs else trials] += (subsystem.share or even) * raw
         return scores
+
+
+def conditions_of(model: Model, embeddings: PreparedEmbeddings, rows: Integers) -> Conditions:
+    """Measure the quality of these rows, each under the group of subsystems that fits it best."""
+    in_group = best_groups(model, embeddings, rows, np.arange(len(rows)), len(rows))[:, None] == model.groups
+    parts = zip(model.subsystems.values(), embeddings.subsystems, strict=True)
+    qualities = [subsystem.backend.quality(vectors[rows]) for subsystem, vectors in parts]
+    quality = joint_quality(qualities, in_group / in_group.sum(axis=1, keepdims=True))
+    return Conditions(embeddings.seconds[rows], quality, embeddings.is_narrow_band[rows])
 
 
 def best_groups(

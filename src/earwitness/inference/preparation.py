@@ -57,12 +57,19 @@ def prepare(
     if needs_posteriors and could_have_posteriors and not any(posteriors):
         raise ModelError(f"{where}: has neither the counts nor the covariances or variances for posterior uncertainty")
 
-    blocks = zip(column_slices([extractor.size for extractor in extractors]), posteriors, strict=True)
+    fits = np.zeros((len(table), len(extractors)), np.float32)
+    fits = arrays.get("fit", fits) if any(extractor.background_model for extractor in extractors) else fits
+    if fits.shape[1] != len(extractors):
+        raise ModelError(f"{where}: has a fit for {fits.shape[1]} subsystems, but {model.origin} has {len(extractors)}")
+    blocks = zip(column_slices([extractor.size for extractor in extractors]), posteriors, fits.T, strict=True)
     return PreparedEmbeddings(
-        [UncertainEmbeddings(table.vectors[:, block], seconds, posterior) for block, posterior in blocks],
+        [
+            UncertainEmbeddings(table.vectors[:, block], seconds, posterior, None, fit)
+            for block, posterior, fit in blocks
+        ],
         seconds,
         arrays.get("narrow", np.zeros(len(table))) > 0,
-        arrays.get("fit", np.zeros((len(table), len(extractors)), np.float32)),
+        fits,
         _countermeasure_llrs(model, table, seconds) if spoof_check else None,
     )
 

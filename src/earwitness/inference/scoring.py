@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from earwitness.backend.back_end import ScoringSettings
@@ -92,12 +93,12 @@ def score_trials(
     as_trained, spoof_check = scoring == model.recipe.scoring, spoof_check and model.checks_spoofs
     if scoring and calibrated and as_trained and spoof_check and model.recipe.spoofing.fusion == "sum":
         columns, has_speech = _summed(trials := data.enrolled(model, scoring, spoof_check)), trials.has_speech
-    elif scoring and calibrated and as_trained and model.calibrators:
+    elif scoring and calibrated and as_trained and model.calibration:
         columns, has_speech = _calibrated(trials := data.enrolled(model, scoring, spoof_check)), trials.has_speech
     else:
         columns, has_speech = _raw(model, data, scoring)
         if calibrated and not (as_trained and model.recipe.scoring.method == "plda-kaldi"):
-            cause = "is calibrated for its own scoring settings only" if model.calibrators else "has no calibration"
+            cause = "is calibrated for its own scoring settings only" if model.calibration else "has no calibration"
             unguarded = " and with no spoof check" if spoof_check else ""
             log.warning(f"these scores are raw{unguarded}, not likelihood ratios: {model.origin} {cause}")
     if not has_speech.all():
@@ -126,10 +127,10 @@ def _calibrated(trials: EnrolledTrials) -> dict[str, Floats]:
     model = trials.gallery.model
     with stage("Scoring", len(trials.has_speech)) as advance:
         evidence = evidence_of(trials.gallery, trials.embeddings, trials.pairing.tests, trials.pairing.pairs, advance)
-    if evidence.is_capped.any():
+    if unfamiliar := np.count_nonzero(evidence.is_unfamiliar & trials.has_speech):
         log.warning(
-            f"{evidence.is_capped.sum():,} trials are narrow-band on both sides, where {model.origin} cannot "
-            "vouch for a match, so they stay below 0; calibrate it on such speech, or train the default recipe"
+            f"{unfamiliar:,} trials have audio unlike any that {model.origin} was calibrated on, so their ratios "
+            "claim little; calibrate it on such audio"
         )
     columns = {"score": evidence.joint_llrs(model.recipe.spoofing.spoof_share)}
     if evidence.countermeasure_llrs is None:

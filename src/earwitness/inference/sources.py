@@ -72,7 +72,7 @@ def sources_for(speaker: str, speech: SpeechLike, most: int) -> list[Source]:
 def embed_sources(model: Model, sources: Sequence[Source], spoof_check: bool) -> Embeddings:
     """Return a table with a row for each source, in order, and with every array that a verdict needs."""
     model.check_verifies()
-    if not model.calibrators:
+    if model.calibration is None:
         raise ModelError(f"{model.origin}: has no calibration, so it cannot give a verdict; run calibrate")
     recordings = [Recording(str(at), source) for at, source in enumerate(sources) if isinstance(source, Audio)]
     parts = [embed_recordings(model, recordings, spoof_check, advance=no_progress)] if recordings else []

@@ -112,14 +112,12 @@ def decide(
         decision, reason, llr, voice, bona_fide = "inconclusive", "no speech", 0, 0, None if bona_fide is None else 0
     elif seconds < policy.least_seconds:
         decision, reason, llr = "inconclusive", "too little speech", min(llr, 0)
-    elif trial.is_capped:
-        decision, reason = "inconclusive", "narrow-band speech, for which this model has no calibration"
+    elif trial.is_unfamiliar:
+        decision, reason = "inconclusive", "audio unlike any that this model was calibrated on"
     elif llr >= threshold and seconds >= least:
         decision, reason = "accept", "the same speaker"
     elif bona_fide is not None and bona_fide < 0 and (bona_fide < policy.clearly_against or voice > 0):
         decision, reason = "reject", "likely synthetic"
-    elif trial.both_narrow_band and llr > 0:
-        decision, reason = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
     elif seconds < policy.ample_seconds and llr > min(policy.clearly_against, threshold):
         decision, reason = "inconclusive", "too little speech"
     elif among > 1 and trial.joint_llrs(share) >= costs.threshold:

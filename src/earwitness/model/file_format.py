@@ -10,13 +10,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from earwitness.model.version1 import migrate
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import ModelError
 from earwitness.runtime.files import PathLike, atomic_write
 
 FORMAT = "earwitness-model"
 FORMAT_VERSION = 2
-_KINDS = {"ubm/means": "ivector", "encoder/vector": "encoder"}
 
 
 def write_model(path: PathLike, arrays: Mapping[str, Floats], description: Mapping[str, Any]) -> None:
@@ -47,9 +47,8 @@ def read_model(path: PathLike) -> tuple[dict[str, Floats], dict[str, Any]]:
     if metadata.get("crc32") != _checksum(arrays, text):
         raise ModelError(f"{path}: is damaged; its content does not match its checksum")
     description = json.loads(text)
-    if version == "1":  # its arrays showed each subsystem's kind of extractor
-        kinds = {key.partition("/")[0]: _KINDS[part] for key in arrays if (part := key.partition("/")[2]) in _KINDS}
-        description["extractors"] = {name: kinds.get(name, "external") for name in description.get("streams", [])}
+    if version == "1":
+        migrate(arrays, description)
     return arrays, description
 
 

@@ -45,7 +45,7 @@ def model_from_kaldi(
     settings = {"backend.length_normalise": normalises, "scoring.method": "plda-kaldi", "scoring.cohort_top": 0}
     provenance = Provenance(version=__version__, speakers=0, recordings=0, skipped=0, speech_seconds=0, extractor=None)
     recipe = load_recipe("baseline", settings)
-    return Model(recipe, {"main": Subsystem(ExternalExtractor(recipe.features, inputs), backend)}, {}, provenance)
+    return Model(recipe, {"main": Subsystem(ExternalExtractor(recipe.features, inputs), backend)}, None, provenance)
 
 
 def _read_plda(path: PathLike) -> tuple[Floats, Floats, Floats]:

@@ -1,5 +1,6 @@
 """A trained model as plain, immutable data."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,18 +8,18 @@ from functools import cached_property
 from pydantic import Field
 
 from earwitness.backend.back_end import Backend
-from earwitness.backend.calibration import Calibrator
-from earwitness.backend.svm import Svm
+from earwitness.backend.condition_calibration import Calibration
+from earwitness.evaluation.metrics import DEFAULT_COSTS
 from earwitness.extractors.base import Extractor
 from earwitness.model.recipe import Recipe
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import ModelError, first_few
-from earwitness.runtime.parts import fingerprint, named_arrays
+from earwitness.runtime.parts import NamedArrays, fingerprint, named_arrays
 from earwitness.runtime.settings import Settings
 from earwitness.spoofing.detector import Detector
 
-CALIBRATOR_NAMES = ("calibrator", "calibrator.one-narrow", "calibrator.both-narrow")
-_BACKEND_PARTS = ("projection", "plda", "residual", "duration", "cohort", "drift")
+_MARGIN = 1.5  # by which the upper bound must pass a threshold for ratios to reach that easily
+_BACKEND_PARTS = ("projection", "plda", "residual", "duration", "cohort", "drift", "degradation")
 
 
 class Provenance(Settings):
@@ -32,7 +33,7 @@ class Provenance(Settings):
         speech_seconds: The total duration of the training speech, or 0 if that is unknown.
         extractor: The fingerprint that its embeddings carry.
         calibration: The trials on which it was calibrated, in words.
-        narrow_band: Whether it was calibrated mostly on narrow-band speech.
+        narrow_band: Whether it was calibrated mostly on narrow-band speech. Only format version 1 recorded this.
         variance: The median total variance of the training embeddings, if they had variances and no durations.
         attacks: The attacks that its spoof detector has seen.
         adaptations: The data to which it has since been adapted, in words.
@@ -68,21 +69,20 @@ class Model:
         recipe: Every setting, the decision policy included.
         subsystems: The verifier's subsystems. They form one group, `main`, or one group for each gender. The first
             of a group has the group's name, and the others are named as in `main.linear`.
-        calibrators: The calibrators, by the number of a trial's sides that are narrow-band. That for 0 serves
-            wherever there is no other.
+        calibration: What turns raw scores into log-likelihood ratios, if the model is calibrated.
         provenance: What it was trained on.
         detector: The spoof detector, if it has one.
-        music_gate: The classifier that tells speech from music, if it has one.
+        retired: Arrays of an earlier format that nothing uses any longer. Its voiceprints' fingerprint covers them.
         origin: What to call it in messages.
         sha256: The hash of the file that it was loaded from, if any.
     """
 
     recipe: Recipe = field(repr=False)
     subsystems: Mapping[str, Subsystem] = field(repr=False)
-    calibrators: Mapping[int, Calibrator] = field(repr=False)
+    calibration: Calibration | None = field(repr=False)
     provenance: Provenance
     detector: Detector | None = field(default=None, repr=False)
-    music_gate: Svm | None = field(default=None, repr=False)
+    retired: NamedArrays = field(default_factory=dict, repr=False)
     origin: str = "the model"
     sha256: str | None = field(default=None, repr=False)
 
@@ -111,13 +111,13 @@ class Model:
 
     def arrays(self) -> dict[str, Floats]:
         """Return every fitted array under its name in the model file. The `fingerprint` depends on their order."""
-        arrays = named_arrays({CALIBRATOR_NAMES[sides]: self.calibrators[sides] for sides in sorted(self.calibrators)})
+        arrays = dict(self.calibration.arrays()) if self.calibration else {}
         for name, subsystem in self.subsystems.items():
             arrays |= named_arrays({f"{name}/{part}": getattr(subsystem.backend, part) for part in _BACKEND_PARTS})
             arrays |= {f"{name}/{key}": array for key, array in subsystem.extractor.arrays().items()}
         if self.detector:
             arrays |= {f"detector/{key}": array for key, array in self.detector.arrays().items()}
-        return arrays | named_arrays({"gate": self.music_gate})
+        return {**arrays, **self.retired}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -125,6 +125,23 @@ class Model:
         arrays = [array for name, array in self.arrays().items() if "/subspace/" not in name]
         scoring = self.recipe.scoring.model_dump(exclude_defaults=True)
         return fingerprint(self.provenance.extractor, scoring, *self.shares.values(), arrays=arrays)
+
+    def describe_bounds(self) -> list[str]:
+        """Say between which bounds the ratios lie, whether an accept is within reach, and what would lift them."""
+        if self.calibration is None:
+            return []
+        low, high = self.calibration.calibrator.bounds
+        lines = [f"Ratios are bounded between {low:+.1f} and {high:+.1f}"]
+        if high < DEFAULT_COSTS.threshold + _MARGIN:
+            chance = "never" if high <= DEFAULT_COSTS.threshold else "seldom"
+            lines.append(f"  so at the default threshold of {DEFAULT_COSTS.threshold:+.1f} it can {chance} accept")
+        speakers = math.ceil(math.exp((wanted := max(high, DEFAULT_COSTS.threshold) + _MARGIN) / 2))
+        return [
+            *lines,
+            "  The upper bound is at most ln(pairs of speakers in the non-target trials), and is lower if some scored",
+            f"  as targets do. {wanted:+.1f} would take at least {speakers:,} speakers, each tried against all the others.",
+            "  The lower bound is likewise at least −ln(target trials).",
+        ]
 
     def describe(self) -> str:
         """Return the recipe as TOML, under comments that give the sizes and the training data."""
@@ -137,7 +154,8 @@ class Model:
             f"Recordings skipped: {facts.skipped:,}",
             f"Model fingerprint: {self.fingerprint}",
             f"Extractor fingerprint: {facts.extractor or 'unknown'}",
-            f"Calibrated on {facts.calibration}" if facts.calibration else "Not calibrated",
+            f"Calibrated on {facts.calibration}" if self.calibration else "Not calibrated: its scores are raw",
+            *self.describe_bounds(),
             detector if self.detector else "No spoof detector",
             *(f"Adapted on {data}" for data in facts.adaptations),
         ]

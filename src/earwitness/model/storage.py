@@ -6,6 +6,8 @@ import numpy as np
 
 from earwitness.backend.back_end import Backend, Cohort
 from earwitness.backend.calibration import Calibrator
+from earwitness.backend.condition_calibration import Calibration, ConditionCalibration
+from earwitness.backend.degradation import DegradationModel
 from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection
@@ -13,11 +15,12 @@ from earwitness.backend.svm import Svm
 from earwitness.extractors.registry import EXTRACTORS
 from earwitness.model.encoders import ExtractorLike, encoders_by_subsystem
 from earwitness.model.file_format import read_model, write_model
-from earwitness.model.model import CALIBRATOR_NAMES, Model, Provenance, Subsystem, recipe_key
+from earwitness.model.model import Model, Provenance, Subsystem, recipe_key
 from earwitness.model.recipe import Recipe, validate_recipe
+from earwitness.model.version1 import BandCalibration
 from earwitness.runtime.errors import ModelError, first_few
 from earwitness.runtime.files import PathLike, file_sha256
-from earwitness.runtime.parts import NamedArrays, below, restore
+from earwitness.runtime.parts import NamedArrays, below, named_arrays, restore
 from earwitness.spoofing.detector import Detector
 from earwitness.spoofing.registry import COUNTERMEASURES
 
@@ -55,18 +58,23 @@ def load_model(path: PathLike | None = None, extractor: ExtractorLike | None = N
             if restored.size != len(backend.projection.centre):
                 raise ValueError(f"the parts of its subsystem {name} do not fit one another")
             subsystems[name] = Subsystem(restored, backend, description.get("shares", {}).get(name))
-        stored = {sides: name for sides, name in enumerate(CALIBRATOR_NAMES) if below(arrays, name)}
-        calibrators = {sides: restore(Calibrator, arrays, name) for sides, name in stored.items()}
         detector = _detector(parts, recipe, description["sum_scale"]) if (parts := below(arrays, "detector")) else None
-        gate = restore(Svm, arrays, "gate") if below(arrays, "gate") else None
+        retired = named_arrays({"gate": restore(Svm, arrays, "gate")}) if below(arrays, "gate") else {}
         provenance = Provenance.model_validate(description["provenance"])
+        calibration = _calibration(arrays, provenance)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
         raise ModelError(f"{origin}: is not a model that this version can read ({cause})") from error
     encoders = [key for key in recipes if recipes[key].encoder.source]
     if unknown := first_few([key for key in given if key not in encoders]):
         raise ModelError(f"{origin}: has no encoder named {unknown}; its encoders: {first_few(encoders) or 'none'}")
-    return Model(recipe, subsystems, calibrators, provenance, detector, gate, origin, file_sha256(path))
+    return Model(recipe, subsystems, calibration, provenance, detector, retired, origin, file_sha256(path))
+
+
+def _calibration(arrays: NamedArrays, provenance: Provenance) -> Calibration | None:
+    if below(arrays, "quality"):
+        return ConditionCalibration.restore(arrays)
+    return BandCalibration.restore(arrays, provenance.narrow_band) if below(arrays, "calibrator") else None
 
 
 def _backend(arrays: NamedArrays, recipe: Recipe) -> Backend:
@@ -78,6 +86,7 @@ def _backend(arrays: NamedArrays, recipe: Recipe) -> Backend:
         restore(DurationModel, arrays, "duration"),
         restore(Cohort, arrays, "cohort"),
         restore(Drift, arrays, "drift") if below(arrays, "drift") else None,
+        restore(DegradationModel, arrays, "degradation") if below(arrays, "degradation") else None,
     )
 
 

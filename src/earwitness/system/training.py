@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from earwitness.data.corpus import CorpusLike, describe_source
+from earwitness.data.corpus import CorpusLike, describe_source, read_corpus
 from earwitness.data.embeddings import Embeddings
 from earwitness.model.encoders import ExtractorLike, open_encoders
 from earwitness.model.kaldi_import import model_from_kaldi
@@ -25,6 +25,7 @@ def train(
     recipe: RecipeLike | None = None,
     settings: Mapping[str, object] | None = None,
     extractor: ExtractorLike | None = None,
+    held_out: Sequence[CorpusLike] = (),
     cache: PathLike | None = None,
     resume: PathLike | None = None,
     channel: int | None = None,
@@ -40,6 +41,8 @@ def train(
         settings: Changes to the recipe, such as `{"ubm.components": 256}`.
         extractor: A pretrained encoder: a function from samples to a vector, an ONNX file, or a mapping from
             subsystem to either.
+        held_out: Further corpora of audio that the extractors never learn from. Calibration is fitted to their
+            speakers, in place of cross-validation. Give first one whose speakers have several sessions.
         cache: A folder in which to keep features, statistics and checkpoints. The same call then goes on from where
             a killed one stopped, and other recipes reuse what they can.
         resume: A folder for the checkpoints alone.
@@ -58,14 +61,18 @@ def train(
     """
     chosen = load_recipe(recipe or ("default" if extractor is None else "neural"), settings)
     if tables := stored_among(data):
-        if extractor is not None:
-            raise DataError(f"{tables[0].origin}: holds embeddings already, so it takes no extractor")
+        if extractor is not None or held_out:
+            raise DataError(
+                f"{tables[0].origin}: holds embeddings already, so it takes no extractor or held-out corpus"
+            )
         with running_on(device=None if cluster else device):
             return System(train_model(embedding_training_data(tables, chosen)))
-    recordings = read_training_corpora(data, channel)
+    corpora = [read_corpus(source, channel) for source in held_out]
+    speakers = [{str(recording.speaker) for recording in corpus} for corpus in corpora]
+    recordings = read_training_corpora([*data, *corpora], channel)
     where, (chosen, encoders) = ", ".join(dict.fromkeys(map(describe_source, data))), open_encoders(chosen, extractor)
     with running_on(cluster, device), open_cache(cache, resume) as folder:
-        return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders)))
+        return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders, speakers)))
 
 
 def import_plda(

@@ -1,23 +1,39 @@
 """Training a group's back ends, the shares in which their scores add, and the trials that calibrate them."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from earwitness.backend.back_end import Backend
 from earwitness.backend.calibration import LabelledScores, subsystem_shares
-from earwitness.backend.cross_validation import held_out_trials, out_of_domain_clusters, speaker_folds
+from earwitness.backend.cross_validation import (
+    Names,
+    held_out_trials,
+    out_of_domain_clusters,
+    speaker_folds,
+    trials_among,
+)
 from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.training import train_backend
+from earwitness.data.recording import Recording
 from earwitness.model.model import Subsystem
 from earwitness.model.recipe import Recipe
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.progress import captured_notes, stage
 from earwitness.training.examples import Extraction
+from earwitness.training.shared_conditions import shared_condition_examples
 
-# Gives each subsystem's examples, from extractors that have not learned from the speakers who are held out.
-Extract: TypeAlias = Callable[[Collection[str]], Sequence[Extraction]]
+_LEAST_SPEAKERS = 20  # that a fold must leave to train on, or its scores would say nothing of the whole model's
+
+
+class Extract(Protocol):
+    def __call__(self, held_out: Collection[str], /, fold: bool = False) -> Sequence[Extraction]:
+        """Return each subsystem's examples, from extractors that have not learned from the `held_out` speakers.
+
+        An extractor for a `fold` may be trained for fewer iterations.
+        """
 
 
 class TrainedGroup(NamedTuple):
@@ -28,25 +44,26 @@ class TrainedGroup(NamedTuple):
     folds: list[LabelledScores]
 
 
-def train_group(extract: Extract, recipe: Recipe) -> TrainedGroup:
-    """Train the extractors and the back ends, and score held-out trials. A fold with too little data is passed over."""
-    extractions, calibration = extract(()), recipe.calibration
-    settings, examples = [part.backend for part in recipe.by_subsystem().values()], extractions[0].examples
-    with stage("Back end", 1):
-        pairs = zip(_for_back_ends(extractions, recipe), settings, strict=True)
-        backends = [train_backend(data.examples, chosen, data.has_posterior) for data, chosen in pairs]
+def train_group(
+    extract: Extract, recipe: Recipe, recordings: Sequence[Recording], held_out: Sequence[Collection[str]]
+) -> TrainedGroup:
+    """Train the extractors and the back ends, and score held-out trials. A fold with too little data is passed over.
 
-    speakers, folds = speaker_folds(examples, calibration.folds, recipe.seed), []
-    clusters = out_of_domain_clusters(examples, speakers, recipe.seed) if speakers and calibration.strangers else []
-    for number, fold in enumerate(speakers):
+    If any corpora are `held_out`, they are the one fold, and the extractors never learn from them.
+    """
+    extractions, calibration = extract(set().union(*held_out)), recipe.calibration
+    with stage("Back end", 1):
+        backends = _train_back_ends(extractions, recipe)
+
+    examples, folds = extractions[0].examples, []
+    speakers = len(np.unique(examples.people))
+    for number, clusters in enumerate(_splits(examples, recipe, held_out), 1):
+        absent = set(np.concatenate(clusters).tolist())
+        if speakers - len(absent) < _LEAST_SPEAKERS:
+            continue
         with captured_notes(), suppress(DataError):
-            held_out, trials = [fold, *clusters[number :: len(speakers)]], []
-            unacquainted = extract(set(np.concatenate(held_out))) if calibration.retrain else extractions
-            with stage(f"Trials for calibration, fold {number + 1}", 1):
-                for data, chosen in zip(_for_back_ends(unacquainted, recipe), settings, strict=True):
-                    scoring = recipe.scoring, recipe.seed, data.has_posterior
-                    trials.append(held_out_trials(data.examples, data.posteriors, held_out, chosen, *scoring))
-            folds.append(trials[0]._replace(scores=np.column_stack([part.scores for part in trials])))
+            unacquainted = extract(absent, fold=True) if calibration.retrain and not held_out else extractions
+            folds.append(_fold_trials(unacquainted, clusters, recordings, recipe, number))
 
     learns_shares = calibration.weigh_streams and len(backends) > 1
     shares = np.full(len(backends), 1 / len(backends))
@@ -59,6 +76,45 @@ def train_group(extract: Extract, recipe: Recipe) -> TrainedGroup:
     )
 
 
-def _for_back_ends(extractions: Sequence[Extraction], recipe: Recipe) -> Iterator[Extraction]:
+def _splits(examples: TrainingExamples, recipe: Recipe, held_out: Sequence[Collection[str]]) -> list[list[Names]]:
+    """Return the clusters of speakers that each fold holds out. The first of a fold gives most of its targets."""
+    if held_out:
+        clusters = [np.intersect1d(list(corpus), examples.people) for corpus in held_out]
+        return [present] if (present := [cluster for cluster in clusters if len(cluster) > 1]) else []
+    folds = speaker_folds(examples, recipe.calibration.folds, recipe.seed)
+    clusters = out_of_domain_clusters(examples, folds, recipe.seed) if folds and recipe.calibration.strangers else []
+    return [[fold, *clusters[number :: len(folds)]] for number, fold in enumerate(folds)]
+
+
+def _train_back_ends(extractions: Sequence[Extraction], recipe: Recipe, without: Collection[str] = ()) -> list[Backend]:
+    backends = []
+    for data, part in zip(extractions, recipe.by_subsystem().values(), strict=True):
+        data = _for_back_end(data, recipe)
+        data = data.take(~np.isin(data.examples.people, list(without)))
+        backends.append(train_backend(data.examples, part.backend, data.has_posterior))
+    return backends
+
+
+def _fold_trials(
+    extractions: Sequence[Extraction],
+    clusters: list[Names],
+    recordings: Sequence[Recording],
+    recipe: Recipe,
+    number: int,
+) -> LabelledScores:
+    """Score trials among held-out speakers, as they are and in shared conditions. `scores` has a column a subsystem."""
+    extractors, scoring, subsystems = [data.extractor for data in extractions], recipe.scoring, []
+    shared = shared_condition_examples(extractors, recordings, clusters, recipe)
+    with stage(f"Trials for calibration, fold {number}", 1):
+        for at, backend in enumerate(_train_back_ends(extractions, recipe, np.concatenate(clusters).tolist())):
+            data = _for_back_end(extractions[at], recipe)
+            parts = [held_out_trials(data.examples, data.posteriors, clusters, backend, scoring, recipe.seed)]
+            parts += [trials_among(rows[at], np.arange(len(rows[at])), backend, scoring) for rows in shared]
+            subsystems.append(LabelledScores.joined(parts))
+    scores = np.column_stack([trials.scores for trials in subsystems])
+    return subsystems[0]._replace(scores=scores, quality=sum(trials.quality for trials in subsystems) / len(subsystems))
+
+
+def _for_back_end(data: Extraction, recipe: Recipe) -> Extraction:
     """Leave out the spoofs, unless they are classes of their own in a joint system."""
-    return (data.take(~data.examples.is_spoof | (recipe.spoofing.verifier == "joint")) for data in extractions)
+    return data.take(~data.examples.is_spoof | (recipe.spoofing.verifier == "joint"))

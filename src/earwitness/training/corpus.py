@@ -52,6 +52,7 @@ def suited_to_features(recipe: Recipe, recordings: Sequence[Recording], where: s
         raise DataError(f"{where}: none of its features can be read, such as {stored[0]}")
     changes: dict[str, object] = {"features.kind": "stored", "features.columns": first.shape[1], "streams": "none"}
     changes |= {"augmentation": AugmentationSettings().model_dump(), "features.mean_share": 1}
+    changes |= {"calibration.conditions": 0, "features.speech_detector": "energy"}
     changes |= {"spoofing.detector": "gmm"} if recipe.spoofing.detector == "excitation" else {}
     if header:
         hop = round(1000 * header.frame_seconds, 3)

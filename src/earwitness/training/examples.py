@@ -32,7 +32,9 @@ class Extraction(NamedTuple):
         """Label an extractor's embeddings of the examples. Those that it left as zeros are dropped."""
         firsts = np.cumsum([0, *(len(shard.usable) for shard in data.shards)]).tolist()
         labels = TrainingExamples.joined(list(map(_labels, data.shards, data.joined, firsts)))
-        examples = replace(labels, vectors=trained.vectors, traces=trained.traces)
+        examples = replace(
+            labels, vectors=trained.vectors, log_likelihoods=trained.log_likelihoods, traces=trained.traces
+        )
         extraction = cls(trained.extractor, examples, trained.uncertainty, trained.extractor.uncertainty_size > 0)
         return extraction.take(np.asarray(trained.vectors.any(axis=1)))
 
@@ -72,6 +74,6 @@ def _labels(shard: FeatureShard, joined: Sequence[JoinedSegment], first_group: i
         is_joined=is_joined,
         is_augmented=np.array([recording.audio.effect is not None for recording in recordings])[rows],
         is_spoof=np.array([recording.attack is not None for recording in recordings])[rows],
-        is_narrow_band=np.array([shard.entries[place].is_narrow_band for place in shard.places])[rows],
+        log_likelihoods=np.zeros(len(rows)),
         traces=np.zeros(len(rows)),
     )

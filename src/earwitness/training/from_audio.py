@@ -27,9 +27,17 @@ from earwitness.training.pipeline import TrainingData, do_without_detector
 
 
 def audio_training_data(
-    recordings: list[Recording], recipe: Recipe, cache: Cache, where: str, pretrained: Mapping[str, Extractor]
+    recordings: list[Recording],
+    recipe: Recipe,
+    cache: Cache,
+    where: str,
+    pretrained: Mapping[str, Extractor],
+    held_out: Sequence[Collection[str]] = (),
 ) -> TrainingData:
-    """Check the recordings, and compute their features. `pretrained` has the extractors that need no training."""
+    """Check the recordings, and compute their features. `pretrained` has the extractors that need no training.
+
+    `held_out` has the speakers of each corpus that is kept from the extractors, to calibrate on.
+    """
     recipe = corpus.suited_to_features(recipe, recordings, where)
     verifier, forgeries = recipe.spoofing.verifier, forged(recordings, recipe.augmentation, recipe.seed)
     spoofs = [recording for recording in recordings if recording.attack is not None]
@@ -52,7 +60,8 @@ def audio_training_data(
     shards = [shard for group in groups.values() for shard in group.sets["main"].shards]
     for_detector = SpoofTrainingSet(both_classes, partial(_features, both_classes, cache=cache))
     facts, needs_detector = _facts(shards, recordings), verifier != "bona-fide"
-    return TrainingData(recipe, where, groups, facts, attacks, needs_detector, for_detector, shards)
+    usable = [recording for shard in shards for recording in shard.usable if is_original(recording)]
+    return TrainingData(recipe, where, groups, facts, attacks, needs_detector, for_detector, usable, held_out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,12 +87,12 @@ class _Group:
             fixed[key] = Extraction.of(sets[key].embedded_by(extractor, recipes[key].encoder), sets[key])
         return cls(recipe, sets, fixed)
 
-    def __call__(self, held_out: Collection[str]) -> list[Extraction]:
+    def __call__(self, held_out: Collection[str], fold: bool = False) -> list[Extraction]:
         """Train each extractor on all but the held-out speakers, and embed everyone's examples."""
         used = [np.array([r.speaker not in held_out for r in shard.usable]) for shard in self.sets["main"].shards]
         if sum(map(np.count_nonzero, used)) < 2:
             raise DataError("too few recordings remain")
-        extractions, most_iterations = [], self.recipe.calibration.iterations if held_out else 0
+        extractions, most_iterations = [], self.recipe.calibration.iterations if fold else 0
         for key, recipe in self.recipe.by_subsystem().items():
             if 0 < most_iterations < recipe.extractor.iterations:
                 recipe = load_recipe(recipe, {"extractor.iterations": most_iterations})
@@ -135,5 +144,4 @@ def _facts(shards: Sequence[FeatureShard], recordings: Sequence[Recording]) -> d
         "skipped": sum(not entry.length for _, entry in given),
         "speech_seconds": sum(entry.length for _, entry in given)
         * (shards[0].front_end.frame_seconds if shards else 0),
-        "narrow_band": 2 * sum(entry.is_narrow_band for _, entry in given) > len(usable),
     }

@@ -50,11 +50,10 @@ def embedding_training_data(tables: Sequence[Embeddings], recipe: Recipe) -> Tra
         "skipped": sum(map(len, tables)) - len(examples),
         "speech_seconds": originals.seconds.sum() if "seconds" in table.arrays else 0,
         "extractor": table.extractor,
-        "narrow_band": bool(originals.is_narrow_band.mean() > 0.5),
         "variance": typical_variance,
     }
     attacks = [] if recipe.spoofing.detector == "none" else sorted(set(table.labels("attacks").tolist()) - {""})
-    groups = {"main": lambda _: [extraction]}
+    groups = {"main": lambda _, fold=False: [extraction]}
     return TrainingData(recipe, table.origin, groups, facts, attacks, needs_detector, SpoofTrainingSet())
 
 
@@ -95,7 +94,6 @@ def _examples(table: Embeddings, seconds: Floats | None) -> TrainingExamples:
         is_joined=np.where(is_derived, ~is_crop, np.isin(np.arange(len(table)), firsts)),
         is_augmented=is_derived & ~is_crop,
         is_spoof=attacks != "",
-        is_narrow_band=table.arrays.get("narrow", bare.is_narrow_band) > 0,
         traces=table.arrays.get("variances", table.vectors[:, :0]).sum(axis=1, dtype=np.float64),
     )
 

@@ -1,12 +1,14 @@
 """The one training pipeline, which audio and stored embeddings both go through."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from earwitness import __version__
 from earwitness.backend.calibration import LabelledScores
-from earwitness.features.shards import FeatureShard
+from earwitness.backend.condition_calibration import train_calibration
+from earwitness.data.recording import Recording
 from earwitness.model.model import Model, Provenance, Subsystem, subsystem_name
 from earwitness.model.recipe import Recipe
 from earwitness.runtime.errors import DataError
@@ -16,8 +18,7 @@ from earwitness.spoofing.base import SpoofTrainingSet
 from earwitness.spoofing.detector import Detector, calibrate_detector
 from earwitness.spoofing.registry import COUNTERMEASURES
 from earwitness.training.back_ends import Extract, train_group
-from earwitness.training.calibration import calibrators_by_band
-from earwitness.training.music_gate import train_music_gate
+from earwitness.training.calibration import note_low_bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,8 @@ class TrainingData:
         attacks: The attacks that a spoof detector is to learn, or none if there is to be no detector.
         needs_detector: Whether it is an error if that detector cannot be trained.
         spoofs: The audio for that detector, to which the pipeline adds the verifier's examples.
-        shards: The first subsystem's features, on which the music gate is trained.
+        recordings: The bona fide recordings that have speech, for calibration to put through shared conditions.
+        held_out: The speakers of each corpus that no extractor learns from, if any were given.
     """
 
     recipe: Recipe
@@ -42,32 +44,34 @@ class TrainingData:
     attacks: Sequence[str]
     needs_detector: bool
     spoofs: SpoofTrainingSet
-    shards: Sequence[FeatureShard] = ()
+    recordings: Sequence[Recording] = ()
+    held_out: Sequence[Collection[str]] = ()
 
 
 def train_model(data: TrainingData) -> Model:
-    """Train each group of subsystems, then the spoof detector and the music gate, and calibrate the verifier."""
+    """Train each group of subsystems, then the spoof detector, and calibrate the verifier."""
     recipe, subsystems, verifier, folds = data.recipe, dict[str, Subsystem](), list[Any](), []
     for name, extract in data.groups.items():
-        group = train_group(extract, recipe)
+        group = train_group(extract, recipe, data.recordings, data.held_out)
         subsystems |= zip((subsystem_name(name, key) for key in recipe.by_subsystem()), group.subsystems, strict=True)
         verifier += zip(group.examples, (subsystem.backend for subsystem in group.subsystems), strict=True)
         folds += group.folds
     trials = LabelledScores.joined(folds) if folds else None
     detector = _train_detector(data, data.spoofs._replace(verifier=verifier), trials) if data.attacks else None
-    sounds = recipe.augmentation.sounds
-    gate = train_music_gate(data.shards, sounds, recipe.seed) if sounds and data.shards else None
 
-    calibrators = calibrators_by_band(trials, recipe.calibration.prior, data.facts["narrow_band"]) if trials else {}
-    if subsystems and recipe.calibration.folds and not calibrators:
+    calibration, by_condition = None, bool(recipe.calibration.conditions and data.recordings)
+    with suppress(DataError):
+        calibration = train_calibration(trials, recipe.calibration.prior, by_condition) if trials else None
+    if subsystems and recipe.calibration.folds and not calibration:
         log.warning("these speakers are too few to calibrate on; scores will be raw until you run calibrate")
     provenance = Provenance(
         version=__version__,
-        calibration=trials.describe("cross-validated") if trials and calibrators else None,
+        calibration=trials.describe("cross-validated") if trials and calibration else None,
         attacks=list(data.attacks) if detector else [],
         **{"extractor": _extractor_fingerprint(subsystems, detector), **data.facts},
     )
-    return Model(recipe, subsystems, calibrators, provenance, detector, gate)
+    note_low_bound(model := Model(recipe, subsystems, calibration, provenance, detector))
+    return model
 
 
 def do_without_detector(cause: DataError, needs_detector: bool, where: str) -> None:

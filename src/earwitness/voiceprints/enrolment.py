@@ -54,7 +54,7 @@ def check_one_person(model: Model, name: str, table: Embeddings, labels: Sequenc
     if count == 1:
         return
     evidence = evidence_of(Gallery.of(model, embeddings, rows, rows), embeddings, rows, Pairs.every(count, count))
-    llrs = np.where(evidence.is_capped, 0, evidence.speaker_llrs).reshape(count, count)
+    llrs = np.where(evidence.is_unfamiliar, 0, evidence.speaker_llrs).reshape(count, count)
     others = np.sort((llrs + llrs.T)[~np.eye(count, dtype=bool)].reshape(count, -1) / 2)
     agreement = others[:, (count - 1) // 2]
     if odd := list(compress(labels, agreement < 0)):
