@@ -62,12 +62,14 @@ class Segment:
         return self.front_end.is_narrow_band(self.speech.values)
 
     def between(self, start: float, end: float) -> Self:
-        """Cut out the segment from `start` to `end`, in seconds from the start of the recording."""
-        offset, frames = (self.audio.start or 0) - self.speech.start, self.frames.items()
-        audio = replace(
-            self.audio, start=offset + max(start, self.speech.start), end=offset + min(end, self.speech.end)
-        )
-        return replace(self, audio=audio, frames={analyser: whole.between(start, end) for analyser, whole in frames})
+        """Cut out the segment from `start` to `end`, in seconds from the start of the recording.
+
+        The audio is cut where the frames of `front_end` are, so that the two stay in step through further cuts.
+        """
+        frames = {analyser: whole.between(start, end) for analyser, whole in self.frames.items()}
+        offset, speech = (self.audio.start or 0) - self.speech.start, frames[self.front_end]
+        audio = replace(self.audio, start=offset + speech.start, end=offset + speech.end)
+        return replace(self, audio=audio, frames=frames)
 
 
 def no_speech_in(recordings: Sequence[Recording | str]) -> str:
