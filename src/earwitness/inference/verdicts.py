@@ -103,7 +103,7 @@ def decide(
     llr, threshold = float(trial.joint_llrs(share / chances)), costs.threshold + math.log(chances)
 
     shorter = sources[-1] if test_seconds <= enrolled else sources[0] if len(sources) > 1 else "the voiceprint"
-    least = policy.least_seconds_to_accept
+    least = max(policy.least_seconds_to_accept, policy.least_seconds)
     remedy = f"an accept needs {least:g} s at the least" if seconds < least else "more would help"
     detail = f"{shorter}: has {seconds:.2f} s of speech; {remedy}"
 
@@ -120,7 +120,7 @@ def decide(
         decision, reason = "reject", "likely synthetic"
     elif trial.both_narrow_band and llr > 0:
         decision, reason = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
-    elif seconds < policy.ample_seconds and llr > min(policy.clearly_against, threshold):
+    elif seconds < max(policy.ample_seconds, least) and llr > min(policy.clearly_against, threshold):
         decision, reason = "inconclusive", "too little speech"
     elif among > 1 and trial.joint_llrs(share) >= costs.threshold:
         decision, reason = "inconclusive", f"too little evidence to pick one of {among:,} speakers"
@@ -134,7 +134,7 @@ def decide(
         decision=decision,
         llr=float(llr),
         reason=reason,
-        detail=detail if decision == "inconclusive" and seconds < policy.ample_seconds else None,
+        detail=detail if decision == "inconclusive" and seconds < max(policy.ample_seconds, least) else None,
         speech_seconds=round(seconds, 3),
         threshold=threshold,
         speaker_llr=float(voice),
