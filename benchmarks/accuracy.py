@@ -12,26 +12,26 @@ import logging
 from pathlib import Path
 
 import numpy as np
-from earwitness.verdicts import LEAST_TO_ACCEPT
 
 import earwitness as ew
 
 
 def main(speech: Path, model: Path | None, other_channel: Path | None) -> None:
     system, lists = ew.load(model), (speech / "eval/trials.txt", speech / "eval/enroll.txt")
+    least_seconds = system.recipe.decision.least_seconds_to_accept
     tests = {length: speech / f"eval/{length}.tsv" for length in ("2s", "5s", "10s")}
     print("| Test | Scorer | EER | minDCF | actDCF | Cllr | minCllr | Targets accepted | Others accepted |")
     print("|---" * 9 + "|")
     for name, manifest in (tests | ({"other channel": other_channel} if other_channel else {})).items():
         embeddings = system.embed(manifest)
-        for scorer, check in {"speaker": False, **({"joint": True} if system.checks_spoofs else {})}.items():
+        for scorer, check in {"speaker": False, **({"joint": True} if system.model.checks_spoofs else {})}.items():
             scores = system.score(embeddings, *lists, spoof_check=check)
-            own, is_target = ew.evaluate(scores), (scores.table["key"] == "target").to_numpy()
-            enough = scores.table["test"].is_in(embeddings.ids[embeddings.seconds >= LEAST_TO_ACCEPT].tolist())
+            result, is_target = ew.evaluate(scores), (scores.table["key"] == "target").to_numpy()
+            enough = scores.table["test"].is_in(embeddings.ids[embeddings.seconds >= least_seconds].tolist())
             accepted = (scores.values >= ew.Costs().threshold) & enough.to_numpy()
-            figures = [f"{value:.3f}" for value in (own.min_dcf, own.act_dcf, own.cllr, own.min_cllr)]
+            figures = [f"{value:.3f}" for value in (result.min_dcf, result.act_dcf, result.cllr, result.min_cllr)]
             figures += [f"{np.mean(accepted[is_target == kind]):.2%}" for kind in (True, False)]
-            print(f"| {name} | {scorer} | {own.eer:.2%} | {' | '.join(figures)} |")
+            print(f"| {name} | {scorer} | {result.eer:.2%} | {' | '.join(figures)} |")
         for method in dict.fromkeys([system.recipe.scoring.method, "plda", "cosine"]):
             raw = ew.evaluate(system.score(embeddings, *lists, method=method, calibrated=False))
             print(f"| {name} | {method}, raw | {raw.eer:.2%} | {raw.min_dcf:.3f} |" + " |" * 5)

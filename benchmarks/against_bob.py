@@ -19,7 +19,7 @@ import numpy as np
 
 
 def time_bob(path: str) -> None:
-    """Runs in Bob's environment, and prints the seconds for V and U, and for the whole fit."""
+    """Print the seconds that Bob takes for V and U, and for the whole fit. This runs in Bob's environment."""
     from bob.learn.em import GMMMachine, GMMStats, JFAMachine
 
     saved = dict(np.load(path))
@@ -27,10 +27,10 @@ def time_bob(path: str) -> None:
     ubm.means, ubm.variances = saved["means"], saved["variances"]
     statistics = []
     for counts, first in zip(saved["counts"].astype(float), saved["first"], strict=True):
-        own = GMMStats(*ubm.means.shape)
-        own.n, own.t = counts, round(counts.sum())
-        own.sum_px = first * np.sqrt(ubm.variances) + counts[:, None] * ubm.means
-        statistics.append(own)
+        recording = GMMStats(*ubm.means.shape)
+        recording.n, recording.t = counts, round(counts.sum())
+        recording.sum_px = first * np.sqrt(ubm.variances) + counts[:, None] * ubm.means
+        statistics.append(recording)
 
     class Timed(JFAMachine):
         def finalize_u(self, *arguments, **options):
@@ -47,9 +47,10 @@ def main() -> None:
     from dataclasses import replace
 
     import earwitness as ew
-    from earwitness.extractors.ivector import ExtractorSettings, train_subspace
+    from earwitness.extractors.settings import ExtractorSettings, UbmSettings
     from earwitness.extractors.statistics import Statistics
-    from earwitness.extractors.ubm import UbmSettings, train_gmm
+    from earwitness.extractors.subspace_training import train_subspace
+    from earwitness.extractors.ubm import train_gmm
     from earwitness.runtime.threads import map_shards
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -60,13 +61,15 @@ def main() -> None:
     arguments = parser.parse_args()
 
     corpus = ew.read_corpus(arguments.manifest)
-    speakers = sorted({each.speaker for each in corpus})[: arguments.speakers]
-    corpus = sorted((each for each in corpus if each.speaker in speakers), key=lambda each: each.speaker)
-    frames = list(map_shards(ew.load_recipe("dhanush-jfa").features, [each.audio for each in corpus]))
+    speakers = sorted({recording.speaker for recording in corpus})[: arguments.speakers]
+    corpus = sorted(
+        (recording for recording in corpus if recording.speaker in speakers), key=lambda recording: recording.speaker
+    )
+    frames = list(map_shards(ew.load_recipe("dhanush-jfa").features, [recording.audio for recording in corpus]))
     ubm = train_gmm(np.concatenate(frames), UbmSettings(components=arguments.components))
-    classes = np.unique([f"{each.speaker} {each.attack}" for each in corpus], return_inverse=True)[1]
+    classes = np.unique([f"{recording.speaker} {recording.attack}" for recording in corpus], return_inverse=True)[1]
     statistics = replace(Statistics.of(frames, ubm, 0.01), groups=classes[:, None])
-    shards = [statistics[np.isin([each.speaker for each in corpus], speakers[at::4])] for at in range(4)]
+    shards = [statistics[np.isin([recording.speaker for recording in corpus], speakers[at::4])] for at in range(4)]
 
     sizes = {name: getattr(arguments, name) for name in ("rank", "session_rank", "iterations")}
     start = time.perf_counter()

@@ -25,17 +25,17 @@ RATE = 16_000
 REPEATS = 3  # of each earwitness command; the median is reported
 
 
-def wav_copy(recordings: list[ew.Recording], manifest: Path) -> Path:
+def as_wav(recordings: list[ew.Recording], manifest: Path) -> Path:
     """Write each recording as a WAV file, and read them once so that neither side waits for the disk."""
     folder = manifest.with_suffix("")
     folder.mkdir(parents=True, exist_ok=True)
 
-    def copy(recording: ew.Recording) -> None:
+    def write(recording: ew.Recording) -> None:
         if not (path := folder / f"{recording.id}.wav").exists():
             soundfile.write(path, recording.audio.read(RATE).clip(-1, 1), RATE, "PCM_16")
         path.read_bytes()
 
-    for_each(copy, recordings)
+    for_each(write, recordings)
     rows = (f"{row.id}\t{folder.name}/{row.id}.wav\t{row.speaker}\t{row.session}\t{row.gender}\n" for row in recordings)
     manifest.write_text("id\tpath\tspeaker\tsession\tgender\n" + "".join(rows))
     return manifest
@@ -58,7 +58,7 @@ class Benchmark:
         self.kaldi, self.model = Kaldi(work / "kaldi"), work / "baseline.safetensors"
 
     def wav(self, manifest: str) -> Path:
-        return wav_copy(ew.read_corpus(self.speech / manifest), self.work / "wav" / Path(manifest).name)
+        return as_wav(ew.read_corpus(self.speech / manifest), self.work / "wav" / Path(manifest).name)
 
     def train(self) -> None:
         """Kaldi's training is timed once for each WORK folder."""
@@ -75,10 +75,10 @@ class Benchmark:
         report("WAV to i-vectors", self.kaldi.lap(), "embed", data, "--model", self.model, "--out", out)
 
     def large(self) -> None:
-        """Both models are barely trained, since only their sizes bear on the time."""
+        """Both models are barely trained, since only their sizes affect the time."""
         windows = [row for row in ew.read_corpus(self.speech / "eval/10s.tsv") if row.audio.end][:1000]
-        data = wav_copy(windows, self.work / "wav/windows.tsv")
-        sample = wav_copy(ew.read_corpus(self.speech / "train.tsv")[::10], self.work / "wav/sample.tsv")
+        data = as_wav(windows, self.work / "wav/windows.tsv")
+        sample = as_wav(ew.read_corpus(self.speech / "train.tsv")[::10], self.work / "wav/sample.tsv")
         kaldi, model = Kaldi(self.work / "kaldi-large"), self.work / "large.safetensors"
         if not (kaldi.folder / "extractor").exists():
             kaldi.features(sample)
@@ -87,14 +87,14 @@ class Benchmark:
             kaldi.lap()
         sizes = {"ubm.components": 2048, "ubm.iterations": 1, "extractor.rank": 400, "extractor.iterations": 1}
         earwitness("train", sample, "--recipe", "baseline", "--out", model, *(f"--set={k}={sizes[k]}" for k in sizes))
-        assert ew.load(model).embedders[0].extractor.subspace.loadings.shape == (2048, 60, 400)
+        assert ew.load(model).model.extractors[0].subspace.loadings.shape == (2048, 60, 400)
         kaldi.embed(data)
         report(
             "The same at 2,048 × 400", kaldi.lap(), "embed", data, "--model", model, "--out", self.work / "large.npz"
         )
 
     def score(self) -> None:
-        """Drawn embeddings, in the shape of Saeidi and Alku's trials: 680 models of 8, against 6,501 tests."""
+        """Score drawn embeddings, in the shape of Saeidi and Alku's trials: 680 models of 8, against 6,501 tests."""
         rng, kaldi = np.random.default_rng(0), Kaldi(self.work / "kaldi-score")
         truth, folder = Plda(np.zeros(200), rng.normal(0, 0.05, (200, 200)), np.eye(200)), kaldi.folder
 

@@ -24,7 +24,7 @@ from earwitness.runtime.threads import map_shards
 
 RATE, FILES = 16_000, 50_000
 
-STORE, CROWD = "ew.Voiceprints('one.sqlite')", "ew.Voiceprints('crowd.sqlite')"
+STORE, LARGE_STORE = "ew.Voiceprints('one.sqlite')", "ew.Voiceprints('gallery.sqlite')"
 SMALL = "--set ubm.components=64 --set extractor.rank=40", "settings={'ubm.components': 64, 'extractor.rank': 40}"
 
 
@@ -126,20 +126,26 @@ ROWS = [
     ("`enroll` one file", "enroll ada a.wav --store one.sqlite", f"{STORE}.enroll('ada', 'a.wav')"),
     ("`verify`", "verify ada b.wav --store one.sqlite", f"{STORE}.verify('ada', 'b.wav')"),
     ("`identify` among one", "identify b.wav --store one.sqlite", f"{STORE}.identify('b.wav')"),
-    ("`enroll-all` 100,000", "enroll-all crowd.npz --store crowd.sqlite", f"{CROWD}.enroll_embeddings('crowd.npz')"),
-    ("`identify` among 100,000", "identify b.wav --store crowd.sqlite", f"{CROWD}.identify('b.wav')"),
-    ("`list` 100,000", "list --store crowd.sqlite", f"{CROWD}.speakers()"),
-    ("`forget` one of 100,000", "forget 1 --store crowd.sqlite", f"{CROWD}.forget('2')"),
+    (
+        "`enroll-all` 100,000",
+        "enroll-all gallery.npz --store gallery.sqlite",
+        f"{LARGE_STORE}.enroll_embeddings('gallery.npz')",
+    ),
+    ("`identify` among 100,000", "identify b.wav --store gallery.sqlite", f"{LARGE_STORE}.identify('b.wav')"),
+    ("`list` 100,000", "list --store gallery.sqlite", f"{LARGE_STORE}.speakers()"),
+    ("`forget` one of 100,000", "forget 1 --store gallery.sqlite", f"{LARGE_STORE}.forget('2')"),
 ]
 
 
 def write_audio(speech: Path, work: Path) -> None:
     """One-second files overlap by a quarter, since the corpus is shorter than they are together."""
     corpus = ew.read_corpus(speech / "train.tsv")
-    decoded = list(map_shards(lambda each: (each.audio.read(RATE).clip(-1, 1) * 32767).astype(np.int16), corpus))
+    decoded = list(
+        map_shards(lambda recording: (recording.audio.read(RATE).clip(-1, 1) * 32767).astype(np.int16), corpus)
+    )
     seconds = (
-        (work / "many" / each.speaker / each.session / f"{row}-{at}.wav", samples[at : at + RATE])
-        for row, (each, samples) in enumerate(zip(corpus, decoded, strict=True))
+        (work / "many" / recording.speaker / recording.session / f"{row}-{at}.wav", samples[at : at + RATE])
+        for row, (recording, samples) in enumerate(zip(corpus, decoded, strict=True))
         for at in range(0, len(samples) - RATE, RATE * 3 // 4)
     )
     for path, samples in islice(seconds, FILES):
@@ -147,8 +153,8 @@ def write_audio(speech: Path, work: Path) -> None:
         soundfile.write(path, samples, RATE)
 
     speakers: dict[str, list[np.ndarray]] = {}
-    for each, samples in zip(corpus, decoded, strict=True):
-        speakers.setdefault(each.speaker, []).append(samples)
+    for recording, samples in zip(corpus, decoded, strict=True):
+        speakers.setdefault(recording.speaker, []).append(samples)
     voices = [voice for voice in map(np.concatenate, speakers.values()) if len(voice) > 120 * RATE][:50]
     names = [f"{speaker}-{half}" for speaker in range(len(voices)) for half in (0, 1)]
     for name, minute in zip(
@@ -172,7 +178,7 @@ def write_audio(speech: Path, work: Path) -> None:
 
 
 def write_mp3(path: Path, hour: np.ndarray) -> None:
-    """Five minutes twelve times over, since encoding is slow."""
+    """Write five minutes twelve times over, since encoding is slow."""
     samples = soxr.resample(hour[: 300 * RATE] / 32768, RATE, 44_100)
     soundfile.write(path, np.column_stack([samples, samples]), 44_100)
     path.write_bytes(path.read_bytes() * 12)
@@ -187,13 +193,13 @@ def write_lists(work: Path, rng: np.random.Generator) -> None:
         return pl.DataFrame({"model": names.gather(models), "test": names.gather(tests), "key": keys})
 
     files = ew.read_corpus(work / "many")
-    names, model_index = pl.Series([each.id for each in files]), np.array([each.speaker for each in files])
+    names, speakers = pl.Series([file.id for file in files]), np.array([file.speaker for file in files])
     order, (models, tests) = rng.permutation(len(files)), np.indices((1000, 5000)).reshape(2, -1)
     for name, (first, second) in {
         "sparse": rng.integers(len(files), size=(2, 100_000)),
         "dense": (order[models], order[1000 + tests]),
     }.items():
-        write(pairs(names, first, second, model_index[first] == model_index[second]), f"{name}.trials")
+        write(pairs(names, first, second, speakers[first] == speakers[second]), f"{name}.trials")
 
     names, (models, tests) = (
         pl.Series([f"id{at:05}/x6uYqmx31kE/00001.wav" for at in range(7000)]),
@@ -207,13 +213,13 @@ def write_lists(work: Path, rng: np.random.Generator) -> None:
     kinds = rng.choice(["target", "nontarget", "spoof"], 1_000_000)
     both = {"asv": rng.normal(3 * (kinds != "nontarget")), "cm": rng.normal(3 * (kinds != "spoof"))}
     key[: len(kinds)].with_columns(key=kinds, **both).write_csv(work / "both.tsv", separator="\t")
-    parts = (encoded(each, "binary")[2:] for each in (np.zeros(200), np.eye(200), np.ones(200)))
+    parts = (encoded(array, "binary")[2:] for array in (np.zeros(200), np.eye(200), np.ones(200)))
     (work / "plda").write_bytes(b"\0B<Plda> " + b"".join(parts) + b"</Plda> ")
     ew.Scores(scores).save(work / "scores")
 
 
-def crowd(real: ew.Embeddings, count: int, rng: np.random.Generator) -> ew.Embeddings:
-    """Drawn from a Gaussian fitted to real ones, with lengths from 3 to 60 s: only sizes bear on the time."""
+def drawn_like(real: ew.Embeddings, count: int, rng: np.random.Generator) -> ew.Embeddings:
+    """Draw embeddings from a Gaussian fitted to real ones, with lengths from 3 to 60 s. Only sizes affect the time."""
     vectors = rng.normal(real.vectors.mean(0), real.vectors.std(0), (count, real.vectors.shape[1])).astype(np.float32)
     rows = {name: np.repeat(getattr(real, name)[:1], count, axis=0) for name in ("fit", "narrow")}
     rows |= {} if real.genuine is None else {"genuine": np.full(count, 5.0)}
@@ -222,16 +228,16 @@ def crowd(real: ew.Embeddings, count: int, rng: np.random.Generator) -> ew.Embed
 
 def main(speech: Path, work: Path, pattern: str) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    if not (work / "crowd.npz").exists():
+    if not (work / "gallery.npz").exists():
         write_audio(speech, work)
         write_lists(work, rng := np.random.default_rng(0))
-        crowd(ew.load().embed(work / "long.tsv"), 100_000, rng).save(work / "crowd.npz")
+        drawn_like(ew.load().embed(work / "long.tsv"), 100_000, rng).save(work / "gallery.npz")
     print("| Work | Command | Python | Peak memory |\n|---|---|---|---|")
     for title, command, twin in ROWS:
         if re.search(pattern, title):
             seconds, memory = earwitness(*shlex.split(command), folder=work)
-            own, _ = python("-c", f"import earwitness as ew; {twin}", folder=work)
-            print(f"| {title} | {seconds:.1f} s | {own:.1f} s | {memory:.2f} GB |", flush=True)
+            twin_seconds, _ = python("-c", f"import earwitness as ew; {twin}", folder=work)
+            print(f"| {title} | {seconds:.1f} s | {twin_seconds:.1f} s | {memory:.2f} GB |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from earwitness.runtime.threads import thread_count
 JOBS = range(thread_count())
 
 
-def each(pattern: str) -> str:
+def for_all_jobs(pattern: str) -> str:
     return " ".join(pattern.replace("#", str(job)) for job in JOBS)
 
 
@@ -28,7 +28,7 @@ def projected(source: str) -> str:
 
 
 class Kaldi:
-    """One model and its files in ``folder``. ``seconds`` holds the time that each stage has taken."""
+    """One model and its files in `folder`. `seconds` holds the time that each stage has taken."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,7 +36,7 @@ class Kaldi:
         self.seconds: dict[str, float] = defaultdict(float)
 
     def run(self, stage: str, command: str) -> None:
-        """Run a pipeline, once a core where it holds JOB. Only this file's own names reach the shell."""
+        """Run a pipeline, once a core where it holds JOB. Only names from this file reach the shell."""
         commands = [command.replace("JOB", str(job)) for job in JOBS] if "JOB" in command else [command]
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         start = time.perf_counter()
@@ -51,7 +51,7 @@ class Kaldi:
         self.seconds[stage] += time.perf_counter() - start
 
     def lap(self) -> dict[str, float]:
-        """The stages' times since the last lap."""
+        """Return the stages' times since the last lap."""
         seconds, self.seconds = dict(self.seconds), defaultdict(float)
         return seconds
 
@@ -76,7 +76,7 @@ class Kaldi:
             "ubm",
             f"""gmm-global-init-from-feats --num-threads={len(JOBS)} --num-frames={frames} \
               --num-iters={iterations} --min-gaussian-weight=0.0001 --num-gauss={gaussians} \
-              --num-gauss-init={gaussians // 2} 'ark:cat {each("#.feats")} |' ubm""",
+              --num-gauss-init={gaussians // 2} 'ark:cat {for_all_jobs("#.feats")} |' ubm""",
         )
 
     def start_extractor(self, rank: int) -> None:
@@ -91,7 +91,7 @@ class Kaldi:
 
     def extract(self) -> None:
         self.run("extraction", "ivector-extract extractor ark:JOB.feats ark,s,cs:JOB.post ark:JOB.ivec")
-        self.run("extraction", f"cat {each('#.ivec')} > ivectors")
+        self.run("extraction", f"cat {for_all_jobs('#.ivec')} > ivectors")
 
     def train(self, manifest: Path, gaussians: int = 512, rank: int = 200, iterations: int = 5) -> None:
         recordings = self.features(manifest)
@@ -102,7 +102,7 @@ class Kaldi:
             self.run("ubm", f"gmm-global-acc-stats --gselect=ark,s,cs:gselect.JOB ubm {fifth} acc.JOB")
             self.run(
                 "ubm",
-                f"gmm-global-sum-accs acc {each('acc.#')} &&"
+                f"gmm-global-sum-accs acc {for_all_jobs('acc.#')} &&"
                 " gmm-global-est --remove-low-count-gaussians=false ubm acc ubm",
             )
         self.align()
@@ -111,18 +111,18 @@ class Kaldi:
             self.run("subspace", "ivector-extractor-acc-stats extractor ark:JOB.feats ark,s,cs:JOB.post acc.JOB")
             self.run(
                 "subspace",
-                f"ivector-extractor-sum-accs {each('acc.#')} acc &&"
+                f"ivector-extractor-sum-accs {for_all_jobs('acc.#')} acc &&"
                 f" ivector-extractor-est --num-threads={len(JOBS)} extractor acc extractor && rm acc acc.*",
             )
         self.extract()
         self.train_backend({row.id: row.speaker for row in recordings}, lda=150)
 
     def train_backend(self, speakers: dict[str, str], lda: int) -> None:
-        owned = defaultdict(list)
+        by_speaker = defaultdict(list)
         for name, speaker in speakers.items():
-            owned[speaker].append(name)
+            by_speaker[speaker].append(name)
         (self.folder / "utt2spk").write_text("".join(f"{name} {speakers[name]}\n" for name in speakers))
-        (self.folder / "spk2utt").write_text("".join(f"{s} {' '.join(owned[s])}\n" for s in sorted(owned)))
+        (self.folder / "spk2utt").write_text("".join(f"{s} {' '.join(by_speaker[s])}\n" for s in sorted(by_speaker)))
         self.run(
             "backend",
             f"""ivector-mean ark:ivectors mean &&
@@ -153,5 +153,5 @@ class Kaldi:
               {projected("ark:models")} {projected("ark:ivectors")} \
               "split -n l/$((JOB + 1))/{len(JOBS)} trials | cut -d' ' -f1,2 |" JOB.scores""",
         )
-        self.run("scoring", f"cat {each('#.scores')} > scores")
+        self.run("scoring", f"cat {for_all_jobs('#.scores')} > scores")
         return self.folder / "scores"

@@ -23,7 +23,7 @@ STEPS = (
 
 
 def main(plda: Path) -> None:
-    rng, size = np.random.default_rng(0), ew.import_plda(plda).streams["main"].size
+    rng, size = np.random.default_rng(0), ew.import_plda(plda).model.extractors[0].size
     Path("spk2utt").write_text("A u0\nB u1 u2 u3\nC u4 u5\n")
     Path("trials").write_text("".join(f"{model} u{test}\n" for model in "ABC" for test in range(6, 200)))
     for encoding, steps in (("binary", False), ("text", True)):

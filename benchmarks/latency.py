@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
-from every_command import crowd
+from every_command import drawn_like
 
 import earwitness as ew
 
@@ -22,7 +22,7 @@ RATE = 16_000
 
 
 def seconds(work: Callable[[int], object], repeats: int = 1) -> float:
-    """The median time of ``work(0)``, ``work(1)``, ..."""
+    """Return the median time of `work(0)`, `work(1)`, ..."""
     times = []
     for at in range(repeats):
         start = time.perf_counter()
@@ -32,7 +32,7 @@ def seconds(work: Callable[[int], object], repeats: int = 1) -> float:
 
 
 def main(speech: Path, model: Path | None, voiceprints: int, folder: Path) -> None:
-    windows = [each for each in ew.read_corpus(speech / "eval/10s.tsv") if each.audio.end][::50]
+    windows = [recording for recording in ew.read_corpus(speech / "eval/10s.tsv") if recording.audio.end][::50]
     for at, window in enumerate(windows):
         soundfile.write(folder / f"{at}.wav", samples := window.audio.read(RATE), RATE)
         soundfile.write(folder / f"short{at}.wav", samples[: 5 * RATE], RATE)
@@ -48,7 +48,7 @@ def main(speech: Path, model: Path | None, voiceprints: int, folder: Path) -> No
     print(f"compare: {seconds(compare, 9):.2f} s")
 
     store, rng = ew.Voiceprints(folder / "store", system := ew.load(model)), np.random.default_rng(0)
-    store.enroll_embeddings(crowd(system.embed(windows), voiceprints, rng))
+    store.enroll_embeddings(drawn_like(system.embed(windows), voiceprints, rng))
     print(f"the store: {store.path.stat().st_size / 1e6:.0f} MB")
     print(
         f"enroll: {1000 * seconds(lambda at: store.enroll(f'real {at}', folder / f'{at}.wav', force=True), 30):.1f} ms"

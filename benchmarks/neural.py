@@ -22,14 +22,17 @@ RATE = 16_000
 
 
 def bare(encoder: Resemblyzer, manifest: Path) -> ew.Embeddings:
-    """As the encoder's own users would make them."""
+    """Embed whole recordings with the encoder alone, as its users would."""
 
     def embed(recording: ew.Recording) -> tuple[np.ndarray, float]:
         return encoder(samples := recording.audio.read(RATE)), len(samples) / RATE
 
     corpus = ew.read_corpus(manifest)
     vectors, seconds = map(np.array, zip(*map_shards(embed, corpus), strict=True))
-    labels = {f"{name}s": [getattr(each, name) for each in corpus] for name in ("id", "speaker", "session", "gender")}
+    labels = {
+        f"{name}s": [getattr(recording, name) for recording in corpus]
+        for name in ("id", "speaker", "session", "gender")
+    }
     return ew.Embeddings(vectors=vectors, seconds=seconds, **labels)
 
 
@@ -56,8 +59,10 @@ def main(speech: Path, work: Path, lengths: list[str], recipes: list[str]) -> No
     for length in lengths:
         tests = bare(encoder, manifest := speech / f"eval/{length}.tsv")
         scores = {"cosine": cosines(tests, *lists), "stored": stored.score(tests, *lists)}
-        for name, own in (scores | {name: each.score(manifest, *lists) for name, each in systems.items()}).items():
-            e = ew.evaluate(own)
+        for name, scored in (
+            scores | {name: system.score(manifest, *lists) for name, system in systems.items()}
+        ).items():
+            e = ew.evaluate(scored)
             print(
                 f"| {length} | {name} | {e.eer:.2%} | {e.min_dcf:.3f} | {e.cllr:.3f} | {e.min_cllr:.3f} |", flush=True
             )

@@ -1,4 +1,4 @@
-"""Copy an evaluation manifest with every test window heard through another channel.
+"""Copy an evaluation manifest with every test window passed through another channel.
 
     python benchmarks/other_channel.py DATA.tsv OUT     writes OUT/mismatch.tsv and its WAV files
 

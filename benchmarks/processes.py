@@ -15,7 +15,7 @@ print(status, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CH
 
 
 def python(*arguments: object, folder: Path | None = None, statuses: tuple[int, ...] = (0,)) -> tuple[float, float]:
-    """Its seconds, and the peak gigabytes of its largest process."""
+    """Run Python, and return its seconds and the peak gigabytes of its largest process."""
     os.sync()
     command = [sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)]
     status, seconds, gigabytes = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=folder).stdout.split()
@@ -25,5 +25,5 @@ def python(*arguments: object, folder: Path | None = None, statuses: tuple[int, 
 
 
 def earwitness(*arguments: object, folder: Path | None = None, quiet: bool = True) -> tuple[float, float]:
-    """Any verdict will do."""
+    """Time a command as `python` does, taking any verdict for success."""
     return python("-m", "earwitness", *["--quiet"] * quiet, *arguments, folder=folder, statuses=(0, 1, 3))

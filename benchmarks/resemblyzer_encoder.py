@@ -17,7 +17,7 @@ with warnings.catch_warnings(action="ignore"):
 
 
 class Resemblyzer:
-    """It may be called from several threads, which is twice as fast as PyTorch's own."""
+    """The encoder may be called from several threads, which is twice as fast as using PyTorch's threads."""
 
     def __init__(self, cache: Path) -> None:
         torch.set_num_threads(1)

@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py SPEECH WORK [paper] [tenfold] [cluster]
 
-`tenfold` writes 14 GB of WAV: the corpus, and nine versions of it at other speeds, which count as other speakers.
+`tenfold` writes 14 GB of WAV: the corpus, and nine augmentations of it at other speeds, which count as other speakers.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from against_kaldi import wav_copy
+from against_kaldi import as_wav
 from processes import earwitness
 
 import earwitness as ew
@@ -37,20 +37,22 @@ def paper(speech: Path, work: Path) -> None:
 
 
 def tenfold(speech: Path, work: Path) -> None:
-    plain = wav_copy(ew.read_corpus(speech / "train.tsv"), work / "wav/train.tsv")
+    plain = as_wav(ew.read_corpus(speech / "train.tsv"), work / "wav/train.tsv")
     recordings = list(originals := ew.read_corpus(plain))
-    for each, speed in product(originals, (0.84, 0.88, 0.92, 0.96, 1.02, 1.06, 1.1, 1.14, 1.18)):
-        audio = replace(each.audio, effect=Augmentation((0,), 3600, "none", speed))
+    for recording, speed in product(originals, (0.84, 0.88, 0.92, 0.96, 1.02, 1.06, 1.1, 1.14, 1.18)):
+        audio = replace(recording.audio, effect=Augmentation((0,), 3600, "none", speed))
         recordings.append(
-            ew.Recording(f"{each.id}-{speed}", audio, f"{each.speaker}-{speed}", each.session, each.gender)
+            ew.Recording(
+                f"{recording.id}-{speed}", audio, f"{recording.speaker}-{speed}", recording.session, recording.gender
+            )
         )
-    corpora = {"The corpus": plain, "Ten times as much": wav_copy(recordings, work / "wav/tenfold.tsv")}
+    corpora = {"The corpus": plain, "Ten times as much": as_wav(recordings, work / "wav/tenfold.tsv")}
     once, ten = (report(title, data, "--out", work / "model.safetensors") for title, data in corpora.items())
     print(f"| Ratio | {ten[0] / once[0]:.1f} | {ten[1] / once[1]:.2f} |")
 
 
 def cluster(speech: Path, work: Path) -> None:
-    data = wav_copy(ew.read_corpus(speech / "train.tsv"), work / "wav/train.tsv")
+    data = as_wav(ew.read_corpus(speech / "train.tsv"), work / "wav/train.tsv")
     models = {name: work / f"{name}.safetensors" for name in ("threads", "workers", "killed")}
     report("One process, two threads", data, "--out", models["threads"])
     report("Two workers of one thread", data, "--out", models["workers"], "--cluster", "local")
@@ -58,7 +60,7 @@ def cluster(speech: Path, work: Path) -> None:
 
     lists = speech / "eval/5s.tsv", speech / "eval/trials.txt", speech / "eval/enroll.txt"
     scores = {name: ew.load(path).score(*lists) for name, path in models.items()}
-    print("EER:", *(f"{name} {ew.evaluate(own).eer:.4%}" for name, own in scores.items()))
+    print("EER:", *(f"{name} {ew.evaluate(scored).eer:.4%}" for name, scored in scores.items()))
     for first, second in [("threads", "workers"), ("workers", "killed")]:
         print(
             f"{first} and {second} differ by at most {np.abs(scores[first].values - scores[second].values).max():.1e}"
@@ -87,7 +89,7 @@ def train_through_a_kill(data: Path) -> ew.System:
 
 
 if __name__ == "__main__":
-    rows = {each.__name__: each for each in (paper, tenfold, cluster)}
+    rows = {row.__name__: row for row in (paper, tenfold, cluster)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)

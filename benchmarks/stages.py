@@ -15,6 +15,7 @@ import numpy as np
 
 import earwitness as ew
 from earwitness.backend.scoring import plda_sides
+from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
 from earwitness.extractors.ubm import em_step
 from earwitness.runtime.threads import even_slices, map_shards, sum_shards, thread_count
@@ -33,27 +34,27 @@ def fastest(work: Callable[[], object], repeats: int = 3) -> float:
 
 def main(manifest: Path, model: Path) -> None:
     system, shards = ew.load(model), 2 * thread_count()
-    front_end, extractor = system.embedders[0].front_end, system.embedders[0].extractor
-    ubm, subspace, plda = (
-        extractor.ubm,
-        extractor.subspace.prepared(),
-        next(iter(system.streams.values())).backend.plda,
-    )
+    main = next(iter(system.model.subsystems.values()))
+    extractor, plda = main.extractor, main.backend.plda
+    front_end, ubm, subspace = extractor.front_end, extractor.ubm, extractor.subspace.prepared()
     audio = [recording.audio for recording in ew.read_corpus(manifest)][-shards * RECORDINGS_A_SHARD :]
     parts = even_slices(len(audio), RECORDINGS_A_SHARD, shards)
 
     def features() -> list[list[np.ndarray]]:
-        return list(map_shards(lambda part: [front_end(each) for each in audio[part]], parts))
+        return list(map_shards(lambda part: list(map(front_end, audio[part])), parts))
+
+    def statistics_of(shard: list[np.ndarray]) -> Statistics:
+        return Statistics.of(shard, ubm, extractor.pruning)
 
     frames = features()
-    speech = np.concatenate([each for shard in frames for each in shard])
-    statistics = list(map_shards(extractor.statistics, frames))
-    sums = sum_shards(subspace.sums, statistics)
+    speech = np.concatenate([recording for shard in frames for recording in shard])
+    statistics = list(map_shards(statistics_of, frames))
+    accumulators = sum_shards(subspace.accumulate, statistics)
     (components, size, rank), count, square = (subspace.loadings.shape, len(audio), np.ones((3000, 3000), np.float32))
     models, tests = np.ones((680, len(plda.mean))), np.ones((6501, len(plda.mean)))
 
     fft = 1 << (round(front_end.window_ms * front_end.sample_rate / 1000) - 1).bit_length()
-    windows = sum(len(front_end.statics(each)) for each in audio)
+    windows = sum(len(front_end.statics(recording)) for recording in audio)
     aligning = 2 * len(speech) * (2 * size + 1) * components
     products = components * rank * (rank + 1) + 2 * components * size * rank
     stages = {
@@ -65,15 +66,18 @@ def main(manifest: Path, model: Path) -> None:
             aligning,
             lambda: em_step(ubm, speech, np.arange(len(speech)), np.full(size, 1e-6), extractor.pruning),
         ),
-        "Statistics": (aligning, lambda: list(map_shards(extractor.statistics, frames))),
-        "Subspace E-step": (count * (2 * products + rank**3), lambda: sum_shards(subspace.sums, statistics)),
+        "Statistics": (aligning, lambda: list(map_shards(statistics_of, frames))),
+        "Subspace E-step": (count * (2 * products + rank**3), lambda: sum_shards(subspace.accumulate, statistics)),
         "Subspace M-step": (
             components * (rank**3 / 3 + 6 * size * rank**2),
             lambda: Subspace(
-                rebased(new := maximise(sums.weighted, sums.cross), standard_basis(new, np.eye(rank), ubm.weights))
+                rebased(
+                    new := maximise(accumulators.weighted, accumulators.cross),
+                    standard_basis(new, np.eye(rank), ubm.weights),
+                )
             ).prepared(),
         ),
-        "I-vectors": (count * (products + rank**3 / 3), lambda: list(map_shards(extractor.extract, statistics))),
+        "I-vectors": (count * (products + rank**3 / 3), lambda: list(map_shards(subspace.posterior, statistics))),
         "PLDA scores (float64)": (
             2 * 680 * 6501 * (2 * plda.loadings.shape[1] + 1),
             lambda: plda_sides(plda, models, tests).matrix(),

@@ -30,11 +30,11 @@ def main(spoof: Path, model: Path | None) -> None:
     accepted = joint.table.with_columns(pl.col("score") >= ew.Costs().threshold)
     rows = {
         name: [
-            own["eer"],
-            *(each["attacks"][name]["spoof_eer"] for each in (undefended, defended)),
+            detection["eer"],
+            *(figures["attacks"][name]["spoof_eer"] for figures in (undefended, defended)),
             accepted.filter(attack=name)["score"].mean(),
         ]
-        for name, own in detector["attacks"].items()
+        for name, detection in detector["attacks"].items()
     }
     known = [name for name in rows if name in system.provenance.attacks]
     groups = {"known": known, "unknown": [name for name in rows if name not in known], "all": list(rows)}

@@ -1,4 +1,4 @@
-"""Check the default threshold on a corpus that the model never heard.
+"""Check the default threshold on a corpus that the model was not trained on.
 
     python benchmarks/unseen_corpus.py SPEECH_TRAIN.tsv SPOOF_TRAIN.tsv CORPUS [--model MODEL]
 
@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from earwitness.verdicts import LEAST_TO_ACCEPT
 
 import earwitness as ew
 
@@ -42,7 +41,7 @@ def report(system: ew.System, clips: list[ew.Recording]) -> None:
         llrs = system.score(embeddings, [(model, ids[test]) for model, test in pairs], enrolment).values
         model, test = np.transpose(pairs)
         shorter = np.minimum(np.array([seconds[rows].sum() for rows in models])[model], seconds[test])
-        accepted = (llrs >= ew.Costs().threshold) & (shorter >= LEAST_TO_ACCEPT)
+        accepted = (llrs >= ew.Costs().threshold) & (shorter >= system.recipe.decision.least_seconds_to_accept)
         is_target = speakers[[rows[0] for rows in models]][model] == speakers[test]
         impostors, targets = accepted[~is_target], accepted[is_target & (shorter >= 2)]
         print(f"Impostors whose ratio alone passes: {np.mean(llrs[~is_target] >= ew.Costs().threshold):.2%}")
