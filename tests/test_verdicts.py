@@ -7,20 +7,35 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import soundfile
-from earwitness.system.storage import BUNDLED
 from scipy import signal
 
 import earwitness as ew
 from earwitness.augmentation.channels import telephone
 from earwitness.augmentation.voices import RATE
 from earwitness.backend.calibration import Calibrator
+from earwitness.model.storage import BUNDLED
 from earwitness.runtime.errors import ModelError
 
 LENIENT = ew.Costs(0.1)  # forty simulated voices cannot support ratios much above the default threshold
 
+SAME = "accept", "the same speaker"
+ANOTHER, MAY_BE_ANOTHER = ("reject", "another speaker"), ("reject", "may be another speaker")
+SYNTHETIC, MAY_BE_SYNTHETIC = ("reject", "likely synthetic"), ("reject", "may be synthetic")
+NO_SPEECH, TOO_SHORT = ("inconclusive", "no speech"), ("inconclusive", "too little speech")
+NARROW = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
+UNCALIBRATED = "inconclusive", "narrow-band speech, for which this model has no calibration"
+
+
+def changed(system, **fields):
+    return ew.System(replace(system.model, **fields))
+
+
+def constant_calibrator(llr):
+    return Calibrator(np.zeros((2, 2)), np.full((2, 2), llr), np.ones((2, 2)), np.zeros(2))
+
 
 def sounds():
-    """Made otherwise than those that the gate trains on."""
+    """Return sounds that are not speech, made in other ways than those that the music gate trains on."""
     rng, t = np.random.default_rng(1), np.arange(6 * RATE) / RATE
     beat, pitch = t % 0.4, 220 * 2 ** (rng.choice([0, 2, 4, 5, 7, 9, 12], 15)[(t / 0.4).astype(int)] / 12)
     tune = sum(np.sin(2 * np.pi * k * pitch * beat) / k for k in range(1, 7)) * np.exp(-5 * beat)
@@ -58,8 +73,11 @@ def test_sounds_are_no_speech_even_against_themselves(bundled, name):
 def test_the_bundled_model_is_small_complete_and_not_fooled_by_a_simulated_voice(bundled, speech):
     assert BUNDLED.stat().st_size < 25e6
     assert bundled.recipe == ew.load_recipe("default")
-    assert bundled.checks_spoofs and bundled.gate and set(bundled.calibrators) == {0, 1, 2}
-    assert not bundled.compare((speech, RATE), (speech, RATE))
+    assert bundled.model.checks_spoofs and bundled.model.music_gate and set(bundled.model.calibrators) == {0, 1, 2}
+    verdict = bundled.compare((speech, RATE), (speech, RATE))
+    assert (verdict.decision, verdict.reason) == NO_SPEECH  # the music gate turns this voice away
+    verdict = changed(bundled, music_gate=None).compare((speech, RATE), (speech, RATE))
+    assert (verdict.decision, verdict.reason) == SYNTHETIC
 
 
 def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
@@ -69,14 +87,160 @@ def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
         return verdict.decision, verdict.reason
 
     brief = (speech[: RATE // 2 + 4000], RATE)
-    assert outcome(testing[2].audio) == ("accept", "the same speaker")
-    assert outcome(testing[4].audio) == ("reject", "another speaker")
-    assert outcome(testing_spoofs[0].audio) == ("reject", "likely synthetic")
-    assert outcome(testing[1].audio, first=testing_spoofs[0].audio)[0] != "accept"
-    assert outcome(testing_spoofs[0].audio, first=testing_spoofs[0].audio, spoof_check=False)[0] == "accept"
-    assert outcome((speech[: 2 * RATE], RATE), first=(speech, RATE)) == ("inconclusive", "too little speech")
-    assert outcome(brief, first=brief) == ("inconclusive", "too little speech")
-    assert outcome((np.zeros(RATE), RATE)) == outcome((speech[:10], RATE)) == ("inconclusive", "no speech")
+    assert outcome(testing[2].audio) == SAME
+    assert outcome(testing[4].audio) == ANOTHER
+    assert outcome(testing_spoofs[0].audio) == SYNTHETIC
+    assert outcome(testing[1].audio, first=testing_spoofs[0].audio) == SYNTHETIC
+    assert outcome(testing_spoofs[0].audio, first=testing_spoofs[0].audio, spoof_check=False) == SAME
+    assert outcome((speech[: 2 * RATE], RATE), first=(speech, RATE)) == TOO_SHORT
+    assert outcome(brief, first=brief) == TOO_SHORT
+    assert outcome((np.zeros(RATE), RATE)) == outcome((speech[:10], RATE)) == NO_SPEECH
+
+
+@pytest.fixture(scope="module")
+def crafted(guarded, testing):
+    """Return a function that makes a system and two stored embeddings, whose trial has exactly the evidence given."""
+    pair = guarded.embed(testing[:2])
+
+    def craft(speaker_llr, spoof_llr, seconds, known_seconds=10, narrow=(False, False), sides=(0, 1, 2), settings=None):
+        calibrators = dict.fromkeys(sides, constant_calibrator(speaker_llr))
+        system = changed(guarded, calibrators=calibrators, recipe=ew.load_recipe(guarded.recipe, settings))
+        table = pair.replace(seconds=[known_seconds, seconds], genuine=[50.0, spoof_llr], narrow=narrow)
+        return system, *(table[name] for name in table.ids)
+
+    return craft
+
+
+def outcome_of(system, known, questioned, **options):
+    verdict = system.compare(known, questioned, **options)
+    assert bool(verdict) == (verdict.decision == "accept")
+    return verdict.decision, verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("speaker_llr", "spoof_llr", "seconds", "expected"),
+    [
+        (9, 9, 0, NO_SPEECH),
+        # Under 1 s, no evidence decides. From 1 s it can reject, and from 2 s it can accept.
+        (9, 9, 0.99, TOO_SHORT),
+        (-9, 9, 0.99, TOO_SHORT),
+        (9, -9, 0.99, TOO_SHORT),
+        (-9, 9, 1, ANOTHER),
+        (9, -9, 1, SYNTHETIC),
+        (9, 9, 1.99, TOO_SHORT),
+        (9, 9, 2, SAME),
+        # The threshold is ln 99 = 4.595. With a fifth of impostors spoofs, the ratios gain −ln 0.8 and −ln 0.2.
+        (4.38, 30, 10, SAME),
+        (4.36, 30, 10, MAY_BE_ANOTHER),
+        (30, 2.99, 10, SAME),
+        (30, 2.98, 10, MAY_BE_SYNTHETIC),
+        # A weak sign of a spoof is the reason only if the voice matches. Below −ln 3 = −1.099 it always is.
+        (9, 0.1, 10, MAY_BE_SYNTHETIC),
+        (9, -0.1, 10, SYNTHETIC),
+        (-9, -1.09, 10, ANOTHER),
+        (-9, -1.11, 10, SYNTHETIC),
+        # Under 4 s, a joint ratio from −ln 3 up to the threshold is put down to having too little speech.
+        (2, 30, 3.99, TOO_SHORT),
+        (2, 30, 4, MAY_BE_ANOTHER),
+        (-1.31, 30, 3, TOO_SHORT),
+        (-1.33, 30, 3, ANOTHER),
+        (-0.1, 30, 4, ANOTHER),
+        (0.1, 30, 4, MAY_BE_ANOTHER),
+        # The reason names the likelier alternative, and another speaker has prior odds of 4 = exp(1.386).
+        (2.38, 1, 10, MAY_BE_ANOTHER),
+        (2.39, 1, 10, MAY_BE_SYNTHETIC),
+    ],
+)
+def test_the_decision_and_the_reason_follow_from_the_evidence(crafted, speaker_llr, spoof_llr, seconds, expected):
+    assert outcome_of(*crafted(speaker_llr, spoof_llr, seconds)) == expected
+    assert outcome_of(*crafted(speaker_llr, spoof_llr, 10, known_seconds=seconds)) == expected
+
+
+@pytest.mark.parametrize(
+    ("speaker_llr", "narrow", "calibrated_sides", "expected"),
+    [
+        (9, (True, True), (0, 1), UNCALIBRATED),
+        (-9, (True, True), (0, 1), UNCALIBRATED),
+        (9, (True, False), (0,), SAME),
+        (9, (True, True), (0, 2), SAME),
+        (2, (True, True), (0, 2), NARROW),
+        (2, (False, True), (0, 2), MAY_BE_ANOTHER),
+        (-2, (True, True), (0, 2), ANOTHER),
+    ],
+)
+def test_verdicts_on_narrow_band_speech(crafted, speaker_llr, narrow, calibrated_sides, expected):
+    assert outcome_of(*crafted(speaker_llr, 30, 10, narrow=narrow, sides=calibrated_sides)) == expected
+
+
+@pytest.mark.parametrize(("speaker_llr", "expected"), [(4.6, SAME), (4.59, MAY_BE_ANOTHER), (-0.1, ANOTHER)])
+def test_without_the_spoof_check_only_the_voice_counts(crafted, speaker_llr, expected):
+    assert outcome_of(*crafted(speaker_llr, -9, 10), spoof_check=False) == expected
+
+
+def test_a_low_threshold_does_not_turn_too_little_speech_into_a_reject(crafted):
+    costs = ew.Costs(0.95)  # a threshold of −2.94
+    assert [outcome_of(*crafted(-2, 30, seconds), costs=costs) for seconds in (1.5, 2)] == [TOO_SHORT, SAME]
+
+
+def test_the_figures_and_the_detail_of_a_verdict(crafted):
+    def verdict_on(*evidence, **options):
+        system, known, questioned = crafted(*evidence, **options)
+        verdict = system.compare(known, questioned)
+        detail = verdict.detail and verdict.detail.partition("#")[2]
+        detail = detail and detail.replace(known.ids[0], "known").replace(questioned.ids[0], "questioned")
+        return [verdict.llr, verdict.speaker_llr, verdict.spoof_llr], detail
+
+    figures = pytest.approx([-np.log(0.8 * np.exp(-2) + 0.2 * np.exp(-3)), 2, 3])
+    needs = "an accept needs 2 s at the least"
+    assert verdict_on(2, 3, 10) == (figures, None)
+    assert verdict_on(2, 3, 3) == (figures, "questioned: has 3.00 s of speech; more would help")
+    assert verdict_on(2, 3, 10, known_seconds=1.5) == (figures, f"known: has 1.50 s of speech; {needs}")
+    assert verdict_on(2, 3, 0.5) == (pytest.approx([0, 2, 3]), f"questioned: has 0.50 s of speech; {needs}")
+    assert verdict_on(2, 3, 0) == ([0, 0, 0], f"questioned: has 0.00 s of speech; {needs}")
+
+
+@pytest.mark.parametrize(
+    ("speaker_llr", "spoof_llr", "expected"),
+    [
+        (6.7, 30, SAME),
+        (6.6, 30, ("inconclusive", "too little evidence to pick one of 10 speakers")),
+        (4.3, 30, MAY_BE_ANOTHER),
+        (4.6, 1, MAY_BE_ANOTHER),
+        (4.8, 1, MAY_BE_SYNTHETIC),
+    ],
+)
+def test_verdicts_among_ten_speakers(crafted, tmp_path, speaker_llr, spoof_llr, expected):
+    """The threshold is ln(99 × 8.2) = 6.699, and another speaker has prior odds of 40 = exp(3.689) against a spoof."""
+    system, known, questioned = crafted(speaker_llr, spoof_llr, 10)
+    store = ew.Voiceprints(tmp_path / "store", system)
+    store.enroll_embeddings(ew.Embeddings.joined([known.replace(ids=[at], speakers=None) for at in range(10)]))
+    found = store.identify(questioned)
+    assert (found.decision, found.reason) == expected
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "evidence", "before", "after"),
+    [
+        ("least_seconds", 0.5, (-9, 9, 0.7), TOO_SHORT, ANOTHER),
+        ("least_seconds", 6, (9, 9, 5), SAME, TOO_SHORT),
+        ("least_seconds_to_accept", 1.2, (9, 9, 1.5), TOO_SHORT, SAME),
+        ("least_seconds_to_accept", 3, (9, 9, 2.5), SAME, TOO_SHORT),
+        ("least_seconds_to_accept", 8, (9, 9, 6), SAME, TOO_SHORT),
+        ("ample_seconds", 20, (2, 9, 10), MAY_BE_ANOTHER, TOO_SHORT),
+        ("clearly_against", -5, (-3, 9, 3), ANOTHER, TOO_SHORT),
+        ("clearly_against", -5, (-9, -3, 10), SYNTHETIC, ANOTHER),
+    ],
+)
+def test_the_decision_settings_change_verdicts(crafted, setting, value, evidence, before, after):
+    assert outcome_of(*crafted(*evidence)) == before
+    assert outcome_of(*crafted(*evidence, settings={f"decision.{setting}": value})) == after
+
+
+def test_the_decision_settings_are_saved_with_the_model(crafted, tmp_path):
+    system, known, questioned = crafted(9, 9, 6, settings={"decision.least_seconds_to_accept": 8})
+    system.save(tmp_path / "model")
+    verdict = ew.load(tmp_path / "model").compare(known, questioned)
+    assert verdict.detail.endswith("has 6.00 s of speech; an accept needs 8 s at the least")
 
 
 def test_a_verdicts_ratio_is_the_score_of_that_trial_and_is_bounded(guarded, testing):
@@ -89,32 +253,32 @@ def test_a_verdicts_ratio_is_the_score_of_that_trial_and_is_bounded(guarded, tes
     assert verdict.threshold == pytest.approx(np.log(99))
 
 
-def test_narrow_band_speech_has_calibrations_of_its_own(guarded, system, testing, protocol, rng):
-    calls = {each.id: (telephone(each.audio.read(RATE), RATE, rng), RATE) for each in testing}
+def test_narrow_band_speech_has_separate_calibrations(guarded, system, testing, protocol, rng):
+    calls = {recording.id: (telephone(recording.audio.read(RATE), RATE, rng), RATE) for recording in testing}
     audio = {"wide": testing[0].audio, "call": calls[testing[1].id], "another": calls[testing[2].id]}
     trials = [("wide", "wide"), ("wide", "call"), ("call", "wide"), ("call", "another")]
-    flat = [Calibrator(np.zeros((2, 2)), np.full((2, 2), sides), np.ones((2, 2)), np.zeros(2)) for sides in range(3)]
-    marked = replace(system, calibrators=dict(enumerate(flat)))
+    marked = changed(system, calibrators={sides: constant_calibrator(sides) for sides in range(3)})
     assert marked.score(audio, trials).values == pytest.approx([0, 1, 1, 2])
 
-    assert "narrow-band speech on both" in marked.compare(audio["call"], audio["another"]).reason
+    verdict = marked.compare(audio["call"], audio["another"])
+    assert (verdict.decision, verdict.reason) == NARROW
 
-    mixed = calls | {each.id: each.audio for each in testing if each.session < "session2"}
+    mixed = calls | {recording.id: recording.audio for recording in testing if recording.session < "session2"}
     roc = ew.evaluate(guarded.score(mixed, *protocol, spoof_check=False)).roc
-    assert 1 in guarded.calibrators
-    assert guarded.score(calls, [(each, each) for each in calls], spoof_check=False).values.max() < 3.3
+    assert 1 in guarded.model.calibrators
+    assert guarded.score(calls, [(name, name) for name in calls], spoof_check=False).values.max() < 3.3
     assert np.median(roc.targets) > 0 > np.median(roc.nontargets)
     verdict = system.compare(calls[testing[0].id], calls[testing[0].id], costs=ew.Costs(0.9))
-    assert verdict.decision == "inconclusive" and "narrow-band" in verdict.reason
+    assert (verdict.decision, verdict.reason) == UNCALIBRATED
 
 
 def test_threads_may_share_a_system_for_verdicts(tmp_path, guarded, testing):
     guarded.save(tmp_path / "model")
     fresh = ew.load(tmp_path / "model")
     with ThreadPoolExecutor(6) as pool:
-        llrs = list(pool.map(lambda each: fresh.compare(testing[0].audio, each.audio).llr, testing[:12]))
+        llrs = list(pool.map(lambda recording: fresh.compare(testing[0].audio, recording.audio).llr, testing[:12]))
     np.testing.assert_allclose(
-        llrs, [guarded.compare(testing[0].audio, each.audio).llr for each in testing[:12]], atol=1e-4
+        llrs, [guarded.compare(testing[0].audio, recording.audio).llr for recording in testing[:12]], atol=1e-4
     )
     assert fresh.fingerprint == guarded.fingerprint
 
@@ -146,4 +310,4 @@ def test_compare_on_the_command_line(run, tmp_path, monkeypatch, guarded, testin
 
 def test_raw_scores_give_no_verdict(system, speech):
     with pytest.raises(ModelError, match="has no calibration"):
-        replace(system, calibrators={}).compare((speech, RATE), (speech, RATE))
+        changed(system, calibrators={}).compare((speech, RATE), (speech, RATE))
