@@ -1,4 +1,4 @@
-"""Whatever a file holds, each of our parsers gives a value or one of our own errors."""
+"""Whatever a file holds, each of our parsers gives a value or an `EarwitnessError`."""
 
 import io
 import struct
@@ -89,7 +89,7 @@ def spoiled(draw, content):
 @pytest.mark.parametrize("case", CASES)
 @settings(max_examples=120)
 @given(st.data())
-def test_any_content_gives_a_value_or_our_own_error(tmp_path, case, data):
+def test_any_content_gives_a_value_or_an_earwitness_error(tmp_path, case, data):
     name, read, valid = CASES[case]
     content = data.draw(spoiled(valid))
     (tmp_path / name).write_bytes(content)

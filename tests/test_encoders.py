@@ -15,16 +15,19 @@ import numpy as np
 import onnx
 import pytest
 from conftest import SMALL
-from earwitness.features.spoken import spoken_pieces
 from hypothesis import given
 from hypothesis import strategies as st
 
 import earwitness as ew
+from earwitness.audio.decoders import BLOCK
 from earwitness.augmentation.voices import RATE
 from earwitness.backend.calibration import LabelledScores, subsystem_shares
 from earwitness.backend.duration import Drift
 from earwitness.extractors.encoder import _test_voice, pooled
 from earwitness.extractors.onnx_graph import OnnxGraph
+from earwitness.features.pauses import with_short_pauses
+from earwitness.features.segments import Segment
+from earwitness.features.speech import detect_speech
 
 NEURAL = {"augmentation.channels": 0, "augmentation.sounds": 0, "copies.seconds": [0.5, 1]}
 FRONT_END = ew.FrontEnd(deltas=0, energy=False)
@@ -37,7 +40,7 @@ def spectrum(samples):
 
 
 def graph(source="feats", output="embs", seed=0, frames="T"):
-    """The root mean square over time of each of 24 rectified mixtures of the filters."""
+    """Return a graph that gives the root mean square over time of each of 24 rectified mixtures of the filters."""
     model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 13]>
         encoder (float[B, {frames}, 80] {source}) => (float[B, 24] {output}) {{
             mixed = MatMul({source}, weights)
@@ -69,29 +72,26 @@ def test_any_callable_goes_through_the_whole_back_end(neural, testing, protocol)
         neural.score(testing, *protocol, method="gmm-ubm")
 
 
-def test_its_uncertainty_is_learned_from_truncated_copies_and_feeds_every_scorer(training, testing, protocol):
+def test_its_uncertainty_is_learned_from_crops_and_feeds_every_scorer(training, testing, protocol):
     def noisy(samples):
         """Its error has a variance of 1 / seconds in each dimension, which swamps the spectrum's."""
         rng = np.random.default_rng(list(hashlib.sha256(samples).digest()))
-        return (
-            spectrum(samples) / 50
-            + 9
-            + rng.standard_normal(38) / np.sqrt(FRONT_END.speech_flags((samples, RATE)).sum() / 100)
-        )
+        speech, _ = detect_speech(FRONT_END.statics((samples, RATE))[:, 0], FRONT_END.speech_range_db, margin=1)
+        return spectrum(samples) / 50 + 9 + rng.standard_normal(38) / np.sqrt(speech.sum() / 100)
 
     system = ew.train(training, extractor=noisy, settings=NEURAL | {"calibration.folds": 0})
-    uncertain = system.streams["main"].backend.duration(np.zeros((2, 38)), np.array([0.5, 1]))
+    uncertain = system.model.subsystems["main"].backend.duration(np.zeros((2, 38)), np.array([0.5, 1]))
     np.testing.assert_allclose(uncertain.scales * np.trace(uncertain.shape) / 38, [2, 1], rtol=0.9)
     assert uncertain.scales[0] > 1.3 * uncertain.scales[1]
     embeddings = system.embed(testing)
     for method in ("ud", "rs-ud", "rs-mi"):
-        weighed, certain = (
+        uncertain_scores, certain_scores = (
             system.score(
                 embeddings, *protocol, method=method, settings={"scoring.weight": weight}, calibrated=False
             ).values
             for weight in (1, 0)
         )
-        assert np.abs(weighed - certain).max() > 0.1
+        assert np.abs(uncertain_scores - certain_scores).max() > 0.1
 
 
 def test_the_drift_of_short_speech_is_found_and_undone(rng):
@@ -126,7 +126,7 @@ def test_the_test_voice_never_changes():
     np.testing.assert_allclose([voice.std(), voice[1234], voice[40_000]], [0.115591, -0.049674, -0.002613], atol=1e-6)
 
 
-def test_a_callable_is_called_by_one_thread_at_a_time_on_samples_of_its_own(neural, testing, tmp_path):
+def test_a_callable_is_called_by_one_thread_at_a_time_and_may_overwrite_its_samples(neural, testing, tmp_path):
     inside, most = [], []
 
     def careless(samples):
@@ -167,22 +167,21 @@ def test_pieces_keep_all_the_speech_and_little_of_long_pauses(speech, stretches,
         for part in (speech[RATE : RATE + int(seconds * RATE)], np.zeros(int(pause * RATE), np.float32))
     ]
     audio = ew.Audio((samples := np.concatenate(parts), RATE))
-    pieces = list(spoken_pieces(audio, FRONT_END, longest))
-    kept, flags = (np.concatenate(each) for each in zip(*pieces, strict=True))
-    assert max(len(each.samples) for each in pieces) <= (longest + 0.05) * RATE
-    if (found := FRONT_END.speech_flags(audio)).any():
+    pieces = list(with_short_pauses(Segment.of(audio, FRONT_END), longest))
+    kept, flags = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+    assert max(len(piece.samples) for piece in pieces) <= (longest + 0.05) * RATE
+    if (found := FRONT_END.frames(audio).speech).any():
         assert 0 <= flags.sum() - found.sum() * FRONT_END.hop < 0.04 * RATE
         assert np.diff(np.flatnonzero(np.r_[1, flags, 1])).max() < 1.05 * RATE
         assert np.square(kept).sum() > 0.99 * np.square(samples).sum()
 
 
-def test_silence_and_length_do_not_change_an_embedding(neural, speech, monkeypatch):
-    monkeypatch.setattr("earwitness.audio.decoders.BLOCK", 50_000)
-    hush = np.zeros(20 * RATE, np.float32)
+def test_silence_and_length_do_not_change_an_embedding(neural, speech):
+    hush = np.zeros(BLOCK - len(speech) // 2, np.float32)  # so the first block of samples ends within the speech
     plain, padded, long = neural.embed(
-        {at: (each, RATE) for at, each in enumerate([speech, np.r_[hush, speech, hush], np.tile(speech, 12)])}
+        {at: (samples, RATE) for at, samples in enumerate([speech, np.r_[hush, speech, hush], np.tile(speech, 12)])}
     ).vectors
-    assert max(np.linalg.norm(each - plain) for each in (padded, long)) < 0.1 * np.linalg.norm(plain)
+    assert max(np.linalg.norm(vector - plain) for vector in (padded, long)) < 0.1 * np.linalg.norm(plain)
     np.testing.assert_allclose(pooled([(np.array([2.0, 0]), 3), (np.array([0, 2.0]), 4)]), [1.2, 1.6])
 
 
@@ -198,11 +197,11 @@ def test_several_extractors_and_a_detector_give_one_calibrated_score(
     )
     settings |= {"spoofing.detector": "excitation", "streams.neural.backend.cohort": 25}
     system = ew.train(training, training_spoofs[::3], recipe="baseline", extractor=extractors, settings=settings)
-    shares = {name: stream.share for name, stream in system.streams.items()}
+    shares = {name: subsystem.share for name, subsystem in system.model.subsystems.items()}
     assert sum(shares.values()) == pytest.approx(1) and shares["main.useless"] < min(
         shares["main"], shares["main.neural"]
     )
-    assert len(system.streams["main.neural"].backend.cohort.vectors) == 25
+    assert len(system.model.subsystems["main.neural"].backend.cohort.vectors) == 25
     scores = system.score(testing + testing_spoofs, *attacked)
     figures = ew.evaluate(scores).as_dict()
     assert figures["eer"] < 0.1 and figures["spoof_eer"] < 0.1 and figures["cllr"] < 0.7
@@ -280,13 +279,13 @@ def test_a_model_pins_its_graph_and_finds_it_beside_itself(run, files, tmp_path,
 
 
 class Hub(BaseHTTPRequestHandler):
-    """As much of Hugging Face as its client needs for one file."""
+    """Serve as much of Hugging Face's protocol as its client needs for one file."""
 
     def do_HEAD(self):
         content, path = graph(), self.path.partition("?")[0]
         if path.endswith("/tree/main"):
             content = json.dumps(
-                [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in ("README.md", "own.onnx")]
+                [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in ("README.md", "encoder.onnx")]
             ).encode()
         self.send_response(404 if "/nobody/" in path else 200)
         for header in {"Content-Length": len(content), "ETag": '"abc"', "X-Repo-Commit": "1" * 40}.items():
@@ -317,20 +316,20 @@ def test_the_neural_recipe_fetches_its_encoder_once(files, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.paths = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        own = {
+        hub_variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
         done = subprocess.run(
             [sys.executable, "-c", program, files / "train"],
-            env={"PATH": os.environ["PATH"]} | own,
+            env={"PATH": os.environ["PATH"]} | hub_variables,
             capture_output=True,
             text=True,
         )
         server.shutdown()
     assert done.returncode == 0, done.stderr
     found, refused = done.stdout.splitlines()
-    assert found == f"{hashlib.sha256(graph()).hexdigest()} own.onnx"
+    assert found == f"{hashlib.sha256(graph()).hexdigest()} encoder.onnx"
     assert "nobody/nothing" in refused and "cannot be fetched" in refused
     assert server.paths.count("/Wespeaker/wespeaker-voxceleb-resnet34-LM/resolve/main/voxceleb_resnet34_LM.onnx") == 2

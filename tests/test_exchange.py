@@ -8,15 +8,15 @@ import polars as pl
 import pytest
 import soundfile
 import soxr
-from earwitness.system.material import for_training
-from earwitness.system.pairing import pair_up
 
 import earwitness as ew
 from earwitness.audio import htk
 from earwitness.augmentation.voices import RATE
 from earwitness.data.trials import read_enrolment
 from earwitness.features.deltas import kept_with_deltas, with_deltas
+from earwitness.inference.pairing import pair_up
 from earwitness.runtime.errors import AudioError, FormatError, ListError, ModelError
+from earwitness.training.corpus import read_training_corpora
 
 
 def lay_out(root, files):
@@ -72,9 +72,11 @@ def test_asvspoof_2019_as_unpacked(tmp_path, caplog):
     training = [("LA_T_1000001", "LA_0079", None, None, None), ("LA_T_1000002", "LA_0079", None, None, "A01")]
     development = [("LA_D_1000003", "LA_0069", None, None, "A02"), ("LA_D_A1000004", "LA_0069", None, None, None)]
     assert labels(ew.read_corpus(root)) == labels(ew.read_corpus(tmp_path)) == development + training
-    assert labels(ew.read_corpus(root / "ASVspoof2019_LA_train/flac")) == labels(for_training([root])) == training
+    assert (
+        labels(ew.read_corpus(root / "ASVspoof2019_LA_train/flac")) == labels(read_training_corpora([root])) == training
+    )
     assert "left out 2 recordings outside its training part" in caplog.text
-    assert labels(for_training([root / "ASVspoof2019_LA_dev"])) == development
+    assert labels(read_training_corpora([root / "ASVspoof2019_LA_dev"])) == development
     (tmp_path / "s").write_text("LA_T_1000002 0\nLA_T_1000001 1\n")
     assert ew.evaluate(tmp_path / "s", root / "ASVspoof2019_LA_train").as_dict()["attacks"]["A01"]["eer"] == 0
 
@@ -118,7 +120,7 @@ def test_voxceleb_and_librispeech_as_unpacked(tmp_path):
         (first, "id10001", "1zcIwhmdeo4", "m", None),
         (second, "id10270", "x6uYqmx31kE", "f", None),
     ]
-    assert labels(for_training([tmp_path / "vox/wav"])) == labels(corpus)[:1]
+    assert labels(read_training_corpora([tmp_path / "vox/wav"])) == labels(corpus)[:1]
     trials = ew.read_trials([(first.replace("m4a", "wav"), second)])
     assert pair_up([recording.id for recording in corpus], trials, None, "").rows.tolist() == [0, 1]
 
@@ -127,7 +129,9 @@ def test_voxceleb_and_librispeech_as_unpacked(tmp_path):
         tmp_path / "LibriSpeech",
         {"train-clean-100/19/198/19-198-0000.flac": "", "dev-clean/84/1/84-1-0001.flac": "", "SPEAKERS.TXT": people},
     )
-    assert labels(for_training([tmp_path / "LibriSpeech"])) == [("19/198/19-198-0000.flac", "19", "198", "f", None)]
+    assert labels(read_training_corpora([tmp_path / "LibriSpeech"])) == [
+        ("19/198/19-198-0000.flac", "19", "198", "f", None)
+    ]
     assert labels(ew.read_corpus(tmp_path / "LibriSpeech/dev-clean")) == [("84/1/84-1-0001.flac", "84", "1", "m", None)]
 
 
@@ -240,7 +244,7 @@ def test_check_finds_what_would_spoil_an_experiment(run, tmp_path, files):
 def test_an_unrelated_file_does_not_unlabel_a_tree(tmp_path, caplog):
     lay_out(tmp_path, dict.fromkeys(["train-a/19/1/19-1-0.flac", "train-a/19/1/19-1-1.flac", "sample.wav"], ""))
     assert [recording.speaker for recording in ew.read_corpus(tmp_path)] == ["19", "19", None]
-    assert len(for_training([tmp_path])) == 2
+    assert len(read_training_corpora([tmp_path])) == 2
     assert "sample.wav" in caplog.text
 
 

@@ -2,20 +2,22 @@ import kaldi_native_fbank as knf
 import numpy as np
 import pytest
 import soxr
-from earwitness.features.clip import Clip
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.signal import lfilter
 
 from earwitness import FrontEnd
+from earwitness.audio.decoders import BLOCK
 from earwitness.audio.source import Audio
 from earwitness.augmentation.voices import RATE
 from earwitness.features.deltas import with_deltas
+from earwitness.features.frames import analyse_together
 from earwitness.features.music import movement
 from earwitness.features.normalisation import normalise_moments, warp
+from earwitness.features.segments import Segment
 from earwitness.features.speech import detect_speech
-from earwitness.spoofing import excitation_features as summaries
+from earwitness.spoofing.excitation_features import ExcitationAnalyser, summarise
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -50,10 +52,10 @@ def test_cepstra_and_energy_equal_kaldis(speech):
 
 
 @pytest.mark.parametrize("block", [97, 400, 5000])
-def test_frames_do_not_depend_on_the_blocks_that_audio_comes_in(speech, monkeypatch, block):
-    whole = FrontEnd()((speech, RATE))
-    monkeypatch.setattr("earwitness.audio.decoders.BLOCK", block)
-    np.testing.assert_allclose(FrontEnd()((speech, RATE)), whole, atol=1e-4)
+def test_frames_do_not_depend_on_the_blocks_that_audio_comes_in(speech, block):
+    front_end, blocks = FrontEnd(), (speech[at : at + block] for at in range(0, len(speech), block))
+    frames = front_end.select(analyse_together(blocks, [front_end])[0])
+    np.testing.assert_allclose(front_end.normalise(frames.values), front_end((speech, RATE)), atol=1e-4)
 
 
 @given(seeds, st.integers(1, 30), st.integers(1, 4))
@@ -63,8 +65,8 @@ def test_deltas_equal_the_regression_formula(seed, length, width):
     def naive(x):
         at = lambda t: x[np.clip(t, 0, length - 1)]  # noqa: E731
         steps = range(1, width + 1)
-        sums = [sum(k * (at(t + k) - at(t - k)) for k in steps) for t in range(length)]
-        return np.array(sums) / (2 * sum(k * k for k in steps))
+        terms = [sum(k * (at(t + k) - at(t - k)) for k in steps) for t in range(length)]
+        return np.array(terms) / (2 * sum(k * k for k in steps))
 
     expected = np.hstack([statics, naive(statics), naive(naive(statics))])
     np.testing.assert_allclose(with_deltas(statics, 2, width), expected, atol=1e-12)
@@ -150,14 +152,17 @@ def test_features_ignore_gain_and_offset(speech, kind, normalisation):
 @pytest.mark.parametrize("settings", [{}, {"kind": "logmel"}, {"energy": False, "deltas": 0}])
 def test_narrow_band_speech_is_told_from_wide(speech, settings):
     front_end, narrow = FrontEnd(**settings), (soxr.resample(speech, RATE, 8000), 8000)
-    assert [front_end.is_narrow(front_end.speech_frames(audio)) for audio in ((speech, RATE), narrow)] == [False, True]
+    assert [front_end.is_narrow_band(front_end.frames(audio).values) for audio in ((speech, RATE), narrow)] == [
+        False,
+        True,
+    ]
     telephone = FrontEnd(sample_rate=8000, high_hz=3700)
-    assert not telephone.is_narrow(telephone.speech_frames(narrow))
+    assert not telephone.is_narrow_band(telephone.frames(narrow).values)
 
 
 @pytest.mark.parametrize("length", [2, 51, 300])
 def test_the_movement_is_that_of_its_definition(speech, length):
-    frames = FrontEnd().speech_frames((speech, RATE))[:length]
+    frames = FrontEnd().frames((speech, RATE)).values[:length]
     statics, speeds, _ = np.hsplit(every := with_deltas(frames[:, :20], 2).astype(float), 3)
     deviations = every.std(axis=0) + 1e-3
     broad = ((statics - statics.mean(axis=0)) / deviations[:20])[:, :5]
@@ -172,10 +177,11 @@ def test_the_movement_is_that_of_its_definition(speech, length):
 
 
 def test_the_summaries_are_those_of_their_definition(speech):
-    frames = np.vstack([*summaries.cues_of(iter([speech]), RATE)])
+    analyser = ExcitationAnalyser(RATE)
+    frames = np.vstack([*analyser.analyse(iter([speech]))])
     energies, depth = frames[:, 0], 26 * np.log(10) / 10
     loud = frames[energies > np.quantile(energies[energies > energies.max() - 1.5 * depth], 0.9) - depth]
-    np.testing.assert_array_equal(summaries.loud([frames]), loud)
+    np.testing.assert_array_equal(analyser.select(frames).values, loud)
     voicing, values = loud[:, 1].clip(0, 1), loud[:, 1:].astype(float)
     mean = np.average(values, 0, voiced := voicing**3 + 1e-4)
     naive = [
@@ -183,16 +189,29 @@ def test_the_summaries_are_those_of_their_definition(speech):
         np.log(np.average((values - mean) ** 2, 0, voiced) + 1e-6),
         np.average(values, 0, (0.55 - voicing).clip(0.01)),
     ]
-    np.testing.assert_allclose(summaries.summarise(loud), np.concatenate(naive), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(summarise(loud), np.concatenate(naive), rtol=1e-4, atol=1e-5)
 
 
-def test_a_clip_decodes_once_and_gives_what_each_analysis_does_alone(speech, monkeypatch):
-    monkeypatch.setattr("earwitness.audio.decoders.BLOCK", 5000)
-    front_ends, audio, reads = [FrontEnd(), FrontEnd(kind="lfcc")], Audio((speech, RATE)), []
-    alone = [each.speech_frames(audio) for each in front_ends]
-    cues = summaries.stretches(summaries.loud(summaries.cues_of(iter([speech]), RATE)))
-    monkeypatch.setattr(Audio, "blocks", lambda *given, own=Audio.blocks: reads.append(1) or own(*given))
-    clip = Clip.of(audio, front_ends, summarise=True)
-    assert len(reads) == 1
-    for found, expected in zip([*clip.frames.values(), clip.summaries], [*alone, cues], strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+def test_a_segment_decodes_once_and_gives_what_each_analyser_does_alone(speech):
+    reads = []
+
+    class CountedAudio(Audio):
+        def blocks(self, rate):
+            reads.append(rate)
+            return super().blocks(rate)
+
+    samples = np.tile(speech, BLOCK // len(speech) + 1)  # longer than one block
+    analysers = [FrontEnd(), FrontEnd(kind="lfcc"), ExcitationAnalyser(RATE)]
+    segment = Segment.of(CountedAudio((samples, RATE)), analysers[0], analysers[1:])
+    assert reads == [RATE]
+    for analyser in analysers:
+        alone = analyser.select(np.vstack([*analyser.analyse(iter([samples]))]))
+        np.testing.assert_allclose(segment.frames[analyser].values, alone.values, atol=1e-4)
+
+
+@pytest.mark.parametrize("block", [97, 5000])
+def test_analysers_at_different_rates_share_small_blocks(speech, block):
+    analysers = [FrontEnd(), FrontEnd(kind="lfcc"), ExcitationAnalyser(RATE)]
+    together = analyse_together((speech[at : at + block] for at in range(0, len(speech), block)), analysers)
+    for analyser, rows in zip(analysers, together, strict=True):
+        np.testing.assert_allclose(rows, np.vstack([*analyser.analyse(iter([speech]))]), atol=1e-4)

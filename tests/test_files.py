@@ -37,7 +37,7 @@ def test_recordings_and_databases_are_never_replaced(tmp_path, content, cause):
         (lambda whole: b"\xff" * 8 + whole[8:], "not a model file"),
         (lambda whole: whole[:-1] + bytes([whole[-1] ^ 1]), "checksum"),
         (lambda whole: whole.replace(b"hamming", b"hanning"), "checksum"),
-        (lambda whole: whole.replace(b'"format_version":"1"', b'"format_version":"9"'), "newer earwitness"),
+        (lambda whole: whole.replace(b'"format_version":"2"', b'"format_version":"9"'), "newer earwitness"),
         (lambda whole: safetensors.numpy.save({"weight": np.ones(3)}), "not an earwitness model"),
     ],
 )
@@ -51,7 +51,7 @@ def test_embeddings_read_back_whole(tmp_path, system, testing):
     embeddings = system.embed(testing[:3], covariances=True)
     embeddings.save(tmp_path / "a.npz")
     np.testing.assert_equal(
-        vars(ew.read_embeddings(tmp_path / "a.npz")), vars(embeddings) | {"origin": str(tmp_path / "a.npz")}
+        vars(ew.read_embeddings(tmp_path / "a.npz")), vars(embeddings.replace(origin=str(tmp_path / "a.npz")))
     )
     assert {"ids", "embeddings", "speakers", "seconds"} <= set(np.load(tmp_path / "a.npz"))
 

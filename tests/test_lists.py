@@ -215,6 +215,6 @@ PIECES = [*'\t\n\r ,;"#\0é01{}', "\n", "path", "id", "model", "test", "start", 
 @pytest.mark.parametrize("reader", [ew.read_corpus, ew.read_trials, ew.read_scores, read_enrolment])
 @settings(max_examples=300)
 @given(content=st.lists(st.sampled_from(PIECES), max_size=25).map("".join) | st.binary(max_size=30))
-def test_any_text_gives_a_value_or_our_own_error(write, reader, content):
+def test_any_text_gives_a_value_or_an_earwitness_error(write, reader, content):
     with suppress(ew.EarwitnessError):
         assert len(reader(write(content))) > 0

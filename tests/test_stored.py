@@ -1,7 +1,6 @@
 """Anyone's embeddings, with no audio: training, scoring, studies and verdicts."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -13,32 +12,32 @@ from earwitness.backend.duration import infer_duration_model
 SIZE, ERROR = 16, 3.0
 
 
-def drawn(speakers, seed, each=6, seconds=(0.5, 30), prefix="s"):
-    """Voices of unit variance, sessions of 0.1, and an error of variance ERROR / (seconds + 1)."""
+def drawn(speakers, seed, per_speaker=6, seconds=(0.5, 30), prefix="s"):
+    """Draw embeddings with variances of 1 for the speaker, 0.1 for the session and ERROR / (seconds + 1) for error."""
     rng = np.random.default_rng(seed)
-    model_index = np.repeat(np.arange(speakers), each)
+    model_index = np.repeat(np.arange(speakers), per_speaker)
     lengths = np.exp(rng.uniform(*np.log(seconds), len(model_index)))
     noise = np.sqrt(0.1 + ERROR / (lengths[:, None] + 1)) * rng.standard_normal((len(model_index), SIZE))
     vectors = 3 + rng.standard_normal((speakers, SIZE))[model_index] + noise
-    ids = [f"{prefix}{owner}-{row % each}" for row, owner in enumerate(model_index)]
-    return ew.Embeddings(ids, vectors.astype(np.float32), lengths, [f"{prefix}{owner}" for owner in model_index])
+    ids = [f"{prefix}{speaker}-{row % per_speaker}" for row, speaker in enumerate(model_index)]
+    return ew.Embeddings(ids, vectors.astype(np.float32), lengths, [f"{prefix}{speaker}" for speaker in model_index])
 
 
-def with_copies(whole, lengths=(1, 3)):
-    rng, parts = np.random.default_rng(9), [replace(whole, originals=np.full(len(whole), ""))]
+def with_crops(whole, lengths=(1, 3)):
+    rng, parts = np.random.default_rng(9), [whole.replace(originals=np.full(len(whole), ""))]
     for length in lengths:
         spread = np.sqrt(ERROR * (1 / (length + 1) - 1 / (whole.seconds[:, None] + 1)))
         vectors = whole.vectors + (spread * rng.standard_normal(whole.vectors.shape)).astype(np.float32)
-        copy = {"ids": whole.ids + f"@{length}", "seconds": np.full(len(whole), length), "originals": whole.ids}
-        parts.append(replace(whole, vectors=vectors, **copy))
+        columns = {"ids": whole.ids + f"@{length}", "seconds": np.full(len(whole), length), "originals": whole.ids}
+        parts.append(whole.replace(vectors=vectors, **columns))
     return ew.Embeddings.joined(parts)
 
 
 def trials_of(embeddings):
     rows = [(id, speaker) for id, speaker in zip(embeddings.ids, embeddings.speakers, strict=True) if "@" not in id]
     return [
-        (model, test, "target" if owner == speaker else "nontarget")
-        for model, owner in rows
+        (model, test, "target" if enrolled == speaker else "nontarget")
+        for model, enrolled in rows
         for test, speaker in rows
         if model.endswith("-0") and not test.endswith("-0")
     ]
@@ -74,9 +73,9 @@ def test_durations_alone_show_how_the_error_grows():
     assert not infer_duration_model(embeddings.vectors, embeddings.speakers, shuffled, 0 * shuffled).shape.any()
 
 
-def test_marked_copies_give_the_duration_model_and_are_not_recordings():
-    system = ew.train(with_copies(drawn(300, 3, each=3, seconds=(20, 30))))
-    duration = system.streams["main"].backend.duration
+def test_marked_crops_give_the_duration_model_and_are_not_recordings():
+    system = ew.train(with_crops(drawn(300, 3, per_speaker=3, seconds=(20, 30))))
+    duration = system.model.subsystems["main"].backend.duration
     for seconds in (1, 3):
         assert np.trace(duration.shape) / SIZE / (seconds + duration.knee[0]) == pytest.approx(
             ERROR / (seconds + 1), rel=0.15
@@ -86,9 +85,10 @@ def test_marked_copies_give_the_duration_model_and_are_not_recordings():
 
 def test_durations_and_variances_each_improve_the_ratios(backend):
     training, tests = drawn(200, 0), drawn(80, 1)
-    blind = [replace(each, seconds=None) for each in (training, tests)]
+    blind = [table.replace(seconds=None) for table in (training, tests)]
     told = [
-        replace(bare, variances=ERROR / (each.seconds + 1)) for bare, each in zip(blind, (training, tests), strict=True)
+        bare.replace(variances=ERROR / (table.seconds + 1))
+        for bare, table in zip(blind, (training, tests), strict=True)
     ]
     trials, settings = trials_of(tests), {"scoring.weight": 1}
     worst = ew.evaluate(ew.train(blind[0], settings=settings).score(blind[1], trials)).cllr
@@ -100,7 +100,7 @@ def test_durations_and_variances_each_improve_the_ratios(backend):
 
 
 def test_an_original_must_be_there():
-    embeddings = with_copies(drawn(20, 0, seconds=(20, 30)))
+    embeddings = with_crops(drawn(20, 0, seconds=(20, 30)))
     with pytest.raises(ew.EarwitnessError, match="originals are missing, or versions too: s0-0"):
         ew.train(embeddings.take(slice(1, None)))
 
@@ -108,8 +108,8 @@ def test_an_original_must_be_there():
 def test_spoofed_embeddings_train_a_detector():
     def attacked(real):
         shift = np.float32(4) * (np.arange(SIZE) == 0)
-        fake = replace(real, ids="fake " + real.ids, vectors=real.vectors + shift, attacks=np.full(len(real), "A1"))
-        return ew.Embeddings.joined([replace(real, attacks=np.full(len(real), "")), fake])
+        fake = real.replace(ids="fake " + real.ids, vectors=real.vectors + shift, attacks=np.full(len(real), "A1"))
+        return ew.Embeddings.joined([real.replace(attacks=np.full(len(real), "")), fake])
 
     system, tests = ew.train(attacked(drawn(150, 0, seconds=(5, 30)))), drawn(30, 1, seconds=(5, 30))
     trials = [(*trial, "bonafide") for trial in trials_of(tests)]
@@ -120,9 +120,9 @@ def test_spoofed_embeddings_train_a_detector():
     assert guarded["spoof_eer"] < 0.7 * bare["spoof_eer"] and guarded["eer"] < 0.05
 
 
-def test_a_study_takes_marked_copies_or_else_groups_by_length(backend, caplog):
-    tests = drawn(30, 1, each=4, seconds=(20, 30))
-    study = ew.study_duration(backend, ew.Protocol.read(with_copies(tests), trials_of(tests)), [1, 3], resamples=10)
+def test_a_study_uses_marked_crops_or_else_groups_by_length(backend, caplog):
+    tests = drawn(30, 1, per_speaker=4, seconds=(20, 30))
+    study = ew.study_duration(backend, ew.Protocol.read(with_crops(tests), trials_of(tests)), [1, 3], resamples=10)
     rates = dict(study.table.filter(pl.col("system") == "PLDA").select("condition", "eer").iter_rows())
     assert rates["1 s"] > rates["3 s"] > rates["full"]
     assert study.table["system"].str.contains("oracle").any()
@@ -137,7 +137,7 @@ def test_a_study_takes_marked_copies_or_else_groups_by_length(backend, caplog):
 
 def test_the_voiceprint_commands(run, backend, tmp_path):
     backend.save(model := tmp_path / "model")
-    (people := drawn(12, 4, each=3, seconds=(20, 30))).save(every := tmp_path / "people.npz")
+    (people := drawn(12, 4, per_speaker=3, seconds=(20, 30))).save(every := tmp_path / "people.npz")
     people.take(np.flatnonzero(~np.char.endswith(people.ids, "-0"))[2:]).save(known := tmp_path / "known.parquet")
 
     def verdict(*arguments):
@@ -147,9 +147,9 @@ def test_the_voiceprint_commands(run, backend, tmp_path):
     status, same = verdict("compare", f"{every}#s1-0", f"{every}#s1-1")
     assert status == 0 and same["llr"] == pytest.approx(backend.score(people, [("s1-0", "s1-1")]).values[0], abs=1e-5)
     assert verdict("enroll", "s1", known)[1]["recordings"] == 2
-    assert [verdict("verify", "s1", f"{every}#{each}")[0] for each in ("s1-0", "s2-0")] == [0, 1]
+    assert [verdict("verify", "s1", f"{every}#{name}")[0] for name in ("s1-0", "s2-0")] == [0, 1]
     assert run("enroll-all", known, "--model", model)[0] == 0
-    assert [verdict("identify", f"{every}#{each}", "--prior", 0.2)[1]["name"] for each in ("s5-0", "s0-0")] == [
+    assert [verdict("identify", f"{every}#{name}", "--prior", 0.2)[1]["name"] for name in ("s5-0", "s0-0")] == [
         "s5",
         None,
     ]
@@ -160,7 +160,7 @@ def test_the_voiceprint_commands(run, backend, tmp_path):
 
 def test_a_voiceprint_keeps_its_variances(tmp_path):
     training, tests = (
-        replace(each, variances=ERROR / (each.seconds + 1)) for each in (drawn(100, 0), drawn(3, 1, seconds=(3, 9)))
+        table.replace(variances=ERROR / (table.seconds + 1)) for table in (drawn(100, 0), drawn(3, 1, seconds=(3, 9)))
     )
     voiceprints = ew.Voiceprints(tmp_path / "store", system := ew.train(training))
     voiceprints.enroll("s0", tests["s0-0"])

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -64,7 +63,7 @@ def test_what_enrolment_refuses_leaves_the_store_as_it_was(store, testing, testi
         ({"seconds": np.array([0.5, 0.25])}, "needs 1 s"),
     ):
         with pytest.raises(DataError, match=cause):
-            store.enroll_embeddings(replace(embeddings, **change))
+            store.enroll_embeddings(embeddings.replace(**change))
     assert store.speakers() == before
     assert store.enroll("Zoë", testing[4].audio, force=True).recordings == 3
     assert "different people" in caplog.text
@@ -77,9 +76,9 @@ def test_identification_is_open_set_and_allows_for_the_number_enrolled(store, gu
     for audio in (testing[8].audio, testing_spoofs[0].audio, (np.zeros(RATE), RATE)):
         assert store.identify(audio).name is None
 
-    crowd = guarded.embed(testing[4:5])
-    crowd = type(crowd).joined([replace(crowd, ids=[f"crowd {at}"], speakers=None) for at in range(600)])
-    ew.Voiceprints(store.path, guarded).enroll_embeddings(crowd)
+    impostor = guarded.embed(testing[4:5])
+    impostors = ew.Embeddings.joined([impostor.replace(ids=[f"impostor {at}"], speakers=None) for at in range(600)])
+    ew.Voiceprints(store.path, guarded).enroll_embeddings(impostors)
     among_many = store.identify(testing[2].audio, costs=LENIENT)
     assert among_many.threshold == pytest.approx(LENIENT.threshold + np.log(602 * 0.8 + 0.2))
     assert (among_many.name, among_many.decision, among_many.candidates[0].name) == (None, "inconclusive", "Zoë")
@@ -157,7 +156,7 @@ with transaction(pathlib.Path({str(store.path)!r}), writes=True) as store:
 
 def test_the_commands(run, files, guarded, testing, tmp_path):
     guarded.save(tmp_path / "model")
-    paths, options = [files / "eval" / each.id for each in testing], ["--model", tmp_path / "model", "--json"]
+    paths, options = [files / "eval" / recording.id for recording in testing], ["--model", tmp_path / "model", "--json"]
     assert json.loads(run("enroll", "007", *paths[:2], *options)[1])["recordings"] == 2
     assert [run("verify", "007", paths[at], "--prior", "0.3", *options)[0] for at in (2, 4)] == [0, 1]
     answers = [run("identify", paths[at], "--prior", "0.3", *options) for at in (2, 4)]
