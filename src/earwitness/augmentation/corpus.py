@@ -1,98 +1,187 @@
-"""More training recordings from those at hand: through other channels, at other speeds, or forged.
+"""This module derives further training recordings from a corpus: through channels, at other speeds, or as spoofs.
 
-Each is its original with an effect attached, so its samples are made when they are read and never stored.
+A derived recording is its original with an effect attached, so its samples are computed when read and never stored.
 """
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from earwitness.audio.source import Audio
-from earwitness.augmentation import attacks as forgery
-from earwitness.augmentation import channels
+from earwitness.augmentation import attacks, channels
+from earwitness.augmentation.conditions import KINDS, Condition, expand_kinds
+from earwitness.augmentation.library import SoundLibrary
 from earwitness.data.recording import Recording
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.settings import LISTED, Settings
 
-_ALTERED_SECONDS, _FORGED_SECONDS = 30, 6  # the most that is taken of a recording
+_CROP_SECONDS, _FORGED_SECONDS = 30, 6  # how much of the start of a recording is used
 _LEAST_SECONDS = 0.1
 
 
 class AugmentationSettings(Settings):
+    """These settings say how many augmentations and spoofs training derives from each speaker's recordings.
+
+    `sounds_from` names a manifest or folder of recorded noises, rooms and music (see `SoundLibrary.of`), and
+    `leave_out` lists the kinds of degradation that training never draws.
+    """
+
     channels: int = Field(default=0, ge=0, le=100)
     speeds: Annotated[tuple[Annotated[float, Field(ge=0.5, le=2)], ...], LISTED] = ()
     recordings: int = Field(default=20, ge=1)
     vocoded: int = Field(default=0, ge=0)
     replayed: int = Field(default=0, ge=0)
     sounds: int = Field(default=0, ge=0, le=20_000)
+    sounds_from: str = ""
+    leave_out: Annotated[tuple[str, ...], LISTED] = ()
+
+    @field_validator("leave_out")
+    @classmethod
+    def _check_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        expand_kinds(kinds)
+        return kinds
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Return the kinds of degradation that training may draw."""
+        left_out = expand_kinds(self.leave_out)
+        return tuple(kind for kind in KINDS if kind not in left_out)
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """In order: a forgery, a change of speed, and a channel. With one ``seed``, the channel is the same."""
+    """This effect applies a spoofing attack, a change of speed and a channel, in that order.
+
+    The channel is a given condition, or else a codec or `any_channel` drawn from `seed`, so that effects with the same
+    seed share it. `shared` is the number of the condition, if other speakers' recordings pass through it too.
+    """
 
     seed: tuple[int, ...]
     seconds: float
-    channel: Literal["none", "codec", "any"]
+    channel: Condition | Literal["none", "codec", "any"]
     speed: float = 1
     attack: Literal["vocoded", "replayed"] | None = None
+    shared: int | None = None
 
     def __call__(self, original: Audio, rate: int) -> Floats:
+        """Return the first `seconds` of the original at `rate`, with the effect applied."""
         samples = original.head(rate, self.seconds)
         if len(samples) < _LEAST_SECONDS * rate:
             return samples
-        forging, passing = np.random.default_rng(self.seed).spawn(2)
+        attack_rng, channel_rng = np.random.default_rng(self.seed).spawn(2)
         if self.attack:
-            samples = (forgery.vocoded if self.attack == "vocoded" else forgery.replayed)(samples, rate, forging)
+            samples = (attacks.vocoded if self.attack == "vocoded" else attacks.replayed)(samples, rate, attack_rng)
         samples = channels.resampled(samples, rate * self.speed, rate)
+        if isinstance(self.channel, Condition):
+            return self.channel(samples, rate, channel_rng)
         if self.channel == "none":
             return samples
-        return (channels.coded if self.channel == "codec" else channels.any_channel)(samples, rate, passing)
+        return (channels.coded if self.channel == "codec" else channels.any_channel)(samples, rate, channel_rng)
 
 
-def augmented(recordings: Sequence[Recording], settings: AugmentationSettings, seed: int = 0) -> list[Recording]:
-    """Versions of each speaker's bona fide recordings through random channels, at its own speed and at the others."""
-    speeds = [1.0] * settings.channels + list(settings.speeds)
-    return [
-        _altered(recording, f"version {number}", Augmentation((seed, key, number), _ALTERED_SECONDS, "any", speed))
-        for recording, key in _some_of_each_speaker(recordings, settings.recordings if speeds else 0)
-        for number, speed in enumerate(speeds, 1)
-    ]
+_CROP = Augmentation((), _CROP_SECONDS, "none")
+
+
+def augmented(
+    recordings: Sequence[Recording], settings: AugmentationSettings, seed: int = 0, library: SoundLibrary | None = None
+) -> list[Recording]:
+    """Return augmentations of each speaker's bona fide recordings, each in a random condition of its own.
+
+    A recording gets `settings.channels` of them at its own speed, and one at each of `settings.speeds`. By default the
+    library has the sounds of `settings.sounds_from`, and babble from these recordings.
+    """
+    if not (speeds := [1.0] * settings.channels + list(settings.speeds)):
+        return []
+    library, kinds, augmentations = library or SoundLibrary.of(settings.sounds_from, recordings), settings.kinds, []
+    for recording, key in _sample_by_speaker(recordings, settings.recordings):
+        for number, speed in enumerate(speeds, 1):
+            condition = Condition.draw(np.random.default_rng((seed, key, number)), library, kinds)
+            effect = Augmentation((seed, key, number), _CROP_SECONDS, condition.for_speaker(recording.speaker), speed)
+            augmentations.append(_with_effect(recording, f"augmentation {number}", effect))
+    return augmentations
+
+
+def in_shared_condition(
+    recordings: Sequence[Recording],
+    number: int,
+    library: SoundLibrary | None = None,
+    kinds: Collection[str] = KINDS,
+    seed: int = 0,
+) -> list[Recording]:
+    """Return the first 30 s of every recording, in order, passed through one and the same condition.
+
+    The condition depends on `number`, `library`, `kinds` and `seed`, and not on the recordings, so several calls can
+    fill one condition. Backgrounds start at an offset that depends on the recording's id. A recording that is already
+    an augmentation keeps its length, speed and attack, and this condition replaces its channel.
+
+    Args:
+        recordings: The recordings to degrade. They keep their speaker, session and gender.
+        number: Which shared condition to use, from 0 up. `shared_condition_of` reads it back.
+        library: The recorded sounds, such as `SoundLibrary.of(settings.sounds_from, training_recordings)`.
+        kinds: The kinds to draw from, such as `settings.kinds`, or `settings.leave_out` to test on the others.
+        seed: The recipe's seed.
+    """
+    condition, degraded = Condition.draw(np.random.default_rng((seed, number)), library, kinds), []
+    for recording in recordings:
+        effect = replace(
+            _augmentation_of(recording),
+            seed=(seed, zlib.crc32(recording.id.encode(errors="replace")), number),
+            channel=condition.for_speaker(recording.speaker),
+            shared=number,
+        )
+        degraded.append(_with_effect(recording, f"condition {number}", effect))
+    return degraded
 
 
 def forged(recordings: Sequence[Recording], settings: AugmentationSettings, seed: int = 0) -> list[Recording]:
-    """Spoofs, each with a bona fide twin of the same stretch of speech. Half the pairs go through a codec together."""
+    """Return spoofs, each after a bona fide twin of the same stretch of speech. Half of the pairs share a codec."""
     pairs = []
     for number, attack in enumerate(("vocoded", "replayed")):
-        for recording, key in _some_of_each_speaker(recordings, getattr(settings, attack)):
+        for recording, key in _sample_by_speaker(recordings, getattr(settings, attack)):
             twin = Augmentation((seed, key, 0, number), _FORGED_SECONDS, "codec" if key % 2 else "none")
-            spoof = _altered(recording, attack, replace(twin, attack=attack))  # type: ignore[arg-type]
-            pairs += [_altered(recording, f"not {attack}", twin), replace(spoof, attack=attack)]
+            spoof = _with_effect(recording, attack, replace(twin, attack=attack))  # type: ignore[arg-type]
+            pairs += [_with_effect(recording, f"not {attack}", twin), replace(spoof, attack=attack)]
     return pairs
 
 
 def speed_of(recording: Recording) -> float:
-    return effect.speed if isinstance(effect := recording.audio.effect, Augmentation) else 1
+    """Return the factor by which an augmentation changed the recording's speed, or 1 if none did."""
+    return _augmentation_of(recording).speed
 
 
-def _altered(recording: Recording, name: str, alteration: Augmentation) -> Recording:
-    """It keeps its original's session, which for unlabelled audio in memory goes by the id."""
+def shared_condition_of(recording: Recording) -> int | None:
+    """Return the number that `in_shared_condition` gave the recording's condition, or None if it is not shared."""
+    return _augmentation_of(recording).shared
+
+
+def condition_of(recording: Recording) -> Condition | None:
+    """Return the condition that the recording passes through, shared or not, or None if it has none."""
+    return channel if isinstance(channel := _augmentation_of(recording).channel, Condition) else None
+
+
+def _augmentation_of(recording: Recording) -> Augmentation:
+    """Return the recording's augmentation, or one that only crops if it has none."""
+    return effect if isinstance(effect := recording.audio.effect, Augmentation) else _CROP
+
+
+def _with_effect(recording: Recording, name: str, effect: Augmentation) -> Recording:
+    """Attach an effect to a recording. It keeps its session, which for unlabelled audio in memory is its id."""
     session = recording.session or (recording.id if recording.audio.is_in_memory else None)
-    audio = replace(recording.audio, effect=alteration)
+    audio = replace(recording.audio, effect=effect)
     return replace(recording, id=f"{recording.id} ({name})", audio=audio, session=session)
 
 
-def _some_of_each_speaker(recordings: Sequence[Recording], most: int) -> Iterator[tuple[Recording, int]]:
-    """Up to ``most`` bona fide recordings a speaker, evenly spaced, each with a number to seed its effects."""
+def _sample_by_speaker(recordings: Sequence[Recording], most: int) -> Iterator[tuple[Recording, int]]:
+    """Yield up to `most` evenly spaced bona fide recordings a speaker, each with a number that seeds its effects."""
     by_speaker = defaultdict(list)
     for recording in recordings:
         if recording.attack is None:
             by_speaker[recording.speaker or recording.id].append(recording)
-    for speaker, own in by_speaker.items():
-        for at in np.linspace(0, len(own) - 1, min(most, len(own))).round().astype(int):
-            yield own[at], zlib.crc32(f"{speaker} {at}".encode(errors="replace"))
+    for speaker, candidates in by_speaker.items():
+        for at in np.linspace(0, len(candidates) - 1, min(most, len(candidates))).round().astype(int):
+            yield candidates[at], zlib.crc32(f"{speaker} {at}".encode(errors="replace"))
