@@ -139,7 +139,7 @@ def train_calibrator(trials: LabelledScores, prior: float = 0.5) -> Calibrator:
 
 
 def fit_calibrator(trials: LabelledScores, prior: float, terms: Terms | None) -> tuple[Calibrator, Floats, Floats]:
-    """Fit as `train_calibrator` does, together with the weights α and β of further `terms` G and H, and return all three.
+    """Fit as `train_calibrator` does, and return the weights α and β of further `terms` G and H too.
 
     z = a(p, q) · exp(G α) · score + b(p, q) + H β
     """

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -67,8 +67,20 @@ class Frames:
         return replace(self, values=values, kept=self.kept[grid], speech=self.speech[grid], start=start)
 
 
-class Analyser(Protocol):
-    """Anything that turns samples into frames, such as a front end. It must be hashable."""
+class SpeechActivity(NamedTuple):
+    """Which frames (F,) of a recording are `speech`, on a grid of `frame_seconds`."""
+
+    speech: Flags
+    frame_seconds: float
+
+    def on_grid(self, count: int, frame_seconds: float) -> Flags:
+        """Return the flags of `count` frames on another grid."""
+        places = (np.arange(count) * (frame_seconds / self.frame_seconds) + 0.5).astype(np.intp)
+        return np.append(self.speech, self.speech[-1:].any()).take(places, mode="clip")
+
+
+class RowSource(Protocol):
+    """Anything that turns samples into rows on a regular grid."""
 
     @property
     def analysis_size(self) -> int:
@@ -77,11 +89,15 @@ class Analyser(Protocol):
     def analyse(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
         """Yield a float32 row for every frame of the grid, a block of samples at a time."""
 
-    def select(self, rows: Floats, /) -> Frames:
-        """Given all the rows of a recording, return the frames to keep."""
+
+class Analyser(RowSource, Protocol):
+    """Anything that turns samples into frames, such as a front end. It must be hashable."""
+
+    def select(self, rows: Floats, activity: SpeechActivity | None = None, /) -> Frames:
+        """Given all of a recording's rows, return the frames to keep, which lie within any `activity`."""
 
 
-def analyse_together(blocks: Iterator[Floats], analysers: Sequence[Analyser]) -> list[Floats]:
+def analyse_together(blocks: Iterator[Floats], analysers: Sequence[RowSource]) -> list[Floats]:
     """Return the rows that each analyser makes of the same samples, which are decoded once.
 
     The analysers advance in step, since `itertools.tee` frees its blocks only in groups of an hour's samples.

@@ -1,7 +1,7 @@
 """The front end: its settings, and the path from audio to normalised speech frames."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, Self
 
@@ -12,10 +12,11 @@ from earwitness.audio.source import HIGHEST_RATE, LOWEST_RATE, Audio, AudioLike
 from earwitness.audio.stored_features import StoredFeatures
 from earwitness.features.analysis import Analysis
 from earwitness.features.deltas import kept_with_deltas
-from earwitness.features.frames import Frames, analyse_together
+from earwitness.features.frames import Analyser, Frames, SpeechActivity, analyse_together
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.spectrum import Taper, dct_matrix, linear_filters, log_energies, mel_filters, taper
-from earwitness.features.speech import DB, articulation, detect_speech
+from earwitness.features.speech import DB, articulation, detect_speech, within_range
+from earwitness.features.speech_activity import HOP, RATE, SpeechLogOdds, speech_flags
 from earwitness.runtime.arrays import Flags, Floats
 from earwitness.runtime.errors import AudioError
 from earwitness.runtime.settings import Settings
@@ -50,6 +51,7 @@ class FrontEnd(Settings):
     deltas: int = Field(default=2, ge=0, le=2)
     delta_width: int = Field(default=2, ge=1, le=10)
     detect_speech: bool = True
+    speech_detector: Literal["energy", "network", "confirmed-energy"] = "energy"
     speech_range_db: float = Field(default=40, gt=0)
     speech_margin_ms: float = Field(default=10, ge=0, le=1000)
     normalisation: Literal["none", "mean", "mean-variance", "warp"] = "mean"
@@ -129,22 +131,43 @@ class FrontEnd(Settings):
 
     def frames(self, audio: AudioLike) -> Frames:
         """Return the speech frames of a recording with their times, before normalisation."""
-        return self._stored_frames(Audio.of(audio)) if self.columns else self.select(self.statics(audio))
+        return self.frames_with(Audio.of(audio), [])[self]
+
+    def frames_with(self, audio: Audio, others: Sequence[Analyser]) -> dict[Analyser, Frames]:
+        """Return this front end's frames and those of other analysers, from one pass over the samples."""
+        if self.columns:
+            return {self: self._stored_frames(audio)}
+        analysers, activity = list(dict.fromkeys([self, *others])), None
+        network = [] if self.speech_detector == "energy" else [SpeechLogOdds(self.sample_rate)]
+        rows = analyse_together(audio.blocks(self.sample_rate), [*analysers, *network])
+        if network:
+            activity = SpeechActivity(speech_flags(rows.pop()), HOP / RATE)
+            activity = None if self.speech_detector == "confirmed-energy" and activity.speech.any() else activity
+        return {analyser: analyser.select(rows.pop(0), activity) for analyser in analysers}
 
     def analyse(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
         """Yield the `statics` of each block of samples."""
         analysis, transform = _analysis(self)
         return (logs @ transform for logs in log_energies(blocks, analysis))
 
-    def select(self, statics: Floats) -> Frames:
-        """Detect speech in `statics`, which are overwritten, and add deltas to the frames that are kept.
+    def select(self, statics: Floats, activity: SpeechActivity | None = None) -> Frames:
+        """Find the speech in `statics`, which are overwritten, and add deltas to the frames that are kept.
 
-        No frame is kept if the speech is too short, or is only noise. Energies are made relative to the level of the
-        loud speech, so no feature depends on the recording's gain.
+        With no `activity` from the network, speech is found by its energy, and there is none if it moves as noise does.
+        Energies are made relative to the level of the loud speech, so no feature depends on the recording's gain.
         """
-        speech, level = detect_speech(statics[:, 0], self.speech_range_db, round(self.speech_margin_ms / self.hop_ms))
-        seconds, lag = np.count_nonzero(speech) * self.frame_seconds, math.ceil(max(self.window_ms, 25) / self.hop_ms)
-        if seconds < LEAST_SPEECH_SECONDS or articulation(statics, speech, lag) < _LEAST_ARTICULATION:
+        if activity:
+            speech, level = within_range(
+                statics[:, 0], activity.on_grid(len(statics), self.frame_seconds), self.speech_range_db
+            )
+        else:
+            speech, level = detect_speech(
+                statics[:, 0], self.speech_range_db, round(self.speech_margin_ms / self.hop_ms)
+            )
+            speech &= (
+                articulation(statics, speech, math.ceil(max(self.window_ms, 25) / self.hop_ms)) >= _LEAST_ARTICULATION
+            )
+        if np.count_nonzero(speech) * self.frame_seconds < LEAST_SPEECH_SECONDS:
             return Frames.empty(self.size, self.frame_seconds)
         statics[:, : 1 if self.is_cepstral else None] -= level
         return self._with_deltas(statics if self.energy else statics[:, 1:], speech | (not self.detect_speech), speech)

@@ -7,7 +7,7 @@ from typing import Self
 
 from earwitness.audio.source import Audio
 from earwitness.data.recording import Recording
-from earwitness.features.frames import Analyser, Frames, analyse_together
+from earwitness.features.frames import Analyser, Frames
 from earwitness.features.front_end import LEAST_SPEECH_SECONDS, FrontEnd
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import DataError, first_few
@@ -35,11 +35,7 @@ class Segment:
     @classmethod
     def of(cls, audio: Audio, front_end: FrontEnd, others: Sequence[Analyser] = ()) -> Self:
         """Analyse a whole recording in one pass. If any analyser keeps no frames, it has no speech."""
-        if front_end.columns:
-            return cls(audio, front_end, {front_end: front_end.frames(audio)})
-        analysers = list(dict.fromkeys([front_end, *others]))
-        rows = analyse_together(audio.blocks(front_end.sample_rate), analysers)
-        frames = {analyser: analyser.select(rows.pop(0)) for analyser in analysers}
+        frames = front_end.frames_with(audio, others)
         return cls(audio, front_end, frames) if all(frames.values()) else cls.silent(audio, front_end)
 
     @classmethod

@@ -27,6 +27,13 @@ def detect_speech(log_energies: Floats, range_db: float, margin: int = 0) -> tup
     return speech, _mark(log_energies, np.sort(log_energies), range_db * DB, margin, speech)
 
 
+def within_range(log_energies: Floats, speech: Flags, range_db: float) -> tuple[Flags, float]:
+    """Keep the frames of `speech` that lie within `range_db` of its 90th percentile, and return that level too."""
+    energies = log_energies[speech := speech & (log_energies > DIGITAL_SILENCE)]
+    level = float(np.partition(energies, rank := len(energies) * 9 // 10)[rank]) if len(energies) else 0.0
+    return speech & (log_energies >= level - range_db * DB), level
+
+
 @compiled
 def _mark(energies: Floats, ordered: Floats, depth: float, margin: int, speech: Flags) -> float:
     """Flag the speech frames in `speech`, and return the log energy of the loud speech, or 0 if there is none."""

@@ -23,6 +23,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
+from earwitness.audio.source import resampled_blocks
 from earwitness.features.analysis import POWER_FLOOR, Analysis
 from earwitness.features.spectrum import log_energies, mel_filters, taper
 from earwitness.runtime.arrays import Fitted, Flags, Floats
@@ -148,6 +149,17 @@ class SpeechActivityModel(Fitted):
             taps = np.concatenate([past[:steps], past[dilation : dilation + steps], hidden], axis=1)
             hidden += _relu_layer(taps, self.context_weights[layer], self.context_biases[layer])
         return (hidden @ self.output_weights + self.output_bias).reshape(-1, 1)
+
+
+@dataclass(frozen=True)
+class SpeechLogOdds:
+    """The bundled network as a source of rows for `analyse_together`, for samples at `rate`."""
+
+    rate: int
+    analysis_size: int = 1
+
+    def analyse(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
+        return SpeechActivityModel.bundled().log_odds(resampled_blocks(blocks, self.rate, RATE))
 
 
 def speech_flags(log_odds: Floats) -> Flags:

@@ -139,7 +139,7 @@ class Model:
         return [
             *lines,
             "  The upper bound is at most ln(pairs of speakers in the non-target trials), and is lower if some scored",
-            f"  as targets do. {wanted:+.1f} would take at least {speakers:,} speakers, each tried against all the others.",
+            f"  as targets do. {wanted:+.1f} would take {speakers:,} speakers or more, each tried against the rest.",
             "  The lower bound is likewise at least −ln(target trials).",
         ]
 

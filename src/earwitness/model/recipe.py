@@ -30,7 +30,15 @@ _SUBSYSTEM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encod
 # Subsystems share these, so that they find the same speech and their examples match row for row.
 _SHARED = {"ubm.per_gender"} | {
     f"features.{key}"
-    for key in ("sample_rate", "window_ms", "hop_ms", "detect_speech", "speech_range_db", "speech_margin_ms")
+    for key in (
+        "sample_rate",
+        "window_ms",
+        "hop_ms",
+        "detect_speech",
+        "speech_detector",
+        "speech_range_db",
+        "speech_margin_ms",
+    )
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from earwitness.audio.source import resampled_blocks
 from earwitness.features import excitation as cues
-from earwitness.features.frames import Frames
+from earwitness.features.frames import Frames, SpeechActivity
 from earwitness.features.speech import DB
 from earwitness.runtime.arrays import Flags, Floats
 from earwitness.runtime.compiled import compiled
@@ -29,10 +29,11 @@ class ExcitationAnalyser:
     def analyse(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
         return cues.excitation(resampled_blocks(blocks, self.rate, cues.RATE))
 
-    def select(self, rows: Floats) -> Frames:
-        """Keep the frames near the recording's top level, so that neither its gain nor its silences count."""
-        energies = rows[:, cues.LOG_ENERGY].copy()
-        loud = _are_loud(energies, np.sort(energies)) if len(rows) else np.empty(0, bool)
+    def select(self, rows: Floats, activity: SpeechActivity | None = None) -> Frames:
+        """Keep the frames near the top level of the speech, so that neither its gain nor its silences count."""
+        loud = activity.on_grid(len(rows), FRAME_SECONDS) if activity else np.ones(len(rows), bool)
+        if len(energies := rows[loud, cues.LOG_ENERGY]):
+            loud[loud.copy()] = _are_loud(energies, np.sort(energies))
         return Frames(rows[loud], loud, loud, FRAME_SECONDS)
 
 
