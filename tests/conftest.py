@@ -10,6 +10,8 @@ import earwitness as ew
 from earwitness import cli
 from earwitness.augmentation.attacks import vocoded
 from earwitness.augmentation.voices import RATE, simulate
+from earwitness.extractors.ivector import IvectorExtractor
+from earwitness.extractors.registry import register_extractor
 from earwitness.runtime.progress import log
 from earwitness.studies.demo import write_audio
 
@@ -78,14 +80,14 @@ def training_spoofs(training):
 
 @pytest.fixture(scope="session")
 def testing_spoofs(testing):
-    return spoofs_of([each for each in testing if each.session >= "session2"])
+    return spoofs_of([recording for recording in testing if recording.session >= "session2"])
 
 
 @pytest.fixture(scope="session")
 def attacked(protocol, testing_spoofs):
     """The protocol, and each spoof aimed at its own speaker."""
     trials = [(*trial, "bonafide") for trial in protocol[0]]
-    return trials + [(each.speaker, each.id, "spoof", each.attack) for each in testing_spoofs], protocol[1]
+    return trials + [(spoof.speaker, spoof.id, "spoof", spoof.attack) for spoof in testing_spoofs], protocol[1]
 
 
 @pytest.fixture(scope="session")
@@ -94,8 +96,25 @@ def guarded(training, training_spoofs):
     return ew.train(training, training_spoofs, settings=SMALL | {"extractor.iterations": 4})
 
 
+@pytest.fixture
+def trainings():
+    """Register an i-vector extractor that lists the training set and the result of every call to `train`."""
+    calls = []
+
+    class Recorded(IvectorExtractor):
+        @classmethod
+        def train(cls, data, recipe):
+            trained = IvectorExtractor.train(data, recipe)
+            calls.append((data, trained.extractor))
+            return trained
+
+    register_extractor(Recorded)
+    yield calls
+    register_extractor(IvectorExtractor)
+
+
 @pytest.fixture(autouse=True)
-def own_store(tmp_path, monkeypatch):
+def temporary_store(tmp_path, monkeypatch):
     monkeypatch.setenv("EARWITNESS_STORE", str(tmp_path / "voiceprints.sqlite"))
 
 

@@ -1,16 +1,31 @@
 from dataclasses import replace
+from itertools import combinations, compress
 
 import numpy as np
 import pytest
 from conftest import SMALL
 
 import earwitness as ew
-from earwitness.augmentation.voices import simulate
-from earwitness.backend import cross_validation
-from earwitness.backend.back_end import Backend, ScoringSettings, UncertainEmbeddings
+from earwitness.augmentation.voices import RATE, simulate
+from earwitness.backend.back_end import ScoringSettings, UncertainEmbeddings
 from earwitness.backend.calibration import KNEE_SECONDS, LabelledScores, train_calibrator
+from earwitness.backend.cross_validation import speaker_folds
 from earwitness.backend.scoring import Pairs
-from earwitness.system import extractor_training
+from earwitness.runtime.cache import Cache
+from earwitness.training.back_ends import train_group
+from earwitness.training.from_audio import audio_training_data
+
+
+def extraction_of(recordings, recipe, folder, held_out=()):
+    """Train the extractor as `train` does, and return it with its embeddings of the examples."""
+    return audio_training_data(recordings, recipe, Cache(folder), "the corpus", {}).groups["main"](held_out)[0]
+
+
+def folds_of(extraction, recipe, moved=False):
+    """Return each fold's calibration trials, after moving the embeddings in the rows that `moved` flags."""
+    vectors = extraction.examples.vectors
+    examples = replace(extraction.examples, vectors=np.where(np.c_[moved], vectors[:, ::-1], vectors))
+    return train_group(lambda _: [extraction._replace(examples=examples)], recipe).folds
 
 
 def apply(calibrator, scores, enrolled, tested):
@@ -67,70 +82,89 @@ def test_refitting_on_a_users_trials(tmp_path, system, testing, protocol, caplog
 
 
 @pytest.mark.parametrize("sessions", [1, 2])
-def test_calibration_trials_hold_speakers_out_and_never_meet_a_copy(monkeypatch, sessions):
+def test_calibration_trials_hold_speakers_out_and_never_meet_the_same_speech(tmp_path, rng, sessions):
     corpus = simulate(24, sessions=sessions, files=4 // sessions, seconds=3, seed=3)
-    corpus += [replace(each, id=f"again {each.id}") for each in corpus[::4]]
-    seen, folds = {}, []
-    held_out_trials, train_backend, score = (
-        cross_validation.held_out_trials,
-        cross_validation.train_backend,
-        Backend.score,
-    )
-
-    def remember(examples, *rest):
-        seen["examples"] = examples
-        return held_out_trials(examples, *rest)
-
-    def watch_training(examples, settings):
-        seen["trained on"] = set(examples.speakers)
-        return train_backend(examples, settings)
-
-    def watch_scoring(backend, enrolment, model_index, tests, pairs, settings):
-        examples = seen["examples"][~seen["examples"].is_recording]
-        row_of = {vector.tobytes(): row for row, vector in enumerate(examples.vectors)}
-        enrolled, tested = (
-            examples[np.array([row_of[v.tobytes()] for v in side.vectors])] for side in (enrolment, tests)
-        )
-        assert not seen["trained on"] & set(tested.speakers)
-        for row, owner in enumerate(model_index):
-            met = tested[pairs.tests[pairs.models == owner]]
-            assert enrolled.groups[row] not in met.groups
-            assert sessions == 1 or enrolled.sessions[row] not in met.sessions
-            assert set(met.genders) == {enrolled.genders[row]}
-        folds.append(enrolled)
-        return score(backend, enrolment, model_index, tests, pairs, settings)
-
-    monkeypatch.setattr("earwitness.system.stream_training.held_out_trials", remember)
-    monkeypatch.setattr(cross_validation, "train_backend", watch_training)
-    monkeypatch.setattr(Backend, "score", watch_scoring)
-    assert ew.train(corpus, recipe="baseline", settings=SMALL).calibrators
-    examples = seen["examples"]
-    assert len(folds) == 2
-    assert max(fold.seconds.max() for fold in folds) > 4
+    corpus += [replace(recording, id=f"again {recording.id}") for recording in corpus[::4]]
+    recipe = ew.load_recipe("baseline", SMALL)
+    extraction = extraction_of(corpus, recipe, tmp_path)
+    examples = extraction.examples
     assert examples.seconds[examples.is_joined].sum() == pytest.approx(
         examples.seconds[examples.is_recording].sum() * 0.8, rel=0.02
     )
 
+    # Distinct durations show which rows a trial is made of. A model is one row, or two joined segments.
+    examples = replace(examples, seconds=examples.seconds + rng.uniform(0, 1e-3, len(examples)))
+    rows_of = {seconds: [row] for row, seconds in enumerate(examples.seconds)}
+    rows_of |= {
+        examples.seconds[[*rows]].sum(): [*rows] for rows in combinations(np.flatnonzero(examples.is_joined), 2)
+    }
+    extraction = extraction._replace(examples=examples)
+    folds = folds_of(extraction, recipe)
+    assert len(folds) == 2
+    model = ew.train(corpus, recipe=recipe).model
+    assert model.calibrators
+    assert model.provenance.calibration == LabelledScores.joined(folds).describe("cross-validated")
 
-def test_each_folds_extractor_never_hears_its_speakers(monkeypatch, training):
-    frames, recordings, train_gmm, last_step = [], [], extractor_training.train_gmm, extractor_training.last_step
+    for number, (scores, _, enrolment_seconds, test_seconds, *_) in enumerate(folds):
+        models, tested = [rows_of[s] for s in enrolment_seconds], examples[np.ravel([rows_of[s] for s in test_seconds])]
+        for end in (0, -1):
+            enrolled = examples[np.array([rows[end] for rows in models])]
+            assert not enrolled.is_recording.any() and not tested.is_recording.any()
+            assert (enrolled.groups != tested.groups).all()
+            assert sessions == 1 or (enrolled.sessions != tested.sessions).all()
+            assert (enrolled.genders == tested.genders).all()
+            assert enrolled.seconds.max() > 4
 
-    def watch_ubm(sample, *rest):
-        frames.append({frame.tobytes() for frame in sample})
-        return train_gmm(sample, *rest)
+        # If the back end had learned from a tested speaker, moving them would change the other speakers' scores.
+        speakers = np.unique(tested.speakers)
+        for half in (speakers[::2], speakers[1::2]):
+            moved = folds_of(extraction, recipe, np.isin(examples.speakers, half))
+            others = ~np.isin(enrolled.speakers, half) & ~np.isin(tested.speakers, half)
+            assert others.sum() > 50
+            np.testing.assert_allclose(moved[number].scores[others], scores[others], atol=1e-6)
+            assert np.abs(moved[1 - number].scores - folds[1 - number].scores).mean() > 0.01
 
-    def watch_subspace(shards, *rest):
-        recordings.append(sum(len(load()) for load in shards))
-        return last_step(shards, *rest)
 
-    monkeypatch.setattr(extractor_training, "train_gmm", watch_ubm)
-    monkeypatch.setattr(extractor_training, "last_step", watch_subspace)
-    versions = {"augmentation.speeds": [1.1], "augmentation.recordings": 1, "calibration.retrain": True}
-    ew.train(training, recipe="baseline", settings=SMALL | versions | {"extractor.iterations": 1})
-    everyone, first, second = frames
+def test_a_held_out_speaker_is_held_out_with_their_spoofs_and_augmentations(tmp_path, training, training_spoofs):
+    settings = {"spoofing.verifier": "joint", "augmentation.speeds": [0.9], "augmentation.recordings": 1}
+    recipe = ew.load_recipe("baseline", SMALL | settings | {"extractor.iterations": 1})
+    extraction = extraction_of(training + training_spoofs, recipe, tmp_path)
+    examples, folds = extraction.examples, folds_of(extraction, recipe)
+    assert len(folds) == 2
+    for number, speakers in enumerate(speaker_folds(examples, 2, recipe.seed)):
+        held_out = np.array([name.startswith(tuple(speakers)) for name in examples.speakers])
+        assert (len(speakers), len(set(examples.speakers[~held_out]))) == (20, 60)
+        for kind in (examples.is_spoof, ~examples.is_spoof & ~np.isin(examples.speakers, speakers)):
+            moved = folds_of(extraction, recipe, held_out & kind)
+            np.testing.assert_array_equal(moved[number].scores, folds[number].scores)
+            assert np.abs(moved[1 - number].scores - folds[1 - number].scores).mean() > 0.01
+
+
+def test_a_folds_extractor_never_learns_from_its_speakers(tmp_path, training, trainings):
+    settings = {"augmentation.speeds": [1.1], "augmentation.recordings": 1, "calibration.retrain": True}
+    recipe = ew.load_recipe("baseline", SMALL | settings | {"extractor.iterations": 1})
+    ew.train(training, recipe=recipe)
+    used = [
+        [
+            recording
+            for shard, rows in zip(data.shards, data.used, strict=True)
+            for recording in compress(shard.usable, rows)
+        ]
+        for data, _ in trainings
+    ]
+    assert list(map(len, used)) == [160, 80, 80]
+    everyone, first, second = ({recording.speaker for recording in recordings} for recordings in used)
     assert first | second == everyone
     assert not first & second
-    assert recordings == [160, 80, 80]
+
+    for held_out, (_, extractor) in zip((second, first), trainings[1:], strict=True):
+        backwards = [
+            replace(r, audio=ew.Audio((r.audio.read(RATE)[::-1].copy(), RATE))) if r.speaker in held_out else r
+            for r in training
+        ]
+        np.testing.assert_equal(
+            extraction_of(backwards, recipe, tmp_path, held_out).extractor.arrays(), extractor.arrays()
+        )
 
 
 def test_lengths_at_which_targets_are_common_are_no_evidence(rng):
@@ -160,22 +194,28 @@ def test_embeddings_keep_the_sessions_that_calibration_must_cross(system):
 
 
 def test_two_speakers_give_raw_scores_and_a_note(training, caplog):
-    assert ew.train(training[:6], settings=SMALL).calibrators == {}
+    assert ew.train(training[:6], settings=SMALL).model.calibrators == {}
     assert "too few to calibrate" in caplog.text
 
 
 @pytest.mark.parametrize("method", ["cosine", "ud"])
-def test_adaptive_s_norm_equals_its_definition(system, testing, method, monkeypatch):
-    monkeypatch.setattr("earwitness.backend.back_end._COHORT_STEPS", 4)  # as any other enrolment is rounded
-    backend, embeddings = replace(system.streams["main"].backend), system.embed(testing[:7])
-    heard, cohort = (
-        UncertainEmbeddings(embeddings.vectors, embeddings.seconds),
-        UncertainEmbeddings(backend.cohort.vectors, backend.cohort.seconds),
-    )
-    models, tests = heard[np.arange(3)], heard[np.arange(3, 7)]
+def test_adaptive_s_norm_equals_its_definition(system, testing, method):
+    backend, embeddings = system.model.subsystems["main"].backend, system.embed(testing[:7])
+    # The cohort's uncertainty is rounded more coarsely than a model's, so give it durations that need no rounding.
+    vectors, seconds, knee = backend.cohort.vectors, backend.cohort.seconds, backend.duration.knee
+    propagated = backend.propagate(UncertainEmbeddings(vectors, seconds), ScoringSettings(weight=10))
+    octaves = propagated.scales * np.diag(np.linalg.solve(backend.residual.within, propagated.shape)).mean()
+    seconds = (seconds + knee) * octaves / np.resize([1, 1e-9], len(seconds)) - knee
+    assert seconds.min() > 0
+    backend = replace(backend, cohort=replace(backend.cohort, seconds=seconds))
+    inputs, cohort = UncertainEmbeddings(embeddings.vectors, embeddings.seconds), UncertainEmbeddings(vectors, seconds)
+    models, tests = inputs[np.arange(3)], inputs[np.arange(3, 7)]
 
     def matrix(left, right, top=0):
-        shape, settings = ((len(left.vectors), len(right.vectors)), ScoringSettings(method=method, cohort_top=top))
+        shape, settings = (
+            (len(left.vectors), len(right.vectors)),
+            ScoringSettings(method=method, weight=10, cohort_top=top),
+        )
         return backend.score(left, np.arange(shape[0]), right, Pairs.every(*shape), settings).reshape(shape)
 
     raw, by_model, by_test = (

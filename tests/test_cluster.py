@@ -144,7 +144,7 @@ def test_an_encoder_a_detector_and_a_study_travel(client, training, training_spo
             cluster=cluster,
         )
         study = ew.study_duration(system, ew.Protocol.read(testing, *protocol), [1], resamples=10, cluster=cluster)
-        assert system.detector and system.gate
+        assert system.model.detector and system.model.music_gate
         return np.r_[system.score(testing, *protocol, cluster=cluster).values, study.table["eer"]]
 
     np.testing.assert_allclose(results(client), results(None), atol=1e-3)

@@ -12,9 +12,9 @@ from test_subspace import COMPONENTS, FEATURES, WEIGHTS, draw
 
 import earwitness as ew
 from earwitness.extractors.gmm import DiagonalGmm
-from earwitness.extractors.ivector import em_step
 from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.subspace import Subspace
+from earwitness.extractors.subspace_training import em_step
 from earwitness.runtime import packed
 from earwitness.runtime.devices import is_tensor, on_device, to_device, to_host
 
@@ -90,7 +90,7 @@ def test_posteriors_and_updates_agree(device, calls, rng, ranks):
     def results():
         step, posterior = em_step(subspace, shards, WEIGHTS, ridge=1), subspace.prepared().posterior(shards[0], True)
         flat = [model.loadings.reshape(-1, 5) for model in (step.after, step.without(shards[0]))]
-        arrays = [*(matrix @ matrix.T for matrix in flat), step.sums.weighted, step.sums.gain]
+        arrays = [*(matrix @ matrix.T for matrix in flat), step.accumulators.weighted, step.accumulators.gain]
         return arrays + [to_host(array) for array in (posterior.means, posterior.covariances, posterior.gains)]
 
     expected = results()

@@ -5,10 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import earwitness as ew
 from earwitness.extractors.gmm import DiagonalGmm
-from earwitness.extractors.ivector import ExtractorSettings, IvectorExtractor, em_step, train_subspace
+from earwitness.extractors.ivector import IvectorExtractor
 from earwitness.extractors.jfa import JointSubspace
+from earwitness.extractors.settings import ExtractorSettings
 from earwitness.extractors.statistics import Statistics
+from earwitness.extractors.subspace_training import em_step, train_subspace
+from earwitness.features.frames import Frames
+from earwitness.features.segments import Segment
 from earwitness.runtime import packed
 from earwitness.runtime.errors import DataError
 
@@ -61,36 +66,48 @@ def stacked_posterior(model, statistics):
 
 
 @given(st.integers(0, 2**32 - 1), st.lists(st.integers(1, 4), min_size=2, max_size=3), st.integers(1, 14))
-def test_the_posterior_and_the_sums_equal_the_stacked_models(seed, ranks, recordings):
+def test_the_posterior_and_the_accumulators_equal_the_stacked_models(seed, ranks, recordings):
     rng = np.random.default_rng(seed)
     model = random_model(ranks, rng)
     statistics = draw(model, 3, recordings, rng)
     means, covariances, gain = stacked_posterior(model, statistics)
     moments = covariances + means[:, :, None] * means[:, None]
 
-    posterior, sums = model.joint_posterior(statistics), model.accumulate(statistics)
+    posterior, accumulators = model.joint_posterior(statistics), model.accumulate(statistics)
     np.testing.assert_allclose(posterior.means, means, atol=1e-9)
     assert posterior.gain == pytest.approx(gain)
     np.testing.assert_allclose(
-        packed.unpack(sums.weighted), np.einsum("nc,nrs->crs", statistics.counts, moments), atol=1e-8
+        packed.unpack(accumulators.weighted), np.einsum("nc,nrs->crs", statistics.counts, moments), atol=1e-8
     )
-    np.testing.assert_allclose(sums.cross, np.einsum("ncd,nr->cdr", statistics.first, means), atol=1e-8)
+    np.testing.assert_allclose(accumulators.cross, np.einsum("ncd,nr->cdr", statistics.first, means), atol=1e-8)
     for level, (block, nodes) in enumerate(zip(model.blocks, nodes_of(statistics.groups), strict=True)):
         once = moments[np.unique(nodes, return_index=True)[1], : block.stop, : block.stop]
         np.testing.assert_allclose(
-            packed.unpack(sums.moment[level], block.stop) / sums.draws[level], once.mean(axis=0), atol=1e-9
+            packed.unpack(accumulators.moment[level], block.stop) / accumulators.draws[level],
+            once.mean(axis=0),
+            atol=1e-9,
         )
 
 
 @pytest.mark.parametrize("ranks", [(3, 2), (3, 2, 2)])
 def test_a_test_recording_keeps_the_marginal_of_all_but_its_session_factor(rng, ranks):
     model = random_model(ranks, rng)
-    statistics, size = draw(model, 1, 1, rng), sum(ranks[:-1])
+    front_end, size = ew.FrontEnd(cepstra=FEATURES, energy=False, deltas=0), sum(ranks[:-1])
+    ubm = replace(UBM, means=rng.standard_normal(UBM.means.shape))
+    values, is_speech = ubm.sample(50, rng), np.ones(50, bool)
+    statistics = Statistics.of([front_end.normalise(values)], ubm, dtype=np.float64)
+    statistics = replace(statistics, groups=np.zeros((1, len(ranks) - 1), int))
     means, covariances, _ = stacked_posterior(model, statistics)
-    vectors, spreads = IvectorExtractor(UBM, model, 0).extract(statistics, covariances=True)
-    np.testing.assert_allclose(vectors, means[:, :size], atol=1e-10)
+    posterior = model.posterior(statistics, covariances=True)
+    spreads = packed.unpack(posterior.covariances)[:, :size, :size]
+    np.testing.assert_allclose(posterior.means[:, :size], means[:, :size], atol=1e-10)
     np.testing.assert_allclose(spreads, covariances[:, :size, :size], atol=1e-10)
     np.testing.assert_allclose(model.covariances(statistics.counts), spreads)
+
+    extractor, frames = IvectorExtractor(front_end, ubm, model, 0), Frames(values, is_speech, is_speech, 0.01)
+    batch = extractor.embed([Segment(ew.Audio(b""), front_end, {front_end: frames})])  # with float32 statistics
+    np.testing.assert_allclose(batch.vectors, means[:, :size], atol=1e-5)
+    np.testing.assert_allclose(extractor.covariances(batch.uncertainty), spreads, atol=1e-5)
 
 
 @pytest.mark.parametrize("ranks", [(3, 2), (2, 2, 2)])
@@ -104,7 +121,7 @@ def test_the_marginal_likelihood_never_falls(rng, ranks):
 
 
 @pytest.mark.parametrize("ranks", [(3, 0, 2), (2, 2, 2)])
-def test_planted_subspaces_are_recovered_each_in_its_own_place(rng, ranks):
+def test_planted_subspaces_are_recovered_in_their_places(rng, ranks):
     settings = ExtractorSettings(rank=ranks[0], spoof_rank=ranks[1], session_rank=ranks[2], iterations=8, ridge=0)
     truth = random_model(settings.ranks, rng)
     found = train_subspace([draw(truth, 200, 1500, rng) for _ in range(2)], UBM, settings)

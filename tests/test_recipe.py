@@ -13,13 +13,13 @@ def test_baseline_has_kaldis_sizes():
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_a_recipe_survives_being_written(tmp_path, name):
-    (tmp_path / "own.toml").write_text(ew.load_recipe(name).toml())
-    assert ew.load_recipe(tmp_path / "own.toml") == ew.load_recipe(name)
+    (tmp_path / "recipe.toml").write_text(ew.load_recipe(name).toml())
+    assert ew.load_recipe(tmp_path / "recipe.toml") == ew.load_recipe(name)
 
 
 def test_a_file_changes_its_base_and_settings_change_the_file(tmp_path):
-    (tmp_path / "own.toml").write_text('\ufeffbase = "baseline"\n[ubm]\ncomponents = 8\niterations = 3\n', "utf-8")
-    recipe = ew.load_recipe(tmp_path / "own.toml", {"ubm.iterations": "4", "backend.wccn": "true"})
+    (tmp_path / "recipe.toml").write_text('\ufeffbase = "baseline"\n[ubm]\ncomponents = 8\niterations = 3\n', "utf-8")
+    recipe = ew.load_recipe(tmp_path / "recipe.toml", {"ubm.iterations": "4", "backend.wccn": "true"})
     assert recipe == ew.load_recipe("baseline", {"ubm": {"components": 8, "iterations": 4}, "backend.wccn": True})
     (tmp_path / "seed.toml").write_text("seed = 1")
     assert ew.load_recipe(tmp_path / "seed.toml") == ew.load_recipe("default", {"seed": 1})
@@ -46,6 +46,6 @@ def test_bad_settings_are_explained(settings, cause):
 def test_bad_files_are_named(tmp_path):
     with pytest.raises(RecipeError, match="neither a file nor one of baseline, default"):
         ew.load_recipe("best")
-    (tmp_path / "own.toml").write_text("[ubm\n")
-    with pytest.raises(RecipeError, match=r"own\.toml.*line 1"):
-        ew.load_recipe(tmp_path / "own.toml")
+    (tmp_path / "recipe.toml").write_text("[ubm\n")
+    with pytest.raises(RecipeError, match=r"recipe\.toml.*line 1"):
+        ew.load_recipe(tmp_path / "recipe.toml")

@@ -66,9 +66,9 @@ def test_the_bundled_model_verifies_real_speakers_and_finds_known_spoofs():
     assert accepted[is_target].mean() > 0.6
     assert accepted[~is_target].mean() < 0.01
     known = [
-        each
-        for each in ew.read_corpus(DATA / "spoof/eval.tsv")[::10]
-        if each.attack in (None, *system.provenance.attacks)
+        recording
+        for recording in ew.read_corpus(DATA / "spoof/eval.tsv")[::10]
+        if recording.attack in (None, *system.provenance.attacks)
     ]
     assert ew.evaluate(system.detect(known)).eer < 0.03
 

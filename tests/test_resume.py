@@ -1,5 +1,7 @@
 """Training that is killed, runs out of room, or finds its cache damaged."""
 
+import logging
+import os
 import resource
 import shutil
 import signal
@@ -13,8 +15,6 @@ from test_encoders import NEURAL, spectrum
 
 import earwitness as ew
 from earwitness.augmentation.voices import RATE
-from earwitness.extractors import ivector, ubm
-from earwitness.runtime.checkpoint import Checkpoint
 
 TINY = {"ubm.components": 8, "ubm.iterations": 2, "extractor.rank": 10, "extractor.iterations": 3}
 UBM_STEPS = 14
@@ -25,17 +25,25 @@ def trained(data, settings=(), **options):
 
 
 @contextmanager
+def checkpoints_written(most=None):
+    """List the checkpoints as the operating system puts them in place, and interrupt the program after `most`."""
+    rename, written = os.replace, []
+
+    def watched_rename(source, destination):
+        rename(source, destination)
+        if str(destination).endswith(".checkpoint"):
+            written.append(destination)
+            if len(written) == most:
+                raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "replace", watched_rename)
+        yield written
+
+
+@contextmanager
 def killed_after(checkpoints):
-    save, saved = Checkpoint.save, []
-
-    def save_and_die(self, **arrays):
-        save(self, **arrays)
-        saved.append(1)
-        if len(saved) == checkpoints:
-            raise KeyboardInterrupt
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoint, "save", save_and_die)
+    with pytest.raises(KeyboardInterrupt), checkpoints_written(checkpoints):
         yield
 
 
@@ -45,14 +53,18 @@ def unbroken(files):
 
 
 @pytest.mark.parametrize("done", [5, UBM_STEPS, UBM_STEPS + 2, UBM_STEPS + 3, UBM_STEPS + 4])
-def test_training_goes_on_from_its_last_step_to_the_same_model(files, tmp_path, monkeypatch, unbroken, done):
+def test_training_goes_on_from_its_last_step_to_the_same_model(files, tmp_path, caplog, unbroken, done):
+    """Every step of EM leaves one checkpoint, and the examples' embeddings leave the last."""
     with killed_after(done):
         trained(files / "train", resume=tmp_path)
-    steps = []
-    for module in (ubm, ivector):
-        monkeypatch.setattr(module, "em_step", lambda *given, own=module.em_step: steps.append(1) or own(*given))
-    assert trained(files / "train", resume=tmp_path).fingerprint == unbroken
-    assert len(steps) == max(UBM_STEPS + 3 - done, 0)
+    with checkpoints_written() as written, caplog.at_level(logging.INFO, "earwitness"):
+        assert trained(files / "train", resume=tmp_path).fingerprint == unbroken
+    assert len(written) == UBM_STEPS + 4 - done
+    expected = [f"Resuming the UBM after step {min(done, UBM_STEPS)} of {UBM_STEPS}"]
+    if UBM_STEPS < done < UBM_STEPS + 4:
+        expected.append(f"Resuming the subspace after iteration {done - UBM_STEPS} of 3")
+    assert [message for message in caplog.messages if message.startswith("Resuming")] == expected
+    assert any(message.startswith("Subspace") for message in caplog.messages) == (done < UBM_STEPS + 4)
 
 
 @pytest.mark.parametrize("settings", [{"extractor.session_rank": 4}, {"ubm.covariance": "full"}])
@@ -97,7 +109,7 @@ def test_the_command_resumes_after_a_real_kill_and_leaves_only_the_model(run, fi
     status, _, err = run(*command)
     assert status == 0 and "Resuming the UBM" in err
     assert ew.load(tmp_path / "model").fingerprint == trained(files / "train", settings).fingerprint
-    assert [each.name for each in tmp_path.glob("model*")] == ["model"]
+    assert [path.name for path in tmp_path.glob("model*")] == ["model"]
 
 
 def test_no_checkpoint_outlives_a_change_of_audio_labels_or_recipe(files, tmp_path, speech):

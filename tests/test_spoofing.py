@@ -4,8 +4,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from conftest import SMALL, spoofs_of
-from earwitness.system.detector_training import Rows
+from conftest import spoofs_of
 from scipy import linalg, signal
 from sklearn.svm import SVC
 
@@ -17,10 +16,10 @@ from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.svm import train_one_class, train_svm
 from earwitness.features import excitation as cues
 from earwitness.runtime.errors import DataError, ModelError
+from earwitness.spoofing.base import SpoofLabels
 from earwitness.spoofing.detector import log_probabilities
 from earwitness.spoofing.joint import mixture_llr
 from earwitness.studies.demo import write_audio
-from earwitness.system import extractor_training, stream_training
 
 PAPER = {"ubm.components": 16, "extractor.rank": 20, "extractor.iterations": 3, "backend.lda": 15}
 
@@ -52,7 +51,7 @@ def test_the_period_is_found_and_the_cues_see_phase_but_not_polarity(rng, period
     pulses = (np.arange(4000) % period == 0) + rng.normal(0, 0.003, 4000)
     sharp = signal.lfilter([1], [1, -1.2, 0.8], pulses).astype(np.float32)
     lopsided = signal.lfilter([-0.6, 1], [1, -0.6], sharp).astype(np.float32)  # all-pass: the spectrum is the same
-    plain, turned, other = (np.median(*cues.excitation([each]), axis=0) for each in (sharp, -sharp, lopsided))
+    plain, turned, other = (np.median(*cues.excitation([form]), axis=0) for form in (sharp, -sharp, lopsided))
     assert np.exp(plain[cues.LOG_PERIOD]) == pytest.approx(period, abs=0.1)
     assert plain[cues.VOICING] > 0.8
     np.testing.assert_allclose(turned, plain, atol=1e-4)
@@ -79,11 +78,11 @@ def test_one_score_rejects_both_other_people_and_spoofs(guarded, testing, testin
     defended, undefended = ew.evaluate(joint).as_dict(), ew.evaluate(speaker).as_dict()
     assert defended["spoof_eer"] < 0.05 < 0.15 < undefended["spoof_eer"]
     assert defended["eer"] < 0.1
-    genuine = joint.table.join(guarded.detect(embeddings).table, on="test", maintain_order="left")["score_right"]
-    np.testing.assert_allclose(joint.values, mixture_llr(speaker.values, genuine.to_numpy(), 0.2), atol=0.05)
+    spoof_llrs = joint.table.join(guarded.detect(embeddings).table, on="test", maintain_order="left")["score_right"]
+    np.testing.assert_allclose(joint.values, mixture_llr(speaker.values, spoof_llrs.to_numpy(), 0.2), atol=0.05)
     np.testing.assert_allclose(guarded.score(testing + testing_spoofs, *attacked).values, joint.values, atol=1e-3)
     with pytest.raises(ModelError, match="lacks the spoof detector's scores"):
-        guarded.score(replace(embeddings, genuine=None), *attacked)
+        guarded.score(embeddings.replace(genuine=None), *attacked)
 
 
 def test_level_silence_and_length_do_not_change_what_is_detected(guarded, speech, testing_spoofs):
@@ -100,10 +99,12 @@ def test_detect_on_the_command_line(run, tmp_path, guarded, system, testing, tes
         tmp_path,
         clips := testing[:3] + testing_spoofs[:3] + [ew.Recording("hush.wav", ew.Audio((np.zeros(RATE), RATE)))],
     )
-    (tmp_path / "m.tsv").write_text("path\tattack\n" + "".join(f"{each.id}\t{each.attack or ''}\n" for each in clips))
+    (tmp_path / "m.tsv").write_text(
+        "path\tattack\n" + "".join(f"{recording.id}\t{recording.attack or ''}\n" for recording in clips)
+    )
     status, _, err = run("detect", tmp_path / "m.tsv", "--model", tmp_path / "model", "--out", tmp_path / "s")
     lines = [line.split() for line in (tmp_path / "s").read_text().splitlines()]
-    assert (status, [name for name, _ in lines]) == (0, [each.id for each in clips])
+    assert (status, [name for name, _ in lines]) == (0, [recording.id for recording in clips])
     assert np.sign([float(score) for _, score in lines]).tolist() == [1, 1, 1, -1, -1, -1, 0]
     assert "hush.wav" in err
     assert (
@@ -138,17 +139,17 @@ def test_the_papers_systems_work_and_survive_saving(
     assert ew.evaluate(detected).eer < 0.3
     np.testing.assert_array_equal(detected.values, system.detect(clips).values)
     if recipe == "dhanush-fusion":
-        fused, raw = (loaded.score(clips, *attacked, calibrated=each) for each in (True, False))
+        fused, raw = (loaded.score(clips, *attacked, calibrated=calibrated) for calibrated in (True, False))
         llrs = fused.table.join(detected.table, on="test", maintain_order="left")["score_right"].to_numpy()
         np.testing.assert_allclose(
-            fused.values, raw.values + system.detector.sum_scale * log_probabilities(llrs), atol=1e-3
+            fused.values, raw.values + system.model.detector.sum_scale * log_probabilities(llrs), atol=1e-3
         )
 
 
 def test_a_speaker_subspace_is_no_wider_than_its_speakers(training, training_spoofs, caplog):
     settings = PAPER | {"extractor.session_rank": 5, "extractor.spoof_rank": 10, "calibration.folds": 0}
     system = ew.train(training[:36], training_spoofs[:36], recipe="dhanush-jfa3", settings=settings)
-    assert system.embedders[0].extractor.subspace.ranks.tolist() == [11, 10, 5]
+    assert system.model.extractors[0].subspace.ranks.tolist() == [11, 10, 5]
     assert "11 + 10 + 5 dimensions, not 20 + 10 + 5" in caplog.text
 
 
@@ -157,55 +158,36 @@ def test_a_recipe_for_spoofs_needs_some(training):
         ew.train(training, recipe="dhanush-jfa")
 
 
-def test_a_speaker_set_aside_takes_their_spoofs_and_versions_along(monkeypatch, training, training_spoofs):
-    folds, held_out_trials = [], stream_training.held_out_trials
-
-    def watch(examples, posteriors, crowds, *rest):
-        folds.append({"held out": set(np.concatenate(crowds))})
-        return held_out_trials(examples, posteriors, crowds, *rest)
-
-    def watch_training(examples, settings):
-        folds[-1]["classes"] = set(examples.speakers)
-        return stream_training.train_backend(examples, settings)
-
-    monkeypatch.setattr(stream_training, "held_out_trials", watch)
-    monkeypatch.setattr("earwitness.backend.cross_validation.train_backend", watch_training)
-    settings = {"spoofing.verifier": "joint", "augmentation.speeds": [0.9], "augmentation.recordings": 1}
-    ew.train(training, training_spoofs, recipe="baseline", settings=SMALL | settings | {"extractor.iterations": 1})
-    assert [(len(fold["held out"]), len(fold["classes"])) for fold in folds] == [(20, 60)] * 2
-    assert not [name for fold in folds for name in fold["classes"] if name.startswith(tuple(fold["held out"]))]
+def test_a_detector_is_calibrated_on_other_people_and_sees_the_voices_that_its_spoofs_imitate():
+    labels = SpoofLabels(np.arange(1200) >= 200, np.r_[np.arange(400) % 10, 10 + np.arange(800) % 80])
+    assert not set(labels.speakers[labels.halves()]) & set(labels.speakers[~labels.halves()])
+    chosen = labels.take(labels.sample(200, seed=0))
+    assert np.bincount(chosen.is_bona_fide * (1 + (chosen.speakers >= 10))).tolist() == [100, 50, 50]
 
 
-def test_a_detector_is_calibrated_on_other_people_and_sees_its_spoofs_own_voices():
-    rows = Rows(np.arange(1200) >= 200, np.r_[np.arange(400) % 10, 10 + np.arange(800) % 80])
-    assert not set(rows.people[rows.halves()]) & set(rows.people[~rows.halves()])
-    chosen = rows.take(rows.chosen(200, seed=0))
-    assert np.bincount(chosen.is_bona_fide * (1 + (chosen.people >= 10))).tolist() == [100, 50, 50]
-
-
-def test_crowds_of_strangers_are_the_small_corpora(rng):
+def test_out_of_domain_clusters_are_the_small_corpora(rng):
     corpora = np.repeat([0, 1, 2], [60, 20, 15])
     voices = rng.standard_normal((95, 30)) + 2 * rng.standard_normal((3, 30))[corpora]
     examples = TrainingExamples.of(
         np.repeat(voices, 2, axis=0) + rng.normal(0, 0.1, (190, 30)), np.repeat(np.arange(95), 2)
     )
-    crowds = out_of_domain_clusters(examples, [np.array(["0", "94"])])
-    assert [sorted(map(int, crowd)) for crowd in crowds] == [list(range(80, 94)), list(range(60, 80))]
+    clusters = out_of_domain_clusters(examples, [np.array(["0", "94"])])
+    assert [sorted(map(int, cluster)) for cluster in clusters] == [list(range(80, 94)), list(range(60, 80))]
 
 
-def test_the_study(run, tmp_path, monkeypatch, training, training_spoofs, testing, testing_spoofs, attacked):
+def test_the_study(run, tmp_path, monkeypatch, trainings, training, training_spoofs, testing, testing_spoofs, attacked):
     unknown = spoofs_of(testing[2::4], "=<b>", replayed)
     for name, clips in (("train", training + training_spoofs), ("test", testing + testing_spoofs + unknown)):
-        write_audio(tmp_path, files := [replace(each, id=f"{name}/{at}.wav") for at, each in enumerate(clips)])
+        write_audio(
+            tmp_path, files := [replace(recording, id=f"{name}/{at}.wav") for at, recording in enumerate(clips)]
+        )
         rows = [(a.id, b.id, a.speaker, a.session, a.attack) for a, b in zip(clips, files, strict=True)]
         pl.DataFrame(
             rows, ["id", "path", "speaker", "session", "attack"], orient="row", infer_schema_length=None
         ).write_csv(tmp_path / f"{name}.csv")
-    trials = attacked[0] + [(each.speaker, each.id, "spoof", each.attack) for each in unknown]
+    trials = attacked[0] + [(recording.speaker, recording.id, "spoof", recording.attack) for recording in unknown]
     (tmp_path / "trials").write_text("".join(" ".join(trial) + "\n" for trial in trials))
     (tmp_path / "enroll").write_text("".join(" ".join([name, *ids]) + "\n" for name, ids in attacked[1].items()))
-    trained, last_step = [], extractor_training.last_step
-    monkeypatch.setattr(extractor_training, "last_step", lambda *given: trained.append(given) or last_step(*given))
     monkeypatch.chdir(tmp_path)
 
     settings = PAPER | {"extractor.session_rank": 5, "extractor.spoof_rank": 10}
@@ -214,17 +196,19 @@ def test_the_study(run, tmp_path, monkeypatch, training, training_spoofs, testin
         *"study spoofing --train train.csv --test test.csv --trials trials --enroll enroll --out o".split(), *options
     )
     assert status == 0, err
-    assert [sizes.ranks for _, _, sizes, *_ in trained] == [[20], [20, 5], [20, 10, 5]]
-    assert len({id(ubm) for _, ubm, *_ in trained}) == 1
+    ranks = [tuple(block.stop - block.start for block in extractor.subspace.blocks) for _, extractor in trainings]
+    assert list(dict.fromkeys(ranks)) == [(20,), (20, 5), (20, 10, 5)]
+    assert sum(line.startswith("Subspace:") for line in err.splitlines()) == 3 < len(trainings)
+    assert len({id(extractor.ubm) for _, extractor in trainings}) == 1
     table = pl.read_csv("o/results.csv")
     assert table.group_by("task").agg(pl.n_unique("system")).sort("task")["system"].to_list() == [6, 5]
-    own = dict(table.filter(task="verification", system="dhanush-jfa").select("attack", "eer").rows())
-    assert list(own) == ["S1", "Mean, known", "'=<b>", "Mean, unknown", "Mean, all", "Non-targets"]
-    assert own["Mean, all"] == pytest.approx((own["S1"] + own["'=<b>"]) / 2, abs=1e-5)
+    eers = dict(table.filter(task="verification", system="dhanush-jfa").select("attack", "eer").rows())
+    assert list(eers) == ["S1", "Mean, known", "'=<b>", "Mean, unknown", "Mean, all", "Non-targets"]
+    assert eers["Mean, all"] == pytest.approx((eers["S1"] + eers["'=<b>"]) / 2, abs=1e-5)
 
     alone = ew.train("train.csv", recipe="dhanush-jfa", settings=PAPER | {"extractor.session_rank": 5})
     figures = ew.evaluate(alone.score("test.csv", "trials", "enroll", calibrated=False), eer="hull").as_dict()
-    assert own["S1"] == pytest.approx(figures["attacks"]["S1"]["spoof_eer"], abs=1e-5)
+    assert eers["S1"] == pytest.approx(figures["attacks"]["S1"]["spoof_eer"], abs=1e-5)
     page = (tmp_path / "o/report.html").read_text(encoding="utf-8")
     assert "Figure 2" in page and "<b>" not in page
     assert out.strip() == (tmp_path / "o/tables.txt").read_text(encoding="utf-8").strip()

@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
 from earwitness.extractors.gmm import DiagonalGmm
-from earwitness.extractors.ivector import ExtractorSettings, em_step, train_subspace
+from earwitness.extractors.settings import ExtractorSettings
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace, maximise, rebased, standard_basis
+from earwitness.extractors.subspace_training import em_step, train_subspace
 from earwitness.runtime import packed
 
 COMPONENTS, FEATURES = 6, 5
@@ -85,9 +86,11 @@ def test_the_update_equals_a_naive_one(rng):
             mean, covariance = naive_posterior(loadings, counts, first)
             weighted += counts[:, None, None] * (covariance + np.outer(mean, mean))
             cross += first[..., None] * mean
-    sums = Subspace(loadings).accumulate(shards[0]) + Subspace(loadings).accumulate(shards[1])
+    accumulators = Subspace(loadings).accumulate(shards[0]) + Subspace(loadings).accumulate(shards[1])
     np.testing.assert_allclose(
-        maximise(sums.weighted, sums.cross, 3), cross @ np.linalg.inv(weighted + 3 * np.eye(4)), atol=1e-5
+        maximise(accumulators.weighted, accumulators.cross, 3),
+        cross @ np.linalg.inv(weighted + 3 * np.eye(4)),
+        atol=1e-5,
     )
 
 

@@ -22,10 +22,29 @@ def test_a_score_does_not_depend_on_the_other_trials(system, testing, protocol, 
     assert ew.evaluate(together).eer < 0.15
     alone = system.score(testing, [trials[37]] * 10, enrolment, method=method).values
     np.testing.assert_allclose(alone, together.values[37], atol=1e-3)
-    monkeypatch.setattr("earwitness.system.embedding._RECORDINGS_A_THREAD", 3)
-    monkeypatch.setattr("earwitness.system.gmm_ubm._MOST_TILT_BYTES", 40_000)
+    monkeypatch.setenv("EARWITNESS_THREADS", "5")  # which cuts the recordings into batches of five or fewer
     backwards = system.score(testing[::-1], trials[::-1], enrolment, method=method)
     np.testing.assert_allclose(backwards.values[::-1], together.values, atol=1e-3)
+
+
+def test_gmm_ubm_scores_more_speakers_than_it_holds_at_a_time(system, testing, rng):
+    """With 4,096 Gaussians, 546 adapted speakers fill the 512 MiB that are allowed."""
+    subsystem = system.model.subsystems["main"]
+    ubm = subsystem.extractor.ubm
+    variances = np.repeat(ubm.covariances, 128, axis=0)
+    means = rng.normal(np.repeat(ubm.means, 128, axis=0), np.sqrt(variances))
+    extractor = replace(subsystem.extractor, ubm=type(ubm)(np.repeat(ubm.weights / 128, 128), means, variances))
+    large = ew.System(replace(system.model, subsystems={"main": replace(subsystem, extractor=extractor)}))
+    audio = {str(at): (testing[at].audio.read(RATE)[RATE : RATE * 3 // 2], RATE) for at in range(7)}
+
+    def scores(count):
+        enrolment = {f"model{at:03}": [str(at % 7)] for at in range(count)}
+        trials = [(model, str(at % 7 // 2)) for at, model in enumerate(enrolment)]
+        return large.score(audio, trials, enrolment, method="gmm-ubm").values
+
+    expected = scores(7)
+    assert len(set(expected.round(3))) > 3
+    np.testing.assert_allclose(scores(7 * 79), np.tile(expected, 79), atol=1e-4)
 
 
 def test_stored_embeddings_score_as_the_audio_does(tmp_path, system, testing, protocol, caplog):
@@ -35,8 +54,10 @@ def test_stored_embeddings_score_as_the_audio_does(tmp_path, system, testing, pr
         system.score(tmp_path / "ours.npz", *protocol).values, system.score(testing, *protocol).values
     )
     np.savez(tmp_path / "bare.npz", ids=embeddings.ids, embeddings=embeddings.vectors)
-    bare, heard = (system.score(data, *protocol, calibrated=False).values for data in (tmp_path / "bare.npz", testing))
-    np.testing.assert_allclose(bare, heard)
+    bare, from_audio = (
+        system.score(data, *protocol, calibrated=False).values for data in (tmp_path / "bare.npz", testing)
+    )
+    np.testing.assert_allclose(bare, from_audio)
     assert "bare.npz: has no seconds" in caplog.text
 
 
@@ -46,7 +67,7 @@ def test_posterior_uncertainty_comes_from_counts_or_stored_covariances(system, t
 
     def scores(source="posterior", **missing):
         settings = {"scoring.uncertainty": source, "scoring.propagation": "pln"}
-        return system.score(replace(embeddings, **missing), *protocol, method=method, settings=settings).values
+        return system.score(embeddings.replace(**missing), *protocol, method=method, settings=settings).values
 
     np.testing.assert_allclose(scores(counts=None), scores(covariances=None), atol=1e-3)
     assert np.abs(scores() - scores("duration")).max() > 0.1
@@ -91,7 +112,7 @@ def test_no_speech_is_no_evidence_and_is_named(system, speech, testing, method, 
 
 
 def test_narrow_band_pairs_cannot_match_until_the_model_is_calibrated_on_them(system, testing, protocol, caplog):
-    narrow = {each.id: (each.audio.read(8000), 8000) for each in testing}
+    narrow = {recording.id: (recording.audio.read(8000), 8000) for recording in testing}
     scores = system.score(narrow, *protocol)
     assert scores.values.max() < 0
     assert ew.evaluate(scores).eer < 0.3
@@ -134,9 +155,9 @@ def test_files_answer_to_short_names_only_where_those_are_unique(system, speech)
 def test_embeddings_of_another_size_or_model_are_refused(system, testing, protocol):
     embeddings = system.embed(testing)
     with pytest.raises(ModelError, match="has 5 dimensions, but the model takes 30"):
-        system.score(replace(embeddings, vectors=embeddings.vectors[:, :5]), *protocol)
+        system.score(embeddings.replace(vectors=embeddings.vectors[:, :5]), *protocol)
     with pytest.raises(ModelError, match="was not made by"):
-        system.score(replace(embeddings, extractor="another"), *protocol)
+        system.score(embeddings.replace(extractor="another"), *protocol)
 
 
 def test_threads_may_share_a_system(files, testing):
@@ -145,4 +166,4 @@ def test_threads_may_share_a_system(files, testing):
         vectors = list(pool.map(lambda recording: system.embed([recording]).vectors[0], testing[:12]))
     np.testing.assert_allclose(vectors, system.embed(testing[:12]).vectors, atol=1e-3)
     with pytest.raises(ValueError, match="read-only"):
-        system.embedders[0].extractor.ubm.means[0] = 0
+        system.model.extractors[0].ubm.means[0] = 0

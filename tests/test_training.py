@@ -26,7 +26,7 @@ TINY = PLAIN | {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations
         {"streams.second.features.kind": "lfcc", "streams.second.extractor.rank": 20, "extractor.half_precision": True},
         {"scoring.method": "ud", "scoring.uncertainty": "posterior", "scoring.cohort_top": 20},
     ],
-    ids=["plain", "full", "logmel", "warp", "lda", "gender", "jfa", "streams", "posterior"],
+    ids=["plain", "full", "logmel", "warp", "lda", "gender", "jfa", "subsystems", "posterior"],
 )
 def test_every_kind_of_system_tells_voices_apart_and_survives_saving(tmp_path, training, testing, protocol, settings):
     system = ew.train(training, recipe="baseline", settings=SMALL | settings)
@@ -39,7 +39,7 @@ def test_every_kind_of_system_tells_voices_apart_and_survives_saving(tmp_path, t
     np.testing.assert_array_equal(loaded.score(testing, *protocol).values, scores.values)
 
 
-def test_each_speaker_is_scored_in_the_stream_of_their_gender(training, testing, protocol):
+def test_each_speaker_is_scored_in_the_subsystem_of_their_gender(training, testing, protocol):
     trials, enrolment = protocol
     settings = SMALL | {"streams.second.features.kind": "lfcc", "calibration.folds": 0}
     both = ew.train(training, recipe="baseline", settings=settings | {"ubm.per_gender": True}).score(
@@ -47,27 +47,31 @@ def test_each_speaker_is_scored_in_the_stream_of_their_gender(training, testing,
     )
     genders = {recording.speaker: recording.gender for recording in testing}
     for gender in "fm":
-        alone = ew.train([each for each in training if each.gender == gender], recipe="baseline", settings=settings)
-        own = np.array([genders[model] == gender for model, *_ in trials])
+        alone = ew.train([r for r in training if r.gender == gender], recipe="baseline", settings=settings)
+        of_gender = np.array([genders[model] == gender for model, *_ in trials])
         np.testing.assert_allclose(
-            both.values[own], alone.score(testing, trials, enrolment, calibrated=False).values[own], atol=1e-3
+            both.values[of_gender],
+            alone.score(testing, trials, enrolment, calibrated=False).values[of_gender],
+            atol=1e-3,
         )
 
 
 def test_the_model_depends_on_the_seed_but_not_on_the_threads(monkeypatch, training):
-    versions = {"augmentation.channels": 1, "augmentation.recordings": 1, "augmentation.sounds": 16}
+    augmentation = {"augmentation.channels": 1, "augmentation.recordings": 1, "augmentation.sounds": 16}
 
     def trained(threads, seed):
         monkeypatch.setenv("EARWITNESS_THREADS", str(threads))
-        return ew.train(training, settings=TINY | versions | {"seed": seed}).fingerprint
+        return ew.train(training, settings=TINY | augmentation | {"seed": seed}).fingerprint
 
     assert trained(1, seed=0) == trained(3, seed=0) != trained(3, seed=1)
 
 
 def test_the_cache_is_reused_until_the_audio_or_the_recipe_changes(tmp_path, files, monkeypatch, speech):
     corpus = shutil.copytree(files / "train", tmp_path / "corpus")
-    decoded, original = [], ew.FrontEnd.speech_in
-    monkeypatch.setattr(ew.FrontEnd, "speech_in", lambda *both: decoded.append(1) or original(*both))
+    decoded, open_file = [], soundfile.SoundFile.__init__
+    monkeypatch.setattr(
+        soundfile.SoundFile, "__init__", lambda *given, **options: decoded.append(1) or open_file(*given, **options)
+    )
 
     def trained(cache=tmp_path / "cache", **settings):
         decoded.clear()
@@ -76,6 +80,7 @@ def test_the_cache_is_reused_until_the_audio_or_the_recipe_changes(tmp_path, fil
         ).provenance.extractor
 
     first = trained()
+    assert len(decoded) == 120
     assert trained() == first
     assert not decoded
     soundfile.write(next(corpus.rglob("*.wav")), speech[: 4 * RATE], RATE)
@@ -136,8 +141,8 @@ def test_hopeless_data_are_explained_before_any_audio_is_read(tmp_path, speakers
     assert "skipped" not in caplog.text
 
 
-def test_a_back_end_trained_on_stored_embeddings_equals_the_systems_own(tmp_path, training, testing, protocol):
-    # With leave_out, the system's own back end would train on other vectors than those that it embeds.
+def test_a_back_end_trained_on_stored_embeddings_equals_that_trained_on_audio(tmp_path, training, testing, protocol):
+    # With leave_out, the system's back end would train on other vectors than those that it embeds.
     system = ew.train(training, recipe="baseline", settings=SMALL | {"extractor.leave_out": False})
     system.embed(training).save(tmp_path / "train.npz")
     ew.train(tmp_path / "train.npz", recipe="baseline").save(tmp_path / "model")

@@ -204,7 +204,7 @@ def test_propagation_equals_its_formulas(rng, kind):
 
 
 def test_eln_gives_the_expected_length_and_the_weight_scales_the_covariance(system, testing):
-    backend, embeddings = system.streams["main"].backend, system.embed(testing[:3])
+    backend, embeddings = system.model.subsystems["main"].backend, system.embed(testing[:3])
     settings, matrix = ScoringSettings(propagation="eln", weight=0.5), backend.projection.matrix
     result = gaussians(backend.propagate(UncertainEmbeddings(embeddings.vectors, embeddings.seconds), settings))
     for (mean, covariance), unit, seconds in zip(
