@@ -80,9 +80,9 @@ class Recipe(CountermeasureRecipe):
             limit = MOST_TRIANGLE_BYTES // 2
             raise ValueError(f"ubm.components × extractor.rank² must be at most {limit:,}")
         if self.extractor.kind not in EXTRACTORS:
-            raise ValueError(f"extractor.kind must be one of {', '.join(EXTRACTORS)}")
+            raise ValueError(f"extractor.kind must be one of {', '.join(EXTRACTORS)}, not {self.extractor.kind}")
         if (detector := self.spoofing.detector) not in ("none", *COUNTERMEASURES):
-            raise ValueError(f"spoofing.detector must be one of none, {', '.join(COUNTERMEASURES)}")
+            raise ValueError(f"spoofing.detector must be one of none, {', '.join(COUNTERMEASURES)}, not {detector}")
         if detector == self.spoofing.verifier == "none":
             raise ValueError("a model needs a verifier or a detector")
         if detector != "none" and COUNTERMEASURES[detector].reads_embeddings:
