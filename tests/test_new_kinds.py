@@ -56,7 +56,7 @@ class LinearProbe(Countermeasure):
 
     @classmethod
     def train(cls, data, recipe):
-        shards = data.features()
+        (shards,) = data.features([recipe.features])
         labels = SpoofLabels.of([recording for shard in shards for recording in shard.usable])
         means = np.array([[*rows.mean(axis=0), 1] for s in shards for rows in s.frames(range(len(s.usable)))])
         held_out = labels.cross_validate(
