@@ -37,7 +37,15 @@ def tolerance_from_audio(kind):
 
 
 def expected(name):
-    return json.loads((FOLDER / "expected" / f"{name}.json").read_text(encoding="utf-8"))
+    return json.loads((FOLDER / "expected" / f"{name}.json").read_text(encoding="utf-8"), object_hook=as_decided_now)
+
+
+def as_decided_now(pin):
+    """Allow for the one intended change: the release rejected on evidence in favour that was short of the threshold."""
+    if pin.get("decision") == "reject" and pin["llr"] > 0 and pin["reason"] != "likely synthetic":
+        doubt = "may be synthetic" if pin["reason"] == "may be synthetic" else "may be another speaker"
+        return pin | {"decision": "inconclusive", "reason": f"evidence in favour, but short of the threshold; {doubt}"}
+    return pin
 
 
 def assert_same(actual, pinned, tolerance, where="pins"):

@@ -8,7 +8,9 @@ from .data.scores import read_scores as read_scores
 from .data.trials import read_trials as read_trials
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare_scores as compare_scores
+from .evaluation.metrics import ChosenThreshold as ChosenThreshold
 from .evaluation.metrics import Costs as Costs
+from .evaluation.metrics import OperatingPoint as OperatingPoint
 from .evaluation.metrics import Roc as Roc
 from .evaluation.report import write_report as write_report
 from .evaluation.summary import Evaluation as Evaluation

@@ -107,6 +107,12 @@ def evaluate(
         Path | None, Option(metavar="SCORES", help="A verifier's scores, to add the detector's t-DCF.")
     ] = None,
     verifier_key: Annotated[Path | None, Option(metavar="TRIALS", help="The labels for --verifier.")] = None,
+    false_accept_rate: Annotated[
+        float | None, Option(metavar="RATE", help="Also give the threshold for this rate, a fraction such as 0.01.")
+    ] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="SCORE", help="Also give the error rates at this threshold.")
+    ] = None,
 ) -> None:
     """Measure EER, minDCF, actDCF and Cllr, and under attack SASV-EER, a-DCF and t-DCF."""
     if report:
@@ -117,7 +123,16 @@ def evaluate(
     result: ew.Comparison | ew.Evaluation
     if against:
         result = ew.compare_scores(
-            scores, against, key, costs=costs, eer=eer, column=column, spoof_costs=attack_costs, resamples=resamples
+            scores,
+            against,
+            key,
+            costs=costs,
+            eer=eer,
+            column=column,
+            spoof_costs=attack_costs,
+            resamples=resamples,
+            false_accept_rate=false_accept_rate,
+            threshold=threshold,
         )
     else:
         result = ew.evaluate(
@@ -129,6 +144,8 @@ def evaluate(
             spoof_costs=attack_costs,
             verifier=verifier,
             verifier_key=verifier_key,
+            false_accept_rate=false_accept_rate,
+            threshold=threshold,
         )
     if report:
         ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result)

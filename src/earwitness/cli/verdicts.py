@@ -1,4 +1,4 @@
-"""These commands compare recordings, and enrol, verify, identify and forget speakers."""
+"""These commands compare recordings, and enrol, verify, identify, forget, export and import speakers."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from earwitness.evaluation.text import text_table
 
 if TYPE_CHECKING:
     from earwitness.audio.source import Audio
+    from earwitness.voiceprints.store import Speaker
 
 app = options.command_group()
 
@@ -27,6 +28,14 @@ _STATUS = {"accept": 0, "reject": 1, "inconclusive": 3}
 Name = Annotated[str, Argument(metavar="NAME", help="The speaker's name.")]
 Questioned = Annotated[str, Argument(metavar="AUDIO", help=_AUDIO)]
 Store = Annotated[Path | None, Option(metavar="FILE", help="The voiceprint store, if not the default one.")]
+Threshold = Annotated[
+    float | None, Option(metavar="LLR", help="The least ratio to accept, in place of --prior and the costs.")
+]
+Prior = Annotated[
+    float | None, Option(help="The prior of a target, which with the costs sets the threshold. [default: 0.01]")
+]
+MissCost = Annotated[float | None, Option(help="The cost of a miss. [default: 1]")]
+FalseAlarmCost = Annotated[float | None, Option(help="The cost of a false alarm. [default: 1]")]
 
 
 @app.command()
@@ -35,15 +44,17 @@ def compare(
     second: Annotated[str, Argument(metavar="B", help="The questioned recording.")],
     model: options.Model = None,
     as_json: options.Json = False,
-    prior: options.Prior = 0.01,
-    miss_cost: options.MissCost = 1.0,
-    false_alarm_cost: options.FalseAlarmCost = 1.0,
+    threshold: Threshold = None,
+    prior: Prior = None,
+    miss_cost: MissCost = None,
+    false_alarm_cost: FalseAlarmCost = None,
     spoof_check: options.SpoofCheck = True,
     channel: options.Channel = None,
 ) -> None:
     """Say whether two recordings are of the same person. Exits 0 on accept, 1 on reject and 3 on inconclusive."""
-    costs, audio = ew.Costs(prior, miss_cost, false_alarm_cost), [_audio(text, channel) for text in (first, second)]
-    _print_and_exit(ew.load(model).compare(*audio, costs=costs, spoof_check=spoof_check), as_json)
+    costs, audio = _costs(prior, miss_cost, false_alarm_cost), [_audio(text, channel) for text in (first, second)]
+    verdict = ew.load(model).compare(*audio, costs=costs, threshold=threshold, spoof_check=spoof_check)
+    _print_and_exit(verdict, as_json)
 
 
 @app.command()
@@ -78,15 +89,19 @@ def verify(
     store: Store = None,
     model: options.Model = None,
     as_json: options.Json = False,
-    prior: options.Prior = 0.01,
-    miss_cost: options.MissCost = 1.0,
-    false_alarm_cost: options.FalseAlarmCost = 1.0,
+    threshold: Threshold = None,
+    prior: Prior = None,
+    miss_cost: MissCost = None,
+    false_alarm_cost: FalseAlarmCost = None,
     spoof_check: options.SpoofCheck = True,
     channel: options.Channel = None,
 ) -> None:
     """Say whether a recording is of an enrolled speaker. Exits as compare does."""
-    costs, voiceprints = ew.Costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
-    _print_and_exit(voiceprints.verify(name, _audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
+    costs, voiceprints = _costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
+    verdict = voiceprints.verify(
+        name, _audio(audio, channel), costs=costs, threshold=threshold, spoof_check=spoof_check
+    )
+    _print_and_exit(verdict, as_json)
 
 
 @app.command()
@@ -95,15 +110,17 @@ def identify(
     store: Store = None,
     model: options.Model = None,
     as_json: options.Json = False,
-    prior: options.Prior = 0.01,
-    miss_cost: options.MissCost = 1.0,
-    false_alarm_cost: options.FalseAlarmCost = 1.0,
+    threshold: Threshold = None,
+    prior: Prior = None,
+    miss_cost: MissCost = None,
+    false_alarm_cost: FalseAlarmCost = None,
     spoof_check: options.SpoofCheck = True,
     channel: options.Channel = None,
 ) -> None:
     """Say which enrolled speaker a recording is of, or that it is nobody. Exits as compare does."""
-    costs, voiceprints = ew.Costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
-    _print_and_exit(voiceprints.identify(_audio(audio, channel), costs=costs, spoof_check=spoof_check), as_json)
+    costs, voiceprints = _costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
+    verdict = voiceprints.identify(_audio(audio, channel), costs=costs, threshold=threshold, spoof_check=spoof_check)
+    _print_and_exit(verdict, as_json)
 
 
 @app.command()
@@ -127,6 +144,44 @@ def list_speakers(store: Store = None, as_json: options.Json = False) -> None:
     else:
         rows = [[name, f"{count:,}", f"{seconds:.1f} s", changed] for name, count, seconds, changed in speakers]
         print(text_table([["Name", "Recordings", "Speech", "Changed"], *rows]) if rows else "nobody is enrolled")
+
+
+@app.command()
+def export(
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write, which only you can read.")],
+    names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="The speakers, if not everyone.")] = None,
+    store: Store = None,
+    model: Annotated[Path | None, Option("--model", metavar="MODEL", help="The store's model; it is optional.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write voiceprints to one file, as a backup or for another store."""
+    speakers = ew.Voiceprints(store, ew.load(model) if model else None).export(out, *names or [])
+    _print_transferred("exported", speakers, as_json)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, Argument(metavar="FILE", help="A file that export wrote.")],
+    store: Store = None,
+    model: options.Model = None,
+    as_json: options.Json = False,
+    replace: Annotated[bool, Option("--replace", help="Replace voiceprints that have the same names.")] = False,
+) -> None:
+    """Add exported voiceprints to a store, all of them or none."""
+    _print_transferred("imported", ew.Voiceprints(store, ew.load(model)).import_(file, replace=replace), as_json)
+
+
+def _print_transferred(verb: str, speakers: "list[Speaker]", as_json: bool) -> None:
+    """Print how many speakers were exported or imported or, as JSON, their lines of the listing."""
+    summary = f"{verb} {len(speakers):,} voiceprint{'s' * (len(speakers) > 1)}"
+    print(json.dumps([speaker._asdict() for speaker in speakers]) if as_json else summary)
+
+
+def _costs(prior: float | None, miss: float | None, false_alarm: float | None) -> "ew.Costs | None":
+    """Return the costs that the options give, or None if none of them was given."""
+    values = {"prior": prior, "miss": miss, "false_alarm": false_alarm}
+    given = {name: value for name, value in values.items() if value is not None}
+    return ew.Costs(**given) if given else None
 
 
 def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":

@@ -61,7 +61,13 @@ class Comparison:
         return rows
 
     def __str__(self) -> str:
-        return f"{text_table(self.rows())}\n\n{self.method}"
+        parts = [text_table(self.rows()), self.method]
+        first, second = (evaluation.threshold_rows() for evaluation in self.evaluations.values())
+        if first:
+            parts.append(
+                text_table([["", *self.evaluations], *([key, first[key], second.get(key, "")] for key in first)])
+            )
+        return "\n\n".join(parts)
 
 
 def compare_scores(
@@ -74,6 +80,8 @@ def compare_scores(
     column: str | None = None,
     spoof_costs: SpoofCosts = ASVSPOOF_COSTS,
     resamples: int = 1000,
+    false_accept_rate: float | None = None,
+    threshold: float | None = None,
 ) -> Comparison:
     """Evaluate two systems on the same trials, and give a 95% interval for each difference.
 
@@ -88,6 +96,8 @@ def compare_scores(
         column: The heading of the score column to read, if the files have several.
         spoof_costs: The priors and costs for a-DCF.
         resamples: The number of bootstrap draws, from 10 to 100,000.
+        false_accept_rate: As for `evaluate`. Each system gets a threshold of its own.
+        threshold: As for `evaluate`.
 
     Returns:
         Both evaluations and the differences between them.
@@ -103,7 +113,14 @@ def compare_scores(
     second = labelled_scores(second, Trials(first.table.drop("score"), first.origin), column)
     names = [first.origin, second.origin] if first.origin != second.origin else ["First", "Second"]
     evaluations = {
-        name: evaluate(scores, costs=costs, eer=eer, spoof_costs=spoof_costs)
+        name: evaluate(
+            scores,
+            costs=costs,
+            eer=eer,
+            spoof_costs=spoof_costs,
+            false_accept_rate=false_accept_rate,
+            threshold=threshold,
+        )
         for name, scores in zip(names, (first, second), strict=True)
     }
 

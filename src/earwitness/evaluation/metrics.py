@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias, get_args
@@ -58,6 +59,48 @@ class Costs:
 
 
 DEFAULT_COSTS = Costs()
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """An operating point is a threshold, with the errors of accepting the trials that score at or above it.
+
+    Attributes:
+        threshold: The least score that is accepted.
+        false_accept_rate: The share of the non-targets that are accepted.
+        false_reject_rate: The share of the targets that are not accepted.
+        false_accepts: The number of those non-targets.
+        false_rejects: The number of those targets.
+    """
+
+    threshold: float
+    false_accept_rate: float
+    false_reject_rate: float
+    false_accepts: int
+    false_rejects: int
+
+
+@dataclass(frozen=True)
+class ChosenThreshold(OperatingPoint):
+    """This is the operating point that was chosen to keep within a false-accept rate.
+
+    Attributes:
+        requested_rate: The rate that `false_accept_rate` does not exceed.
+        nontargets_needed: The number of non-target trials that it takes to show that rate, which is 3 / rate. With
+            fewer, even no false accepts at all would not bound the true rate by it with 95% confidence.
+        too_few_trials: Whether there were fewer than that.
+    """
+
+    requested_rate: float
+    nontargets_needed: int
+    too_few_trials: bool
+
+
+def checked_threshold(threshold: float) -> float:
+    """Return a threshold as a float, or raise `EarwitnessError` if it is not finite."""
+    if not math.isfinite(threshold):
+        raise EarwitnessError(f"the threshold must be a finite number, not {threshold}")
+    return float(threshold)
 
 
 class Curve:
@@ -180,6 +223,46 @@ class Roc(Curve):
         """
         point = np.searchsorted(self.thresholds, costs.threshold)
         return float(costs.normalised(self.misses[point], self.false_alarms[point]))
+
+    def at_threshold(self, threshold: float) -> OperatingPoint:
+        """Count the errors at a threshold.
+
+        Args:
+            threshold: The least score that is accepted.
+
+        Returns:
+            The threshold, with the rates and the numbers of both kinds of error.
+
+        Raises:
+            EarwitnessError: If the threshold is not finite.
+        """
+        threshold, targets, nontargets = checked_threshold(threshold), len(self.targets), len(self.nontargets)
+        rejects = int(self.targets.searchsorted(threshold))
+        accepts = nontargets - int(self.nontargets.searchsorted(threshold))
+        return OperatingPoint(threshold, accepts / nontargets, rejects / targets, accepts, rejects)
+
+    def at_false_accept_rate(self, rate: float) -> ChosenThreshold:
+        """Find the lowest score that, as a threshold, accepts at most a given share of the non-targets.
+
+        Equal scores fall on the same side, so the rate achieved may be lower. If even the highest score accepts too
+        many, the threshold is the next whole number above it.
+
+        Args:
+            rate: The highest false-accept rate to allow, as a fraction.
+
+        Returns:
+            The threshold, its errors, and whether the trials are too few to show such a rate.
+
+        Raises:
+            EarwitnessError: If the rate is not at least 1e-12 and below 1.
+        """
+        if not 1e-12 <= rate < 1:
+            raise EarwitnessError(f"the false-accept rate is a fraction between 0 and 1, such as 0.01, not {rate:g}")
+        count, highest, needed = len(self.nontargets), self.thresholds[-1], math.ceil(3 / rate)
+        allowed = self.thresholds[(count - self.nontargets.searchsorted(self.thresholds)) / count <= rate]
+        threshold = allowed[0] if len(allowed) else max(np.floor(highest) + 1, np.nextafter(highest, np.inf))
+        point = vars(self.at_threshold(threshold))
+        return ChosenThreshold(**point, requested_rate=rate, nontargets_needed=needed, too_few_trials=count < needed)
 
     def cllr(self) -> float:
         """Compute Cllr, the cost of the scores s as natural-log likelihood ratios.

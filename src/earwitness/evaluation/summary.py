@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from earwitness.data.labels import read_labels
 from earwitness.data.scores import Scores, read_scores
 from earwitness.data.trials import TrialsLike, read_trials
 from earwitness.evaluation.attacks import UnderAttack, detector_under_attack, scores_with_key, verifier_under_attack
-from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention, Roc
+from earwitness.evaluation.metrics import DEFAULT_COSTS, ChosenThreshold, Costs, EerConvention, OperatingPoint, Roc
 from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
 from earwitness.runtime.errors import DataError, ListError
@@ -38,6 +38,8 @@ class Evaluation:
         roc: The ROC curve, from which other operating points can be read.
         under_attack: The metrics that involve spoofs, or None if there are no spoofs.
         kinds: The names that tables and plots use for the two kinds of trial.
+        at_false_accept_rate: The threshold for the false-accept rate that was asked for, if any, and its errors.
+        at_threshold: The errors at the threshold that was given, if any.
     """
 
     eer: float
@@ -52,10 +54,14 @@ class Evaluation:
     roc: Roc = field(repr=False, compare=False)
     under_attack: UnderAttack | None = field(default=None, repr=False)
     kinds: tuple[str, str] = field(default=("Targets", "Non-targets"), repr=False)
+    at_false_accept_rate: ChosenThreshold | None = field(default=None, repr=False)
+    at_threshold: OperatingPoint | None = field(default=None, repr=False)
 
     def as_dict(self) -> dict[str, Any]:
         """Return the metrics and counts by name, with any under attack, in a form that can be written as JSON."""
         figures = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        points = {"at_false_accept_rate": self.at_false_accept_rate, "at_threshold": self.at_threshold}
+        figures |= {name: asdict(point) for name, point in points.items() if point}
         return figures | (self.under_attack.as_dict() if self.under_attack else {})
 
     def rows(self) -> dict[str, str]:
@@ -72,6 +78,24 @@ class Evaluation:
             f"actDCF ({application})": f"{self.act_dcf:.4f}",
             "Cllr": f"{self.cllr:.4f}",
             "minCllr": f"{self.min_cllr:.4f}",
+        } | self.threshold_rows()
+
+    def threshold_rows(self) -> dict[str, str]:
+        """Return the rows for any operating points. A threshold is not rounded, since that could change its errors."""
+        rows = {}
+        if chosen := self.at_false_accept_rate:
+            rows[f"Threshold for {100 * chosen.requested_rate:g}% false accepts"] = repr(chosen.threshold)
+            rows |= self._error_rows(chosen, "that threshold")
+            if chosen.too_few_trials:
+                rows["Too few trials to show that rate"] = f"needs {chosen.nontargets_needed:,} {self.kinds[1].lower()}"
+        if given := self.at_threshold:
+            rows |= self._error_rows(given, repr(given.threshold))
+        return rows
+
+    def _error_rows(self, point: OperatingPoint, where: str) -> dict[str, str]:
+        return {
+            f"False accepts at {where}": f"{100 * point.false_accept_rate:.4g}% ({point.false_accepts:,})",
+            f"False rejects at {where}": f"{100 * point.false_reject_rate:.4g}% ({point.false_rejects:,})",
         }
 
     def __str__(self) -> str:
@@ -91,6 +115,8 @@ def evaluate(
     spoof_costs: SpoofCosts = ASVSPOOF_COSTS,
     verifier: Scores | PathLike | None = None,
     verifier_key: TrialsLike | None = None,
+    false_accept_rate: float | None = None,
+    threshold: float | None = None,
 ) -> Evaluation:
     """Compute EER, minDCF, actDCF, Cllr and minCllr from scores and their labels.
 
@@ -108,6 +134,8 @@ def evaluate(
         spoof_costs: The priors and costs for a-DCF, t-DCF and ASVspoof 5's detection costs.
         verifier: When `scores` are a detector's, the scores of the verifier that it protects. This adds t-DCF.
         verifier_key: The labels for `verifier`, unless it has them.
+        false_accept_rate: A fraction of the non-targets. This adds the lowest threshold that accepts no more.
+        threshold: A score. This adds the error rates of accepting the trials at or above it.
 
     Returns:
         The metrics, with those that involve spoofs in `under_attack`.
@@ -115,6 +143,7 @@ def evaluate(
     Raises:
         ListError: If a file is malformed, the labels are missing, or the scores and the key cover different trials.
         DataError: If one kind of trial is absent, or a score is not finite.
+        EarwitnessError: If the false-accept rate is not between 0 and 1, or the threshold is not finite.
     """
     scores = labelled_scores(scores, key, column)
     keys = set(scores.table["key"].unique())
@@ -137,7 +166,10 @@ def evaluate(
         raise DataError(f"{scores.origin}: {error}") from None
     figures = roc.eer(eer or "hull"), roc.min_dcf(costs), roc.act_dcf(costs), roc.cllr(), roc.min_cllr()
     kinds = _KINDS[sides[0]], _KINDS[sides[1]]
-    return Evaluation(*figures, len(roc.targets), len(roc.nontargets), eer or "hull", costs, roc, under_attack, kinds)
+    chosen = None if false_accept_rate is None else roc.at_false_accept_rate(false_accept_rate)
+    given = None if threshold is None else roc.at_threshold(threshold)
+    counts = len(roc.targets), len(roc.nontargets)
+    return Evaluation(*figures, *counts, eer or "hull", costs, roc, under_attack, kinds, chosen, given)
 
 
 def labelled_scores(scores: Scores | PathLike, key: TrialsLike | None, column: str | None) -> Scores:

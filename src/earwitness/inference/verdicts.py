@@ -8,14 +8,16 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from earwitness.backend.scoring import Pairs
-from earwitness.evaluation.metrics import Costs
+from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, checked_threshold
 from earwitness.inference.evidence import Evidence, evidence_of
 from earwitness.inference.gallery import Gallery
 from earwitness.inference.preparation import PreparedEmbeddings, prepare
-from earwitness.inference.sources import Source, SpeechLike, embed_sources, one_source
+from earwitness.inference.sources import Source, embed_sources
 from earwitness.model.model import Model
+from earwitness.runtime.errors import EarwitnessError
 
 Decision: TypeAlias = Literal["accept", "reject", "inconclusive"]
+_SHORT = "evidence in favour, but short of the threshold"
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,21 @@ class Verdict:
         )
 
 
-def compare(model: Model, first: SpeechLike, second: SpeechLike, costs: Costs, spoof_check: bool) -> Verdict:
-    """Enrol the first recording, and decide whether the second is of the same person."""
-    sources, zero = [one_source(first), one_source(second)], np.zeros(1, np.intp)
+def decision_threshold(costs: Costs | None, threshold: float | None) -> float:
+    """Return the threshold that was given, or else the Bayes threshold of the costs. Giving both is an error."""
+    if threshold is None:
+        return (costs or DEFAULT_COSTS).threshold
+    if costs is not None:
+        raise EarwitnessError("give a threshold, or a prior and costs from which it follows, but not both")
+    return checked_threshold(threshold)
+
+
+def compare(model: Model, sources: Sequence[Source], threshold: float, spoof_check: bool) -> Verdict:
+    """Enrol the first of two recordings, and decide whether the second is of the same person."""
     embeddings = prepare(model, embed_sources(model, sources, spoof_check), spoof_check=spoof_check)
+    zero, seconds = np.zeros(1, np.intp), float(embeddings.seconds[1])
     gallery = Gallery.of(model, embeddings, zero, zero)
-    return decide(gallery, against_everyone(gallery, embeddings, 1), 0, float(embeddings.seconds[1]), sources, costs)
+    return decide(gallery, against_everyone(gallery, embeddings, 1), 0, seconds, sources, threshold)
 
 
 def against_everyone(gallery: Gallery, embeddings: PreparedEmbeddings, row: int) -> Evidence:
@@ -87,12 +98,13 @@ def against_everyone(gallery: Gallery, embeddings: PreparedEmbeddings, row: int)
 
 
 def decide(
-    gallery: Gallery, evidence: Evidence, speaker: int, test_seconds: float, sources: Sequence[Source], costs: Costs
+    gallery: Gallery, evidence: Evidence, speaker: int, test_seconds: float, sources: Sequence[Source], threshold: float
 ) -> Verdict:
     """Apply the model's decision policy to the trial of one `speaker`, who is the likeliest of the gallery's.
 
     An impostor has a chance to sound like each enrolled speaker, so "someone else" counts once for each of them, in
     the mixture of alternatives and in the threshold. A spoof has no more chances than it has against one speaker.
+    The `threshold` given is that for one speaker.
     """
     model, enrolled, among = gallery.model, float(gallery.seconds[speaker]), len(gallery.seconds)
     trial = Evidence(*(None if column is None else column[speaker] for column in evidence))  # type: ignore[arg-type]
@@ -100,7 +112,8 @@ def decide(
     bona_fide = None if trial.countermeasure_llrs is None else float(trial.countermeasure_llrs)
     share = 0 if bona_fide is None else model.recipe.spoofing.spoof_share
     chances, seconds = among * (1 - share) + share, min(enrolled, test_seconds)
-    llr, threshold = float(trial.joint_llrs(share / chances)), costs.threshold + math.log(chances)
+    llr, threshold_for_one = float(trial.joint_llrs(share / chances)), threshold
+    threshold += math.log(chances)
 
     shorter = sources[-1] if test_seconds <= enrolled else sources[0] if len(sources) > 1 else "the voiceprint"
     least = policy.least_seconds_to_accept
@@ -122,14 +135,14 @@ def decide(
         decision, reason = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
     elif seconds < policy.ample_seconds and llr > min(policy.clearly_against, threshold):
         decision, reason = "inconclusive", "too little speech"
-    elif among > 1 and trial.joint_llrs(share) >= costs.threshold:
+    elif among > 1 and trial.joint_llrs(share) >= threshold_for_one:
         decision, reason = "inconclusive", f"too little evidence to pick one of {among:,} speakers"
-    elif voice < 0:
+    elif llr <= 0:
         decision, reason = "reject", "another speaker"
     elif bona_fide is not None and bona_fide + math.log((1 - share) * among / share) < voice:
-        decision, reason = "reject", "may be synthetic"
+        decision, reason = "inconclusive", f"{_SHORT}; may be synthetic"
     else:
-        decision, reason = "reject", "may be another speaker"
+        decision, reason = "inconclusive", f"{_SHORT}; may be another speaker"
     return Verdict(
         decision=decision,
         llr=float(llr),

@@ -36,6 +36,7 @@ class Provenance(Settings):
         variance: The median total variance of the training embeddings, if they had variances and no durations.
         attacks: The attacks that its spoof detector has seen.
         adaptations: The data to which it has since been adapted, in words.
+        ancestors: The fingerprints of the models from which it was recalibrated or adapted, oldest first.
     """
 
     version: str
@@ -49,6 +50,7 @@ class Provenance(Settings):
     variance: float = 0
     attacks: list[str] = Field(default_factory=list)
     adaptations: list[str] = Field(default_factory=list)
+    ancestors: list[str] = Field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +127,11 @@ class Model:
         arrays = [array for name, array in self.arrays().items() if "/subspace/" not in name]
         scoring = self.recipe.scoring.model_dump(exclude_defaults=True)
         return fingerprint(self.provenance.extractor, scoring, *self.shares.values(), arrays=arrays)
+
+    @property
+    def lineage(self) -> list[str]:
+        """The fingerprints of its ancestors, oldest first, and then its own."""
+        return [*self.provenance.ancestors, self.fingerprint]
 
     def describe(self) -> str:
         """Return the recipe as TOML, under comments that give the sizes and the training data."""

@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -39,17 +40,18 @@ def check_writable(path: PathLike) -> None:
 
 
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+def atomic_write(path: PathLike, private: bool = False) -> Iterator[BinaryIO]:
     """Yield a temporary file beside `path`, which replaces `path` only if the block succeeds.
 
-    The destination must pass `check_writable`, and keeps its permissions. A failure to write raises `WriteError`.
+    The destination must pass `check_writable`, and keeps its permissions unless it is `private`, when only its owner
+    can ever read it. A failure to write raises `WriteError`.
     """
     check_writable(path)
     target = Path(path).resolve()
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with temporary.open("xb") as file:
-            if target.exists():
+        with open(temporary, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+            if target.exists() and not private:
                 temporary.chmod(target.stat().st_mode)
             yield file
         temporary.replace(target)

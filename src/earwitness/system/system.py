@@ -5,17 +5,18 @@ Methods that read or write tables import their modules when called, so that `com
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from earwitness.data.corpus import CorpusLike, read_corpus
-from earwitness.data.embeddings import Embeddings, is_embeddings_file
-from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs
+from earwitness.data.embeddings import Embeddings, as_embeddings, is_embeddings_file
+from earwitness.evaluation.metrics import Costs
 from earwitness.features.segments import check_some_speech
 from earwitness.inference.embedding import embed_recordings
-from earwitness.inference.sources import SpeechLike
-from earwitness.inference.verdicts import Verdict, compare
+from earwitness.inference.sources import SpeechLike, StoredEmbedding, one_source
+from earwitness.inference.verdicts import Verdict, compare, decision_threshold
+from earwitness.model.bundled import EarlierModel, choose_model, earlier_bundled_models
 from earwitness.model.encoders import ExtractorLike
 from earwitness.model.model import Model, Provenance
 from earwitness.model.recipe import Recipe
@@ -37,9 +38,12 @@ class System:
 
     Attributes:
         model: The fitted parts, as plain data.
+        earlier: The models that take its place for embeddings and voiceprints that they made. `load()` with no path
+            gives it those that earlier releases bundled, and any other system has none.
     """
 
     model: Model
+    earlier: tuple[EarlierModel, ...] = field(default=(), repr=False)
 
     @property
     def recipe(self) -> Recipe:
@@ -57,7 +61,13 @@ class System:
         return self.model.fingerprint
 
     def compare(
-        self, first: SpeechLike, second: SpeechLike, *, costs: Costs = DEFAULT_COSTS, spoof_check: bool = True
+        self,
+        first: SpeechLike,
+        second: SpeechLike,
+        *,
+        costs: Costs | None = None,
+        threshold: float | None = None,
+        spoof_check: bool = True,
     ) -> Verdict:
         """Decide whether two recordings are of the same person.
 
@@ -66,15 +76,18 @@ class System:
                 or one stored embedding.
             second: The questioned recording, in any of the same forms.
             costs: The prior and the costs that set the threshold, which by default is ln 99.
+            threshold: The least `llr` for an accept, on the scale of `score`, in place of `costs`.
             spoof_check: Whether to allow for synthetic speech, if the model has a spoof detector.
 
         Returns:
             The verdict, which is true only for an accept.
 
         Raises:
-            EarwitnessError: A recording cannot be read, or the model has no calibration.
+            EarwitnessError: A recording cannot be read, the model has no calibration, or both `costs` and
+                `threshold` are given.
         """
-        return compare(self.model, first, second, costs, spoof_check)
+        threshold, sources = decision_threshold(costs, threshold), [one_source(first), one_source(second)]
+        return compare(self._model_for(*sources), sources, threshold, spoof_check)
 
     def embed(
         self,
@@ -152,10 +165,11 @@ class System:
         from earwitness.data.trials import read_trials
         from earwitness.inference.scoring import TrialData, score_trials, scoring_settings
 
-        scoring = scoring_settings(self.model, method, settings)
+        model = self._model_for(data := as_embeddings(data) or data)
+        scoring = scoring_settings(model, method, settings)
         with running_on(cluster, device):
             given = TrialData(data, read_trials(trials), enroll, channel, skip_unreadable)
-            return score_trials(self.model, given, scoring, calibrated, spoof_check)
+            return score_trials(model, given, scoring, calibrated, spoof_check)
 
     def detect(
         self,
@@ -183,8 +197,9 @@ class System:
         """
         from earwitness.inference.detection import detect
 
+        model = self._model_for(data := as_embeddings(data) or data)
         with running_on(cluster, device):
-            return detect(self.model, data, channel, skip_unreadable)
+            return detect(model, data, channel, skip_unreadable)
 
     def calibrate(
         self,
@@ -218,8 +233,9 @@ class System:
         from earwitness.inference.scoring import TrialData, scoring_settings
         from earwitness.training.calibration import recalibrate
 
+        model = self._model_for(data := as_embeddings(data) or data)
         given = TrialData(data, read_trials(trials).bona_fide(), enroll, channel, skip_unreadable)
-        return System(recalibrate(self.model, given, scoring_settings(self.model, method, settings)))
+        return System(recalibrate(model, given, scoring_settings(model, method, settings)))
 
     def adapt(
         self,
@@ -251,8 +267,9 @@ class System:
         """
         from earwitness.training.adaptation import adapt
 
+        data, labelled = as_embeddings(data) or data, as_embeddings(labelled) or labelled
         with running_on(cluster, device):
-            return System(adapt(self.model, data, labelled, weight, channel, skip_unreadable))
+            return System(adapt(self._model_for(data, labelled), data, labelled, weight, channel, skip_unreadable))
 
     def save(self, path: PathLike) -> None:
         """Write the model file, whole or not at all.
@@ -273,12 +290,23 @@ class System:
         """
         return self.model.describe()
 
+    def _model_for(self, *inputs: object) -> Model:
+        """Return the model for these inputs, which is an earlier one if it made the embeddings among them."""
+        return choose_model(self.model, self.earlier, extractors_of(inputs))
+
+
+def extractors_of(inputs: Iterable[object]) -> list[tuple[str, str | None]]:
+    """Return the origin and the extractor's fingerprint of each input that is stored embeddings."""
+    tables = (item.table if isinstance(item, StoredEmbedding) else item for item in inputs)
+    return [(table.origin, table.extractor) for table in tables if isinstance(table, Embeddings)]
+
 
 def load(path: PathLike | None = None, extractor: ExtractorLike | None = None) -> System:
     """Open a model.
 
     Args:
-        path: A model file. With none, the bundled model is opened.
+        path: A model file. With none, the bundled model is opened, and embeddings or voiceprints that an earlier
+            release's bundled model made are scored with that model, with a note.
         extractor: The Python callable that the model was trained with, or its ONNX file in another place. For a model
             with several encoders, give a mapping from subsystem to either.
 
@@ -288,4 +316,4 @@ def load(path: PathLike | None = None, extractor: ExtractorLike | None = None) -
     Raises:
         ModelError: The file is missing, damaged, or from a newer earwitness.
     """
-    return System(load_model(path, extractor))
+    return System(load_model(path, extractor), earlier_bundled_models() if path is None else ())

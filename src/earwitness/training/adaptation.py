@@ -50,7 +50,7 @@ def adapt(
         subsystems[name] = replace(subsystems[name], backend=backend)
     speakers = f", {len(set(voices[is_known])):,} speakers of them labelled" if known else ""
     history = [*model.provenance.adaptations, f"{len(table):,} recordings{speakers}"]
-    facts = model.provenance.model_copy(update={"adaptations": history})
+    facts = model.provenance.model_copy(update={"adaptations": history, "ancestors": model.lineage})
     return replace(model, subsystems=subsystems, provenance=facts, sha256=None)
 
 

@@ -45,5 +45,6 @@ def recalibrate(model: Model, data: TrialData, scoring: ScoringSettings | None) 
         raise DataError(f"{data.trials.origin}: {error}") from None
     narrow_band = bool(np.mean(narrow_band_sides(gallery, embeddings, pairing.tests, pairs) == 2) > 0.5)
     facts = model.provenance.model_copy(update={"calibration": labelled.describe("given"), "narrow_band": narrow_band})
+    facts = facts.model_copy(update={"ancestors": model.lineage})
     recipe = model.recipe.model_copy(update={"scoring": scoring})
     return replace(model, recipe=recipe, calibrators={0: calibrator}, provenance=facts, sha256=None)

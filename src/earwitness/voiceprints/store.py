@@ -1,31 +1,31 @@
 """The voiceprint file: SQLite, readable by its owner alone, and holding embeddings but no audio.
 
 Each change is one transaction under a rollback journal, so writers take turns and a kill loses nothing committed.
+A file with an older schema is read as it stands, and is migrated within the first transaction that changes it.
 """
 
 import os
 import secrets
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from earwitness.data.embeddings import Embeddings
 from earwitness.model.model import Model
-from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import StoreError
+from earwitness.voiceprints.rows import Fingerprints, Row, from_blobs, to_blobs
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 _APPLICATION = int.from_bytes(b"EarW")
 _WAIT_SECONDS = 60
-_NUMBERS = "<f4"
-_BLOB_COLUMNS = ("vector", "fit", "counts", "variances")
-_SCHEMA = (
+_VERSION_1 = (
     "CREATE TABLE store (model TEXT NOT NULL, revision TEXT NOT NULL)",
     "CREATE TABLE speakers (name TEXT PRIMARY KEY, changed TEXT NOT NULL, moments BLOB NOT NULL)",
     "CREATE TABLE recordings (name TEXT NOT NULL REFERENCES speakers ON DELETE CASCADE, seconds REAL NOT NULL,"
@@ -33,8 +33,14 @@ _SCHEMA = (
     "CREATE INDEX recordings_by_name ON recordings (name)",
     "INSERT INTO store VALUES ('', '')",
     f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
+_VERSION_2 = (
+    "ALTER TABLE store ADD COLUMN extractor TEXT",
+    "ALTER TABLE speakers ADD COLUMN model TEXT",
+    "UPDATE speakers SET model = (SELECT model FROM store)",
+    "ALTER TABLE recordings ADD COLUMN landmarks BLOB",
+)
+_MIGRATIONS = (_VERSION_1, _VERSION_2)  # each leads from the version before, and the first from an empty file
 
 
 class Speaker(NamedTuple):
@@ -46,35 +52,22 @@ class Speaker(NamedTuple):
     changed: str
 
 
-class Enrolments(NamedTuple):
-    """The voiceprints of M speakers.
-
-    Row i of the `embeddings` belongs to `names[model_index[i]]`. The `moments` (M, S, 2) are each speaker's against
-    each subsystem's cohort, for s-norm.
-    """
-
-    names: list[str]
-    embeddings: Embeddings
-    model_index: Integers
-    moments: Floats
-
-
 @dataclass(frozen=True)
 class Transaction:
     """An open store. Its changes take effect together, or not at all."""
 
     path: Path
     connection: sqlite3.Connection
+    version: int
 
-    def check_model(self, model: Model) -> str:
-        """Refuse voiceprints of another model. Returns the revision, which every change replaces."""
-        stored, revision = self.connection.execute("SELECT model, revision FROM store").fetchone()
-        if stored != model.fingerprint and self.connection.execute("SELECT 1 FROM speakers LIMIT 1").fetchone():
-            raise StoreError(
-                f"{self.path}: its voiceprints were made by the model {stored}, but {model.origin} is "
-                f"{model.fingerprint}; use that model, or enrol again into another store"
-            )
-        return str(revision)
+    def revision(self) -> str:
+        """Return the revision, which every change replaces."""
+        return str(self.connection.execute("SELECT revision FROM store").fetchone()[0])
+
+    def fingerprints(self) -> Fingerprints | None:
+        """Return what made the voiceprints, or None if there are none."""
+        query = f"SELECT {self._since_2('extractor')}, model FROM store WHERE EXISTS (SELECT 1 FROM speakers)"
+        return Fingerprints(*found) if (found := self.connection.execute(query).fetchone()) else None
 
     def listing(self, name: str | None = None) -> list[Speaker]:
         """List one speaker, or everyone."""
@@ -82,49 +75,56 @@ class Transaction:
         query = f"SELECT name, count(*), sum(seconds), changed FROM speakers JOIN recordings USING (name) {where}"
         return [Speaker(*row) for row in self.connection.execute(f"{query} GROUP BY name ORDER BY name", values)]
 
-    def read(self, name: str | None = None) -> Enrolments | None:
-        """Read one speaker's voiceprint or everyone's. Returns None if there is none."""
+    def read(self, name: str | None = None, posteriors: bool = True) -> list[Row]:
+        """Read one speaker's recordings or everyone's. Without `posteriors`, counts and variances are left out."""
         where, values = _only(name)
-        speakers = self.connection.execute(f"SELECT name, moments FROM speakers {where}", values).fetchall()
-        if not speakers:
-            return None
-        rows = self.connection.execute(f"SELECT * FROM recordings {where} ORDER BY rowid", values)
-        names, seconds, narrow, genuine, vectors, fit, counts, variances = zip(*rows, strict=True)
-        embeddings = Embeddings(
-            np.arange(len(names)).astype(str),
-            _stacked(vectors),
-            np.array(seconds),
-            counts=None if counts[0] is None else _stacked(counts),
-            variances=None if variances[0] is None else _stacked(variances),
-            fit=_stacked(fit),
-            narrow=np.array(narrow, bool),
-            genuine=None if genuine[0] is None else np.array(genuine),
-            origin=str(self.path),
-        )
-        places = {name: place for place, (name, _) in enumerate(speakers)}
-        moments = _stacked([blob for _, blob in speakers]).reshape(len(speakers), -1, 2)
-        return Enrolments(list(places), embeddings, np.array([places[name] for name in names]), moments)
+        optional = f"{'counts, variances' if posteriors else 'NULL, NULL'}, {self._since_2('landmarks')}"
+        query = f"SELECT name, seconds, narrow, genuine, vector, fit, {optional} FROM recordings {where} ORDER BY rowid"
+        return list(map(Row._make, self.connection.execute(query, values)))
 
-    def write(self, enrolments: Enrolments, model: Model) -> None:
-        """Put these voiceprints in place of any under the same names."""
-        names, embeddings, model_index, moments = enrolments
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        self.connection.executemany("DELETE FROM speakers WHERE name = ?", [[name] for name in names])
-        speakers = ((name, now, blob) for name, blob in zip(names, _blobs(moments), strict=True))
-        self.connection.executemany("INSERT INTO speakers VALUES (?, ?, ?)", speakers)
-        arrays, absent = {"vector": embeddings.vectors} | embeddings.arrays, [None] * len(embeddings)
-        columns: list[Iterable[object]] = [[names[speaker] for speaker in model_index]]
-        columns += [arrays[name].tolist() if name in arrays else absent for name in ("seconds", "narrow", "genuine")]
-        columns += [_blobs(arrays[name]) if name in arrays else absent for name in _BLOB_COLUMNS]
-        self.connection.executemany(
-            "INSERT INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?, ?)", zip(*columns, strict=True)
-        )
-        self.connection.execute("UPDATE store SET model = ?, revision = ?", [model.fingerprint, secrets.token_hex(8)])
+    def moments(self, names: list[str], model: Model) -> Floats:
+        """Return the speakers' moments (M, S, 2) against each subsystem's cohort, for s-norm.
+
+        They depend on the back end, so those that another model stored are NaN.
+        """
+        where, values = _only(names[0] if len(names) == 1 else None)
+        query = f"SELECT name, moments, {self._since_2('model', '(SELECT model FROM store)')} FROM speakers {where}"
+        rows = self.connection.execute(query, values)
+        stored = {name: blob for name, blob, writer in rows if writer == model.fingerprint}
+        unknown = next(to_blobs(np.full((1, len(model.subsystems), 2), np.nan)))
+        moments = from_blobs([unknown, *(stored.get(name, unknown) for name in names)], str(self.path))
+        return moments[1:].reshape(len(names), -1, 2).copy()
+
+    def write(
+        self,
+        names: list[str],
+        rows: Iterable[Row],
+        moments: Floats,
+        model: Model,
+        changed: Mapping[str, str] | None = None,
+    ) -> None:
+        """Put these speakers in place of any of the same names. They were `changed` now, unless times are given."""
+        execute, execute_many = self.connection.execute, self.connection.executemany
+        changed = changed or dict.fromkeys(names, datetime.now(UTC).isoformat(timespec="seconds"))
+        execute_many("DELETE FROM speakers WHERE name = ?", [[name] for name in names])
+        blobs = zip(names, to_blobs(moments), strict=True)
+        speakers = ((name, changed[name], blob, model.fingerprint) for name, blob in blobs)
+        execute_many("INSERT INTO speakers VALUES (?, ?, ?, ?)", speakers)
+        execute_many("INSERT INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        sizes = "SELECT length(vector), length(fit) FROM recordings ORDER BY rowid {} LIMIT 1"
+        if execute(sizes.format("ASC")).fetchone() != execute(sizes.format("DESC")).fetchone():
+            raise StoreError(f"{self.path}: its voiceprints have arrays of other sizes than the new ones")
+        facts = [*Fingerprints.of(model), secrets.token_hex(8)]
+        execute("UPDATE store SET extractor = ?, model = ?, revision = ?", facts)
 
     def delete(self, name: str) -> bool:
         """Delete a speaker, and return True if there was one of that name."""
         self.connection.execute("UPDATE store SET revision = ?", [secrets.token_hex(8)])
         return self.connection.execute("DELETE FROM speakers WHERE name = ?", [name]).rowcount > 0
+
+    def _since_2(self, column: str, before: str = "NULL") -> str:
+        """Return a column that version 2 added or, in a version 1 store, the expression that stands for it."""
+        return column if self.version >= 2 else before
 
 
 @contextmanager
@@ -146,8 +146,7 @@ def transaction(path: Path, writes: bool = False, rebuilds: bool = False) -> Ite
             for setting in ("foreign_keys = ON", "secure_delete = ON", "synchronous = EXTRA", "trusted_schema = OFF"):
                 connection.execute(f"PRAGMA {setting}")
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-            _check_schema(connection, path, writes)
-            yield Transaction(path, connection)
+            yield Transaction(path, connection, _open_schema(connection, path, writes))
             connection.execute("COMMIT" if writes else "ROLLBACK")
             if rebuilds:
                 connection.execute("VACUUM")
@@ -157,7 +156,8 @@ def transaction(path: Path, writes: bool = False, rebuilds: bool = False) -> Ite
         raise StoreError(f"{path}: {str(error.strerror or error).lower()}") from error
 
 
-def _check_schema(connection: sqlite3.Connection, path: Path, writes: bool) -> None:
+def _open_schema(connection: sqlite3.Connection, path: Path, writes: bool) -> int:
+    """Check that this is a store, make or migrate its tables if need be, and return its schema version."""
     query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     application, version, tables = connection.execute(query).fetchone()
     if application != _APPLICATION and (application or version or tables):
@@ -166,20 +166,14 @@ def _check_schema(connection: sqlite3.Connection, path: Path, writes: bool) -> N
         raise StoreError(f"{path}: has schema version {version}, which needs a newer earwitness")
     if writes and path.stat().st_mode & 0o077:
         path.chmod(0o600)
-    if not tables:
-        for statement in _SCHEMA:
-            connection.execute(statement)
+    if tables and version < 1:
+        raise sqlite3.DatabaseError("it has no schema version")
+    if tables and (version == SCHEMA_VERSION or not writes):
+        return int(version)
+    for statement in chain(*_MIGRATIONS[version if tables else 0 :], [f"PRAGMA user_version = {SCHEMA_VERSION}"]):
+        connection.execute(statement)
+    return SCHEMA_VERSION
 
 
 def _only(name: str | None) -> tuple[str, list[str]]:
     return ("", []) if name is None else ("WHERE name = ?", [name])
-
-
-def _blobs(rows: Floats) -> Iterator[bytes]:
-    return (row.tobytes() for row in rows.astype(_NUMBERS))
-
-
-def _stacked(blobs: Sequence[bytes]) -> Floats:
-    if {type(blob) for blob in blobs} != {bytes} or len(sizes := set(map(len, blobs))) > 1 or sizes.pop() % 4:
-        raise sqlite3.DatabaseError("a voiceprint is damaged")
-    return np.frombuffer(b"".join(blobs), _NUMBERS).reshape(len(blobs), -1)
