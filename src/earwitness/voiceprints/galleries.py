@@ -24,7 +24,7 @@ class Enrolments(NamedTuple):
 
     def gallery(self, model: Model) -> Gallery:
         """Enrol the speakers. Any `moments` (M, S, 2) that another model stored are NaN, and are computed again."""
-        if (is_stale := np.isnan(self.moments).any(axis=(1, 2))).all():
+        if (is_stale := np.isnan(self.moments[:, 0, 0])).all():
             return gallery_of(model, self.table, self.model_index)
         if is_stale.any():
             rows = np.flatnonzero(is_stale[self.model_index])
