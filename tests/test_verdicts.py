@@ -19,8 +19,9 @@ from earwitness.runtime.errors import ModelError
 LENIENT = ew.Costs(0.1)  # forty simulated voices cannot support ratios much above the default threshold
 
 SAME = "accept", "the same speaker"
-ANOTHER, MAY_BE_ANOTHER = ("reject", "another speaker"), ("reject", "may be another speaker")
-SYNTHETIC, MAY_BE_SYNTHETIC = ("reject", "likely synthetic"), ("reject", "may be synthetic")
+ANOTHER, SYNTHETIC = ("reject", "another speaker"), ("reject", "likely synthetic")
+MAY_BE_ANOTHER = "inconclusive", "evidence in favour, but short of the threshold; may be another speaker"
+MAY_BE_SYNTHETIC = "inconclusive", "evidence in favour, but short of the threshold; may be synthetic"
 NO_SPEECH, TOO_SHORT = ("inconclusive", "no speech"), ("inconclusive", "too little speech")
 NARROW = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
 UNCALIBRATED = "inconclusive", "narrow-band speech, for which this model has no calibration"
@@ -144,7 +145,8 @@ def outcome_of(system, known, questioned, **options):
         (2, 30, 4, MAY_BE_ANOTHER),
         (-1.31, 30, 3, TOO_SHORT),
         (-1.33, 30, 3, ANOTHER),
-        (-0.1, 30, 4, ANOTHER),
+        (-0.23, 30, 4, ANOTHER),  # the joint ratio is the speaker's − ln 0.8, so it passes 0 at −0.223
+        (-0.22, 30, 4, MAY_BE_ANOTHER),
         (0.1, 30, 4, MAY_BE_ANOTHER),
         # The reason names the likelier alternative, and another speaker has prior odds of 4 = exp(1.386).
         (2.38, 1, 10, MAY_BE_ANOTHER),
@@ -305,7 +307,7 @@ def test_compare_on_the_command_line(run, tmp_path, monkeypatch, guarded, testin
     assert [compare(form)[0] for form in ("both@-6", "call:1", "both@6-6.5", "call", "missing.wav")] == [1, 1, 3, 2, 2]
     assert compare("call", "--channel", "2")[0] == 0
     assert compare("both@6-6.5")[1]["detail"].startswith("both (6 s to 6.5 s): has 0.")
-    assert compare("b@1-2", "--false-alarm-cost", "1e6")[0] == 1
+    assert compare("b@1-2", "--false-alarm-cost", "1e6")[0] == 3
 
 
 def test_raw_scores_give_no_verdict(system, speech):

@@ -109,7 +109,7 @@ def test_another_model_is_refused_until_the_store_is_empty(store, system, testin
 
 def test_foreign_and_newer_files_are_refused_untouched(tmp_path, store, guarded, testing):
     (tmp_path / "text").write_text("not a database at all, but long enough to look into" * 9)
-    for path, statement in ((tmp_path / "other", "CREATE TABLE t (x)"), (store.path, "PRAGMA user_version = 2")):
+    for path, statement in ((tmp_path / "other", "CREATE TABLE t (x)"), (store.path, "PRAGMA user_version = 3")):
         with closing(sqlite3.connect(path)) as connection:
             connection.execute(statement)
     for path, cause in (
@@ -144,7 +144,7 @@ from earwitness.voiceprints.store import transaction
 with transaction(pathlib.Path({str(store.path)!r}), writes=True) as store:
     store.connection.execute("PRAGMA cache_size = 1")
     store.delete("Zoë")
-    store.connection.execute("INSERT INTO speakers VALUES ('big', '', randomblob(3000000))")
+    store.connection.execute("INSERT INTO speakers VALUES ('big', '', randomblob(3000000), '')")
     os._exit(9)
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 9
