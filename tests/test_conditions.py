@@ -58,18 +58,25 @@ def test_calibration_equals_its_equation(rng):
     base, weights = calibration.calibrator, calibration.weights
     (rare_target, rare_impostor), expected = base.outliers, []
     for score, model, test in zip(scores, *pairs, strict=True):
-        (p,), (q,) = end_weights(models.seconds[[model]], base.spans[0]), end_weights(tests.seconds[[test]], base.spans[1])
+        (p,), (q,) = (
+            end_weights(models.seconds[[model]], base.spans[0]),
+            end_weights(tests.seconds[[test]], base.spans[1]),
+        )
         ((enrolled,), (known,)), ((tested,), (familiar,)) = map(
             calibration.quality_range, (models.quality[[model]], tests.quality[[test]])
         )
         z = p @ base.slopes @ q * np.exp(weights.gains @ (enrolled + tested)) * score + p @ base.offsets @ q
         z += np.r_[p, enrolled] @ weights.couplings @ np.r_[q, tested]
         z += weights.similarity @ [1, p[1] * q[1]] * (models.quality[model, SCALARS:] @ tests.quality[test, SCALARS:])
-        bounded = logsumexp([0, z], b=[rare_target, 1 - rare_target]) - logsumexp([0, z], b=[1 - rare_impostor, rare_impostor])
+        bounded = logsumexp([0, z], b=[rare_target, 1 - rare_target]) - logsumexp(
+            [0, z], b=[1 - rare_impostor, rare_impostor]
+        )
         expected.append(bounded * known * familiar)
     np.testing.assert_allclose(llrs, expected, atol=1e-9)
     assert not is_unfamiliar[pairs.tests > 0].any()
-    assert base.bounds == pytest.approx(base(np.array([-1e3, 1e3]), Pairs.every(1, 2), np.ones(1), np.ones(2)), abs=1e-6)
+    assert base.bounds == pytest.approx(
+        base(np.array([-1e3, 1e3]), Pairs.every(1, 2), np.ones(1), np.ones(2)), abs=1e-6
+    )
 
 
 def test_familiarity_falls_beyond_the_range_and_ignores_what_is_unknown(rng):
@@ -115,7 +122,10 @@ def test_a_model_says_little_of_a_line_that_it_never_saw(system, testing):
     """`system` trained on wide-band speech alone, so any two narrow-band recordings sound alike to it."""
     line = [(resampled(recording.audio.read(RATE), RATE, 8000), 8000) for recording in testing[:12:4]]
     for verdict in (system.compare(line[0], line[2]), system.compare(testing[1].audio, line[0])):
-        assert (verdict.decision, verdict.reason) == ("inconclusive", "audio unlike any that this model was calibrated on")
+        assert (verdict.decision, verdict.reason) == (
+            "inconclusive",
+            "audio unlike any that this model was calibrated on",
+        )
         assert abs(verdict.llr) < 1
     assert system.compare(testing[0].audio, testing[1].audio).llr > 2
 
@@ -141,7 +151,9 @@ def test_held_out_corpora_calibrate_and_never_reach_the_extractor(training):
     held_out = simulate(14, sessions=2, files=1, seconds=4, seed=7)
     reversed_audio = [replace(r, audio=ew.Audio((r.audio.read(RATE)[::-1].copy(), RATE))) for r in held_out]
     settings = SMALL | {"calibration.conditions": 6}
-    first, second = (ew.train(training, recipe="baseline", settings=settings, held_out=[c]) for c in (held_out, reversed_audio))
+    first, second = (
+        ew.train(training, recipe="baseline", settings=settings, held_out=[c]) for c in (held_out, reversed_audio)
+    )
     assert first.provenance.extractor == second.provenance.extractor
     assert first.fingerprint != second.fingerprint
     assert first.model.calibration.weights is not None

@@ -37,6 +37,7 @@ class Provenance(Settings):
         variance: The median total variance of the training embeddings, if they had variances and no durations.
         attacks: The attacks that its spoof detector has seen.
         adaptations: The data to which it has since been adapted, in words.
+        ancestors: The fingerprints of the models from which it was recalibrated or adapted, oldest first.
     """
 
     version: str
@@ -50,6 +51,7 @@ class Provenance(Settings):
     variance: float = 0
     attacks: list[str] = Field(default_factory=list)
     adaptations: list[str] = Field(default_factory=list)
+    ancestors: list[str] = Field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +144,11 @@ class Model:
             f"  as targets do. {wanted:+.1f} would take {speakers:,} speakers or more, each tried against the rest.",
             "  The lower bound is likewise at least −ln(target trials).",
         ]
+
+    @property
+    def lineage(self) -> list[str]:
+        """The fingerprints of its ancestors, oldest first, and then its own."""
+        return [*self.provenance.ancestors, self.fingerprint]
 
     def describe(self) -> str:
         """Return the recipe as TOML, under comments that give the sizes and the training data."""

@@ -31,7 +31,7 @@ def recalibrate(model: Model, data: TrialData, scoring: ScoringSettings | None) 
         calibration = train_calibration(labelled, model.recipe.calibration.prior, by_condition=False)
     except DataError as error:
         raise DataError(f"{data.trials.origin}: {error}") from None
-    facts = model.provenance.model_copy(update={"calibration": labelled.describe("given")})
+    facts = model.provenance.model_copy(update={"calibration": labelled.describe("given"), "ancestors": model.lineage})
     recipe = model.recipe.model_copy(update={"scoring": scoring})
     calibrated = replace(model, recipe=recipe, calibration=calibration, provenance=facts, sha256=None)
     note_low_bound(calibrated)
