@@ -169,6 +169,7 @@ def main():
     clips = [Audio.of(path).head(RATE, 6) for path in rng.permutation(files_under(arguments.speech))[: arguments.clips]]
     sounds = {folder.name: pieces(folder) for folder in sorted(arguments.sounds.iterdir())}
     music = [piece for name in sounds if "music" in name for piece in sounds[name] if len(piece) > 10 * RATE]
+    music = [piece for piece in music if piece[RATE : 5 * RATE].std() > 1e-3 and np.mean(piece == 0) < 0.1]
 
     print_row("Times real time", *detectors)
     for name, recordings in {"clips": clips[:50], "one recording": [np.concatenate(clips[:50])]}.items():

@@ -24,6 +24,7 @@ from speech_activity_sounds import PIECE_SECONDS, log_uniform, rendered_music, s
 from earwitness.audio.source import Audio
 from earwitness.augmentation import channels
 from earwitness.augmentation.attacks import vocoded
+from earwitness.augmentation.conditions import KINDS, Condition
 from earwitness.augmentation.sounds import some_sounds
 from earwitness.augmentation.voices import simulate
 from earwitness.features.speech_activity import HOP, RATE, WINDOW, filter_bank
@@ -94,6 +95,20 @@ def degraded(samples: Floats, rooms: list[Floats], rng: Generator) -> Floats:
     return samples
 
 
+def harshly_degraded(samples: Floats, rooms: list[Floats], rng: Generator) -> Floats:
+    """Apply one of training's conditions, or overdrive a reverberant or narrow signal until little envelope is left."""
+    samples = samples.astype(np.float32)
+    if rng.random() < 0.45:
+        return Condition.draw(rng, kinds=set(KINDS) - {"music", "noise"})(samples, RATE, rng)
+    if rng.random() < 0.55:
+        response = rooms[rng.integers(len(rooms))] if rng.random() < 0.5 else channels.room(RATE, rng)
+        samples = channels.convolved(samples, response)
+    if rng.random() < 0.5:
+        samples = Condition.draw(rng, kinds=["telephone"])(samples, RATE, rng)
+    limit = samples.std() * log_uniform(0.1, 1.2, rng) + 1e-12
+    return samples.clip(-limit, limit) if rng.random() < 0.7 else np.tanh(samples / limit)
+
+
 def _spectrally_gated(samples: Floats, rng: Generator) -> Floats:
     """Imitate a denoiser, which keeps the bins that stand above their own median and leaves musical noise."""
     size = int(rng.choice([256, 512, 1024]))
@@ -133,13 +148,18 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
+def labelled(recordings: Iterable[Floats], teacher: Teacher | None) -> Iterator[tuple[Floats, Flags]]:
+    """Yield the recordings that hold a fair share of speech, with their labels."""
+    for samples in recordings:
+        if len(samples) >= RATE // 2 and samples.any() and (labels := speech_labels(samples, teacher)).mean() >= 0.15:
+            yield samples, labels
+
+
 def speech_clips(
     recordings: Iterable[Floats], teacher: Teacher | None, rooms: list[Floats], rng: Generator
 ) -> Iterator[Clip]:
     """Yield each recording as it is, degraded at another speed, and sometimes revoiced or vocoded."""
-    for samples in recordings:
-        if len(samples) < RATE // 2 or not samples.any() or (labels := speech_labels(samples, teacher)).mean() < 0.15:
-            continue
+    for samples, labels in labelled(recordings, teacher):
         yield mel_energies(samples), labels
         speed = log_uniform(0.8, 1.3, rng)
         energies = mel_energies(degraded(channels.resampled(samples, speed, 1), rooms, rng))
@@ -159,6 +179,24 @@ def sound_clips(
                 sound = np.pad(sound, (0, max(0, RATE // 4 - len(sound))))
                 energies = mel_energies(degraded(sound, rooms, rng) if rng.random() < 0.5 else sound)
                 yield energies, np.zeros(len(energies), bool)
+
+
+def harsh_speech_clips(
+    recordings: Iterable[Floats], teacher: Teacher | None, rooms: list[Floats], rng: Generator
+) -> Iterator[Clip]:
+    """Yield each recording harshly degraded, and sometimes vocoded before that."""
+    for samples, labels in labelled(recordings, teacher):
+        source = vocoded(samples, RATE, rng) if rng.random() < (0.02 if teacher else 0.2) else samples
+        yield mel_energies(harshly_degraded(source, rooms, rng)), labels
+
+
+def harsh_sound_clips(recordings: Iterable[Floats], rooms: list[Floats], rng: Generator) -> Iterator[Clip]:
+    """Yield each recording at a random speed, and harshly degraded, so that distortion is no sign of speech."""
+    for samples in recordings:
+        if len(samples) > RATE // 2 and samples.any():
+            sound = channels.resampled(samples[-2 * PIECE_SECONDS * RATE :], log_uniform(0.6, 1.5, rng), 1)
+            energies = mel_energies(harshly_degraded(sound, rooms, rng))
+            yield energies, np.zeros(len(energies), bool)
 
 
 def pool(clips: Iterable[Clip], rng: Generator) -> Floats:
@@ -185,24 +223,36 @@ def main() -> None:
     arguments = parser.parse_args()
     teacher, rooms = Teacher(arguments.teacher), [read_room(path) for path in files_under(arguments.rooms)]
 
-    def read(folder: Path, seconds: float) -> Iterator[Floats]:
-        return (Audio.of(path).head(RATE, seconds) for path in files_under(folder))
+    def read(folder: Path, seconds: float, every: int = 1) -> Iterator[Floats]:
+        return (Audio.of(path).head(RATE, seconds) for path in files_under(folder)[::every])
 
-    def simulated_voices() -> Iterator[Floats]:
-        return (recording.audio.read(RATE) for recording in simulate(150, sessions=1, files=1, seed=1000))
+    def simulated_voices(seed: int) -> Iterator[Floats]:
+        return (recording.audio.read(RATE) for recording in simulate(150, sessions=1, files=1, seed=seed))
 
     def simulated_sounds(rng: Generator) -> Iterator[Floats]:
         yield from (signal(rng) for _ in range(1500))
         yield from (sound for _ in range(30) for sound in some_sounds(8, RATE, rng))
+
+    def harsh_speech(rng: Generator) -> Iterator[Clip]:
+        yield from harsh_speech_clips(read(arguments.speech, 8, every=3), teacher, rooms, rng)
+        yield from harsh_speech_clips(simulated_voices(1001), None, rooms, rng)
+
+    def harsh_sounds(rng: Generator) -> Iterator[Clip]:
+        music = np.array_split(rendered_music(200, arguments.soundfont, rng), 200)
+        signals = (signal(rng) for _ in range(200))
+        for recordings in (read(arguments.noises, 10), read(arguments.music, 25), music, signals):
+            yield from harsh_sound_clips(recordings, rooms, rng)
 
     sources: dict[str, Callable[[Generator], Iterable[Clip]]] = {
         "signals": lambda rng: sound_clips(simulated_sounds(rng), 1, 0, rooms, rng),
         "midi": lambda rng: sound_clips([rendered_music(1200, arguments.soundfont, rng)], 2, 0.5, rooms, rng),
         "music": lambda rng: sound_clips(read(arguments.music, 150), 3, 0.6, rooms, rng),
         "noises": lambda rng: sound_clips(read(arguments.noises, 20), 6, 1, rooms, rng),
-        "simulated": lambda rng: speech_clips(simulated_voices(), None, rooms, rng),
+        "simulated": lambda rng: speech_clips(simulated_voices(1000), None, rooms, rng),
         "synthetic": lambda rng: speech_clips(read(arguments.synthetic, 8), teacher, rooms, rng),
         "speech": lambda rng: speech_clips(read(arguments.speech, 8), teacher, rooms, rng),
+        "harsh-speech": harsh_speech,
+        "harsh-sounds": harsh_sounds,
     }
     arguments.pools.mkdir(parents=True, exist_ok=True)
     for seed, (name, source) in enumerate(sources.items()):

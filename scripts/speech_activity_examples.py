@@ -17,6 +17,8 @@ from earwitness.runtime.arrays import Floats
 FRAMES = 512
 _SPEECH_SHARES = {"speech": 0.92, "synthetic": 0.04, "simulated": 0.04}
 _SOUND_SHARES = {"music": 0.26, "midi": 0.26, "noises": 0.25, "signals": 0.23}
+_HARSH_SPEECH_SHARES = {"speech": 0.67, "synthetic": 0.03, "simulated": 0.05, "harsh-speech": 0.25}
+_HARSH_SOUND_SHARES = {"music": 0.19, "midi": 0.19, "noises": 0.29, "signals": 0.19, "harsh-sounds": 0.14}
 _HERTZ = filter_bank().filters.argmax(axis=1) * RATE / 512
 _RIPPLES = np.cos(np.outer(np.arange(1, 9), np.linspace(0, np.pi, FILTERS))) / np.arange(1, 9)[:, None] ** 0.7
 _DE_EMPHASIS = np.abs(1 - 0.97 * np.exp(2j * np.pi * _HERTZ / RATE)) ** -2
@@ -34,11 +36,13 @@ def frame_powers(energies: Floats) -> Floats:
 
 
 class Examples:
-    """An endless, seeded supply of labelled mixtures of speech, music and noise."""
+    """An endless, seeded supply of labelled mixtures of speech, music and noise, harsh ones included if asked."""
 
-    def __init__(self, pools: Path, rng: np.random.Generator) -> None:
+    def __init__(self, pools: Path, rng: np.random.Generator, harsh: bool) -> None:
         self._rng = rng
-        self._pools = {name: np.load(pools / f"{name}.npy") for name in _SPEECH_SHARES | _SOUND_SHARES}
+        self._speech_shares = _HARSH_SPEECH_SHARES if harsh else _SPEECH_SHARES
+        self._sound_shares = _HARSH_SOUND_SHARES if harsh else _SOUND_SHARES
+        self._pools = {name: np.load(pools / f"{name}.npy") for name in self._speech_shares | self._sound_shares}
         self._white = mel_energies(rng.standard_normal(60 * RATE))
         self._white /= frame_powers(self._white).mean()
 
@@ -59,7 +63,7 @@ class Examples:
         if layout < 0.25:
             energies = self._sound()
         else:
-            speech = self._crop(_SPEECH_SHARES, 0.3)
+            speech = self._crop(self._speech_shares, 0.3)
             energies, labels, weights[:] = speech[:, :-1] * self._colour(0.8), speech[:, -1], 1
             if layout < 0.55:
                 span = self._span()
@@ -95,11 +99,11 @@ class Examples:
     def _sound(self) -> Floats:
         """Return one sound that is not speech, or two together, perhaps backwards or moved in frequency."""
         rng = self._rng
-        energies = self._crop(_SOUND_SHARES, 0.7)[:: -1 if rng.random() < 0.15 else 1, :-1]
+        energies = self._crop(self._sound_shares, 0.7)[:: -1 if rng.random() < 0.15 else 1, :-1]
         if rng.random() < 0.25:
             energies = energies[:, (np.arange(FILTERS) + rng.integers(-4, 5)).clip(0, FILTERS - 1)]
         if rng.random() < 0.2:
-            energies = energies + self._crop(_SOUND_SHARES, 0.7)[:, :-1] * self._gain(0, 15)
+            energies = energies + self._crop(self._sound_shares, 0.7)[:, :-1] * self._gain(0, 15)
         energies = energies * self._colour(1.3)
         return energies / (frame_powers(energies).mean() + 1e-3)
 

@@ -1,7 +1,9 @@
 """Train the speech activity model on the pools that `prepare_speech_activity.py` wrote.
 
-    python scripts/train_speech_activity.py POOLS src/earwitness/models/speech-activity.safetensors
+    python scripts/train_speech_activity.py POOLS first.safetensors --updates 12000
+    python scripts/train_speech_activity.py POOLS speech-activity.safetensors --updates 5000 --refine first.safetensors
 
+The second run adds the harshly degraded pools, at a lower learning rate, and gives the bundled model.
 This needs PyTorch, and runs on one thread.
 """
 
@@ -27,6 +29,7 @@ from earwitness.features.speech_activity import (
 PATCH_FEATURES, CHANNELS = 32, 64
 BATCH = 16
 MUON_RATE, ADAM_RATE, WEIGHT_DECAY = 0.01, 0.004, 0.02
+_REFINING_SCALE = 0.4  # of the learning rates
 _LEVEL_SCALE = 0.25
 
 
@@ -63,6 +66,14 @@ class Network(torch.nn.Module):
             "patch_bias": self.patch_bias - self.patch_mean @ patch_weights,
             "level_weights": _LEVEL_SCALE * self.level_weights,
         }
+
+    def load(self, path: Path) -> None:
+        """Start from a saved model, by undoing `folded`."""
+        weights = {name: torch.tensor(array) for name, array in safetensors.numpy.load_file(path).items()}
+        weights["patch_bias"] += self.patch_mean @ weights["patch_weights"]
+        weights["patch_weights"] = torch.linalg.solve(self.whitening, weights["patch_weights"])
+        weights["level_weights"] /= _LEVEL_SCALE
+        self.load_state_dict(weights)
 
     def save(self, path: Path) -> None:
         model = SpeechActivityModel(**{name: tensor.detach().numpy() for name, tensor in self.folded().items()})
@@ -102,15 +113,18 @@ class Muon(torch.optim.Optimizer):
             matrix.mul_(1 - group["lr"] * WEIGHT_DECAY).sub_(update, alpha=group["lr"])
 
 
-def train(examples: Examples, updates: int, minutes: float, out: Path) -> None:
+def train(examples: Examples, updates: int, minutes: float, out: Path, start: Path | None) -> None:
     """Minimise the weighted cross-entropy of the frames, for so many updates or minutes, whichever ends first.
 
     The learning rate falls linearly to 0 at that end. The weights are written to `out` as training goes on.
     """
     network = Network(network_inputs(examples.batch(64)[0], History())[0])
+    if start:
+        network.load(start)
     matrices = [network.patch_weights, network.spectrum_weights, network.context_weights]
     others = [parameter for parameter in network.parameters() if all(parameter is not matrix for matrix in matrices)]
-    optimisers = [Muon(matrices, MUON_RATE), torch.optim.Adam(others, ADAM_RATE)]
+    scale = _REFINING_SCALE if start else 1
+    optimisers = [Muon(matrices, scale * MUON_RATE), torch.optim.Adam(others, scale * ADAM_RATE)]
     began, losses = time.monotonic(), []
     for update in range(1, updates + 1):
         progress = max((update - 1) / updates, (time.monotonic() - began) / 60 / minutes)
@@ -138,15 +152,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pools", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--updates", type=int, default=10_000)
+    parser.add_argument("--updates", type=int, default=12_000)
     parser.add_argument("--minutes", type=float, default=np.inf, help="a limit on wall-clock time")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--refine", type=Path, help="a model to start from")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    torch.manual_seed(arguments.seed)
-    examples = Examples(arguments.pools, np.random.default_rng(arguments.seed))
-    train(examples, arguments.updates, arguments.minutes, arguments.out)
+    torch.manual_seed(0)
+    refining = arguments.refine is not None
+    examples = Examples(arguments.pools, np.random.default_rng(int(refining)), harsh=refining)
+    train(examples, arguments.updates, arguments.minutes, arguments.out, arguments.refine)
 
 
 if __name__ == "__main__":

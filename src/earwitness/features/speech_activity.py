@@ -38,7 +38,7 @@ _PATCH_FILTERS, _PATCH_STRIDE = 8, 4
 _DEPTH = 16.0  # how far below a peak the network can see, in natural-log energy: about 70 dB
 _PEAK_STEPS = 48  # how long a peak remains the reference for later levels
 _FRAMES_AT_A_TIME = 2048  # few enough that the activations stay in the processor's cache
-_LIKELY, _SURE = 0.0, 2.0  # thresholds on the log-odds
+_LIKELY, _SURE = -0.5, 2.5  # thresholds on the log-odds, chosen on speakers and sounds left out of training
 _SURE_FRAMES, _PAUSE_FRAMES = 10, 15
 
 
@@ -153,8 +153,8 @@ class SpeechActivityModel(Fitted):
 def speech_flags(log_odds: Floats) -> Flags:
     """Decide which frames are speech.
 
-    A stretch is a run of frames that are more likely speech than not, with any pauses of under 0.15 s between them.
-    It is kept only if the network is sure of 0.1 s of it, which a note or a bark that resembles a vowel seldom gets.
+    A stretch is a run of frames with log-odds above −0.5, with any pauses of under 0.15 s between them. It is kept
+    only if 0.1 s of it is above 2.5, which a note that resembles a vowel seldom reaches.
 
     Args:
         log_odds: A recording's rows from `SpeechActivityModel.log_odds`, as (T, 1) or (T,).
