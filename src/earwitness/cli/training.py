@@ -11,6 +11,11 @@ from earwitness.data.destinations import check_destination
 
 app = options.command_group()
 
+HeldOut = Annotated[
+    list[str] | None,
+    Option(metavar="DATA", help="A corpus to calibrate on, which no extractor learns from. Repeatable."),
+]
+
 
 @app.command()
 def train(
@@ -18,6 +23,7 @@ def train(
     out: options.NewModel,
     recipe: options.Recipe = "default",
     changes: options.Changes = None,
+    held_out: HeldOut = None,
     cache: options.Cache = None,
     channel: options.Channel = None,
     cluster: options.Cluster = None,
@@ -27,13 +33,14 @@ def train(
     """Train and calibrate a model on recordings with known speakers. If interrupted, run it again to resume."""
     from earwitness.runtime.cache import discard_checkpoints
 
-    check_destination(out, [*data, recipe])
+    check_destination(out, [*data, *(held_out or []), recipe])
     resume = None if cache else out.with_name(f"{out.name}.resume")
     sources, changed = [options.corpus(source, allow_commands) for source in data], options.settings(changes)
     system = ew.train(
         *sources,
         recipe=recipe,
         settings=changed,
+        held_out=[options.corpus(source, allow_commands) for source in held_out or []],
         cache=cache,
         resume=resume,
         channel=channel,
