@@ -1,10 +1,10 @@
 """Train the speech activity model on the pools that `prepare_speech_activity.py` wrote.
 
     python scripts/train_speech_activity.py POOLS first.safetensors --updates 12000
-    python scripts/train_speech_activity.py POOLS speech-activity.safetensors --updates 5000 --refine first.safetensors
+    python scripts/train_speech_activity.py POOLS speech-activity.safetensors --updates 7500 --refine first.safetensors
 
-The second run adds the harshly degraded pools, at a lower learning rate, and gives the bundled model.
-This needs PyTorch, and runs on one thread.
+The second run adds the harshly degraded pools, at a lower learning rate. The bundled model was made in this way,
+except that its first run was stopped after 8,600 updates. This needs PyTorch, and runs on one thread.
 """
 
 import argparse
