@@ -20,6 +20,7 @@ nav:
       - corpora.md
       - neural.md
       - spoofing.md
+      - repeats.md
       - uncertainty.md
       - scale.md
   - Reference:

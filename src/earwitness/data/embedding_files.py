@@ -1,6 +1,7 @@
 """Read and write embeddings as .npz files, Parquet files and Kaldi archives.
 
-Every reader returns a mapping of named arrays, and every writer accepts one.
+Every reader returns a mapping of named arrays, and every writer accepts one. `hashes` has a list of any length for
+each recording. An .npz file holds those lists end to end, with their lengths in `hash_counts`.
 """
 
 import io
@@ -34,14 +35,27 @@ def read_npz(path: PathLike, known: Collection[str]) -> dict[str, Any]:
             assert archive.zip
             if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
                 raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GB")
-            return {name: archive[name] for name in known if name in archive}
+            arrays = {name: archive[name] for name in known if name in archive}
+            if "hashes" in arrays:
+                arrays["hashes"] = _split(arrays["hashes"], archive.get("hash_counts", np.empty(0, int)))
+            return arrays
     except OSError as error:
         raise ModelError(f"{path}: {str(error.strerror or error).lower()}") from error
     except (*_DAMAGED_ZIP, ValueError, TypeError, MemoryError, OverflowError) as error:
         raise ModelError(f"{path}: is not a whole .npz file of numbers and text ({error})") from error
 
 
+def _split(hashes: Any, counts: Any) -> list[Any]:
+    """Cut the hashes of all recordings into those of each one."""
+    if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 0).any() or counts.sum() != len(hashes):
+        raise ValueError("its hash_counts do not add up to its hashes")
+    return [hashes[stop - count : stop] for count, stop in zip(counts.tolist(), counts.cumsum().tolist(), strict=True)]
+
+
 def write_npz(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    """Write the arrays to an .npz file, in which nothing is pickled."""
+    if (hashes := arrays.get("hashes")) is not None:
+        arrays = {**arrays, "hashes": np.concatenate(hashes), "hash_counts": [len(row) for row in hashes]}
     with atomic_write(path) as file:
         np.savez(file, **arrays)
 
@@ -65,6 +79,11 @@ def read_parquet(path: PathLike, known: Collection[str]) -> dict[str, Any]:
             if (heading := next((word for word in (name, _COLUMNS.get(name)) if word in table.columns), None)) is None:
                 continue
             column = table[heading]
+            if name == "hashes":
+                lists = column.cast(pl.List(pl.UInt32)).fill_null([])
+                counts = lists.list.len().to_numpy()
+                arrays[name] = _split(lists.filter(counts > 0).explode().to_numpy(), counts)
+                continue
             if column.dtype == pl.List:
                 column = column.list.to_array(column.list.len().max())  # type: ignore[arg-type]
             if name == "ids" and column.has_nulls():
@@ -82,6 +101,8 @@ def write_parquet(path: PathLike, arrays: Mapping[str, Any]) -> None:
     """Write one row per recording, with the scalars in the file's metadata."""
     import polars as pl
 
+    if (hashes := arrays.get("hashes")) is not None:
+        arrays = {**arrays, "hashes": pl.Series([pl.Series(row) for row in hashes], dtype=pl.List(pl.UInt32))}
     table = pl.DataFrame(
         [pl.Series(_COLUMNS.get(name, name), array) for name, array in arrays.items() if name not in _SCALARS]
     )

@@ -1,6 +1,7 @@
 """Embeddings, in memory and as files."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _SUFFIXES = (".npz", ".parquet")
 _NUMBERS = ("seconds", "covariances", "variances", "counts", "fit", "narrow", "genuine")
-OPTIONAL_ARRAYS = (*embedding_files.TEXT[1:], *_NUMBERS)
+OPTIONAL_ARRAYS = (*embedding_files.TEXT[1:], *_NUMBERS, "hashes")
 
 
 class Embeddings:
@@ -59,7 +60,7 @@ class Embeddings:
         if unknown := sorted(arrays.keys() - OPTIONAL_ARRAYS):
             raise ModelError(f"{origin}: embeddings have no array named {first_few(unknown)}")
         given = {"ids": ids, "vectors": vectors, "seconds": seconds, "speakers": speakers} | arrays
-        self.arrays = _checked({name: np.asarray(array) for name, array in given.items() if array is not None}, origin)
+        self.arrays = _checked({name: array for name, array in given.items() if array is not None}, origin)
         self.ids, self.vectors = self.arrays.pop("ids"), self.arrays.pop("vectors")
         self.extractor, self.origin = extractor, origin
 
@@ -105,9 +106,11 @@ class Embeddings:
 
     @staticmethod
     def joined(parts: Sequence["Embeddings"]) -> "Embeddings":
-        """Put tables of one model end to end, keeping the optional arrays that all of them have."""
+        """Put tables of one model end to end, keeping the optional arrays that all of them have, and any hashes."""
         if len(parts) == 1:
             return parts[0]
+        if any("hashes" in part.arrays for part in parts):
+            parts = [part.replace(hashes=part.arrays.get("hashes", [()] * len(part))) for part in parts]
         columns = {name: [getattr(part, name) for part in parts] for name in parts[0]._columns()}
         shared = {name: np.concatenate(rows) for name, rows in columns.items() if all(r is not None for r in rows)}
         return parts[0].replace(**dict.fromkeys(columns) | shared)
@@ -135,9 +138,26 @@ class Embeddings:
         return {"ids": self.ids, "vectors": self.vectors} | self.arrays
 
 
+def ragged(rows: Iterable[ArrayLike]) -> NDArray[np.object_]:
+    """Return an array (N,) whose elements are arrays of 32-bit hashes, which may differ in length."""
+    return np.fromiter((np.asarray(row, np.uint32) for row in rows), object)
+
+
+def _checked_hashes(rows: Any, origin: str) -> NDArray[np.object_]:
+    """Return `ragged(rows)`, or raise `ModelError` unless every row is a list of hashes."""
+    with suppress(TypeError, ValueError):
+        arrays = [np.asarray(row) for row in rows]
+        if all(row.ndim == 1 and (row.dtype == np.uint32 or not len(row)) for row in arrays):
+            return ragged(arrays)
+    raise ModelError(f"{origin}: the hashes are not a list of unsigned 32-bit integers for each recording")
+
+
 def _checked(arrays: dict[str, Any], origin: str) -> dict[str, Any]:
     """Validate a table's arrays. Labels become text, and one variance for a row serves all its dimensions."""
-    for name, array in arrays.items():
+    for name, given in arrays.items():
+        arrays[name] = array = _checked_hashes(given, origin) if name == "hashes" else np.asarray(given)
+        if name == "hashes":
+            continue
         if name in embedding_files.TEXT:
             arrays[name] = array.astype(str, copy=False)
         elif array.dtype.kind not in "fiub" or not np.isfinite(array).all():

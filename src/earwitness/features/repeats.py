@@ -27,6 +27,7 @@ _GAINS = (9 - np.arange(BITS + 1) - np.maximum(0, np.arange(BITS + 1) - 12)).ast
 _KEY_ROTATIONS = np.array([[0], [10], [21]])
 _LEAST_KEY_BITS, _MOST_KEY_BITS = 14, 22
 _MOST_SEED_ERRORS = 4
+_NEIGHBOURS, _MOST_NEIGHBOUR_ERRORS = np.array([[-5], [-3], [3], [5]]), 44  # chance gives 62, so few seeds are false
 _TILE, _MARGIN = 64, 48  # a seed's window is its tile of the test's frames, with a margin on each side
 _WINDOW = _TILE + 2 * _MARGIN
 _PADDING = np.zeros(_WINDOW + _TILE, np.uint32)
@@ -62,7 +63,7 @@ class _Search:
     def seeds(self, only_earlier: bool = False) -> _Windows:
         """Return the distinct windows around frames that are nearly equal, those with the most such frames first."""
         frames = np.flatnonzero((self.hashes & 1).astype(bool))
-        counts = np.diff(frames.searchsorted(self.starts), append=len(frames))
+        counts = frames.searchsorted(self.starts + self.lengths) - frames.searchsorted(self.starts)
         split, codes = counts[: self.references].sum(), (self.hashes[frames] >> 1).astype(np.int64)
         sizes = 1 << np.clip(np.frexp(self.lengths[: self.references])[1] + 3, _LEAST_KEY_BITS, _MOST_KEY_BITS)
         tables = np.concatenate([np.arange(self.references), self.reference_of])
@@ -76,9 +77,12 @@ class _Search:
         found = firsts.take(slots[:, split:])
         is_close = np.bitwise_count(self.hashes.take(found) ^ self.hashes[frames[split:]]) <= _MOST_SEED_ERRORS
         is_close &= found <= frames[:split] - _LEAST_LAG if only_earlier else found < nowhere
-        if not len(hits := np.flatnonzero(is_close)):
+        hits = np.flatnonzero(is_close)
+        frames, found = frames[split:].take(hits, mode="wrap"), found.take(hits)
+        nearby = self.hashes.take(frames + _NEIGHBOURS) ^ self.hashes.take(found + _NEIGHBOURS)
+        if not len(hits := np.flatnonzero(np.bitwise_count(nearby).sum(axis=0) <= _MOST_NEIGHBOUR_ERRORS)):
             return _Windows(hits, hits, hits)
-        frames, found = frames[split + hits % found.shape[1]], found.take(hits)
+        frames, found = frames[hits], found[hits]
         shifts = (frames - self.starts[self.starts.searchsorted(frames, "right") - 1]) % _TILE
         pairs, votes = np.unique((frames - shifts) << 32 | (found - shifts), return_counts=True)
         tiles, reference_tiles = np.divmod(pairs[np.argsort(-votes)], 1 << 32)
@@ -121,7 +125,9 @@ class _Search:
             rises = totals - np.minimum.accumulate(totals, axis=1)
             best[0, part], best[2, part] = rises.max(axis=1), rises.argmax(axis=1)
             if not foreground_only:
-                best[1, part] = ((rises == 0) * (places := np.arange(_WINDOW + 1)) * (places <= best[2, part, None])).max(1)
+                best[1, part] = (
+                    (rises == 0) * (places := np.arange(_WINDOW + 1)) * (places <= best[2, part, None])
+                ).max(1)
         return best
 
 

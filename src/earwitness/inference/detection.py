@@ -26,7 +26,7 @@ def detect(model: Model, data: CorpusLike | Embeddings, channel: int | None, ski
         labels = spoof_key_table(table.ids.tolist(), table.labels("attacks").tolist())
     else:
         names = recordings = read_corpus(data, channel)
-        embedder = Embedder.of(model, True, skip_unreadable)
+        embedder = Embedder.of(model, True, skip_unreadable, model.recipe.decision.repeats)
         embedder = embedder if model.detector.countermeasure.reads_embeddings else replace(embedder, extractors=[])
         columns = embedder.run(recordings, label="Detecting")
         seconds, llrs = columns["seconds"], columns["genuine"]

@@ -8,13 +8,16 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from earwitness.backend.svm import Svm
-from earwitness.data.embeddings import Embeddings
+from earwitness.data.embeddings import Embeddings, ragged
 from earwitness.data.recording import Recording
 from earwitness.extractors.base import Extractor
 from earwitness.features.front_end import FrontEnd
+from earwitness.features.hashes import Hasher
 from earwitness.features.music import movements
+from earwitness.features.repeats import without_repeats
 from earwitness.features.segments import Segment
 from earwitness.model.model import Model
+from earwitness.runtime.arrays import Flags
 from earwitness.runtime.devices import to_host
 from earwitness.runtime.errors import AudioError, DataError, ModelError
 from earwitness.runtime.progress import Advance, log, stage
@@ -33,7 +36,7 @@ class Embedder:
     """The parts of a model that read audio, which are all that a cluster's workers need of it.
 
     A recording with no speech gets zeros in every column. Music has none, and with `skip_unreadable` neither has a
-    recording that cannot be read.
+    recording that cannot be read. With `finds_repeats`, what a recording loops counts once, and its hashes are kept.
     """
 
     front_end: FrontEnd
@@ -41,18 +44,28 @@ class Embedder:
     detector: Detector | None
     music_gate: Svm | None
     skip_unreadable: bool = False
+    finds_repeats: bool = False
 
     @classmethod
-    def of(cls, model: Model, detects: bool, skip_unreadable: bool = False) -> Self:
+    def of(cls, model: Model, detects: bool, skip_unreadable: bool = False, finds_repeats: bool = False) -> Self:
         if not all(extractor.takes_audio for extractor in model.extractors):
             raise ModelError(f"{model.origin}: was trained on embeddings, so it takes embeddings and not audio")
         detector = model.detector if detects else None
-        return cls(model.recipe.features, model.extractors, detector, model.music_gate, skip_unreadable)
+        return cls(model.recipe.features, model.extractors, detector, model.music_gate, skip_unreadable, finds_repeats)
 
-    def segment(self, recording: Recording) -> Segment:
-        """Decode a recording once, and compute the frames that every extractor and the countermeasure need."""
+    @property
+    def hasher(self) -> Hasher | None:
+        """The analyser that gives hashes, if repeats are sought and the front end takes samples."""
+        return Hasher(self.front_end.sample_rate) if self.finds_repeats and not self.front_end.columns else None
+
+    def segment(self, recording: Recording, shared: Flags | None = None) -> Segment:
+        """Decode a recording once, and compute the frames that every extractor and the countermeasure need.
+
+        `shared` flags the hashes of stretches that are to be left out, as loops are.
+        """
         check_not_cancelled()
         audio, analysers = recording.audio, self.detector.countermeasure.analysers if self.detector else ()
+        analysers = (*analysers, hasher) if (hasher := self.hasher) else analysers
         try:
             if any(extractor.needs_samples for extractor in self.extractors):
                 audio = audio.held(self.front_end.sample_rate)
@@ -62,6 +75,8 @@ class Embedder:
                 raise
             log.warning(f"taken as having no speech: {error}")
             return Segment.silent(audio, self.front_end)
+        if hasher and segment.seconds:
+            segment = without_repeats(segment, hasher, shared)
         gate = self.music_gate
         if gate and segment.seconds and gate(movements(segment.speech.values, self.front_end)).mean() < 0:
             return Segment.silent(audio, self.front_end)
@@ -82,6 +97,8 @@ class Embedder:
             "seconds": np.zeros(count),
             "narrow": np.zeros(count, bool),
         } | ({"genuine": np.zeros(count)} if self.detector else {})
+        if self.hasher:
+            columns["hashes"] = ragged([()] * count)
 
         def embed_rows(rows: range) -> None:
             batch, frames = dict[int, Segment](), 0
@@ -107,6 +124,8 @@ class Embedder:
         rows, segments = list(batch), list(batch.values())
         columns["seconds"][rows] = [segment.seconds for segment in segments]
         columns["narrow"][rows] = [segment.is_narrow_band for segment in segments]
+        if hasher := self.hasher:
+            columns["hashes"][rows] = ragged([segment.frames[hasher].values[:, 0] for segment in segments])
         results = map_shards(lambda extractor: extractor.embed(segments), self.extractors)
         for name, parts in zip(("vectors", "counts", "fit"), zip(*results, strict=True), strict=False):
             columns[name][rows] = np.column_stack(parts)
@@ -121,13 +140,18 @@ def embed_recordings(
     covariances: bool = False,
     skip_unreadable: bool = False,
     advance: Advance | None = None,
+    finds_repeats: bool = False,
 ) -> Embeddings:
-    """Embed recordings and keep their labels. `detects` adds the ratios of any spoof detector."""
+    """Embed recordings and keep their labels.
+
+    `detects` adds the ratios of any spoof detector. `finds_repeats` looks for repeats even if the recipe does not.
+    """
     model.check_verifies()
     size = sum(extractor.size for extractor in model.extractors)
     if covariances and len(recordings) > (most := MOST_COVARIANCE_BYTES // (4 * size**2)):
         raise DataError(f"covariances of {size} dimensions are limited to {most:,} recordings at a time")
-    columns = Embedder.of(model, detects, skip_unreadable).run(recordings, advance)
+    finds_repeats = finds_repeats or model.recipe.decision.repeats
+    columns = Embedder.of(model, detects, skip_unreadable, finds_repeats).run(recordings, advance)
     for name in ("speaker", "session", "gender", "attack"):
         if any(labels := [getattr(recording, name) or "" for recording in recordings]):
             columns[f"{name}s"] = labels

@@ -28,7 +28,7 @@ def score_frames(
     firsts = [model.subsystems[group].extractor for group in dict.fromkeys(model.groups)]
     if not (ubms := [extractor.background_model for extractor in firsts if extractor.background_model]):
         raise ModelError(f"{model.origin}: has an encoder or embeddings and no UBM, so it cannot score by gmm-ubm")
-    reader = Embedder(recipe.features, [], None, model.music_gate, skip_unreadable)
+    reader = Embedder(recipe.features, [], None, model.music_gate, skip_unreadable, recipe.decision.repeats)
     scores, seconds = np.zeros(len(pairs.models)), np.zeros(len(recordings))
     members = [pairing.enrolment[rows] for rows in indices_by_label(pairing.model_index)]
 

@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from earwitness.backend.back_end import ScoringSettings
+from earwitness.backend.scoring import Pairs
 from earwitness.data.corpus import CorpusLike, read_corpus
 from earwitness.data.embeddings import Embeddings, as_embeddings
 from earwitness.data.recording import Recording
 from earwitness.data.scores import Scores
 from earwitness.data.trials import EnrolmentLike, Trials, read_enrolment
+from earwitness.features.hashes import Hashes
 from earwitness.features.segments import note_no_speech
 from earwitness.inference.embedding import embed_recordings
 from earwitness.inference.evidence import evidence_of
@@ -19,6 +22,7 @@ from earwitness.inference.gallery import Gallery
 from earwitness.inference.gmm_ubm import score_frames
 from earwitness.inference.pairing import Pairing, pair_up
 from earwitness.inference.preparation import PreparedEmbeddings, prepare
+from earwitness.inference.repeats import trials_with_shared_audio
 from earwitness.model.model import Model
 from earwitness.model.recipe import load_recipe
 from earwitness.runtime.arrays import Flags, Floats
@@ -27,12 +31,16 @@ from earwitness.runtime.progress import log, stage
 
 
 class EnrolledTrials(NamedTuple):
-    """Trials that are ready to be scored. `has_speech` (N,) marks those with speech on both sides."""
+    """Trials that are ready to be scored.
+
+    `has_speech` (N,) marks those with speech on both sides. `hashes` are each embedding's, if the table has any.
+    """
 
     gallery: Gallery
     embeddings: PreparedEmbeddings
     pairing: Pairing
     has_speech: Flags
+    hashes: Sequence[Hashes] | None = None
 
     def raw_scores(self) -> Floats:
         with stage("Scoring", len(self.has_speech)) as advance:
@@ -61,7 +69,8 @@ class TrialData:
             table = embed_recordings(model, names, spoof_check, skip_unreadable=self.skip_unreadable)
             embeddings = prepare(model, table, spoof_check=spoof_check)
         gallery = Gallery.of(model, embeddings, pairing.enrolment, pairing.model_index, scoring)
-        return EnrolledTrials(gallery, embeddings, pairing, _with_speech(pairing, names, embeddings.seconds))
+        has_speech = _with_speech(pairing, names, embeddings.seconds)
+        return EnrolledTrials(gallery, embeddings, pairing, has_speech, table.hashes)
 
     def recordings(self) -> tuple[list[Recording], Pairing]:
         """Return the recordings that any trial needs, and the trials as indices among them."""
@@ -94,6 +103,11 @@ def score_trials(
         columns, has_speech = _summed(trials := data.enrolled(model, scoring, spoof_check)), trials.has_speech
     elif scoring and calibrated and as_trained and model.calibrators:
         columns, has_speech = _calibrated(trials := data.enrolled(model, scoring, spoof_check)), trials.has_speech
+        if model.recipe.decision.repeats and (shares := _cap_shared_audio(trials, columns)).any():
+            log.warning(
+                f"{shares.sum():,} of the trials score at most 0, since their two sides share audio, such as a "
+                f"recorded prompt: {_named(data.trials, shares)}"
+            )
     else:
         columns, has_speech = _raw(model, data, scoring)
         if calibrated and not (as_trained and model.recipe.scoring.method == "plda-kaldi"):
@@ -103,9 +117,31 @@ def score_trials(
     if not has_speech.all():
         for column in columns.values():
             column[~has_speech] = 0
-        names = data.trials.table.filter(~has_speech).select(pl.concat_str("model", "test", separator=" ")).to_series()
-        log.warning(f"{len(names):,} of the trials score 0 for lack of speech: {first_few(names.to_list())}")
+        silent = ~has_speech
+        log.warning(f"{silent.sum():,} of the trials score 0 for lack of speech: {_named(data.trials, silent)}")
     return Scores(data.trials.table.with_columns(**columns))
+
+
+def _named(trials: Trials, chosen: Flags) -> str:
+    """Name the first few of the chosen trials."""
+    return first_few(
+        trials.table.filter(chosen).select(pl.concat_str("model", "test", separator=" ")).to_series().to_list()
+    )
+
+
+def _cap_shared_audio(trials: EnrolledTrials, columns: dict[str, Floats]) -> Flags:
+    """Lower to 0 the ratios in favour of trials whose two sides share audio, and mark those trials."""
+    pairing, ratios = trials.pairing, [columns[name] for name in ("score", "speaker_llr") if name in columns]
+    if trials.hashes is None:
+        return np.zeros(len(trials.has_speech), bool)
+    shares = np.any([ratio > 0 for ratio in ratios], axis=0) & trials.has_speech
+    in_favour = Pairs(pairing.pairs.models[shares], pairing.tests[pairing.pairs.tests[shares]])
+    shares[shares.nonzero()] = trials_with_shared_audio(
+        trials.hashes, pairing.enrolment, pairing.model_index, in_favour
+    )
+    for ratio in ratios:
+        ratio[shares] = np.minimum(ratio[shares], 0)
+    return np.asarray(shares)
 
 
 def summed_scores(trials: EnrolledTrials) -> Floats:

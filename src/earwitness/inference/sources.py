@@ -70,12 +70,17 @@ def sources_for(speaker: str, speech: SpeechLike, most: int) -> list[Source]:
 
 
 def embed_sources(model: Model, sources: Sequence[Source], spoof_check: bool) -> Embeddings:
-    """Return a table with a row for each source, in order, and with every array that a verdict needs."""
+    """Return a table with a row for each source, in order, and with every array that a verdict needs.
+
+    Audio is hashed and its loops are left out, whatever the recipe says.
+    """
     model.check_verifies()
     if not model.calibrators:
         raise ModelError(f"{model.origin}: has no calibration, so it cannot give a verdict; run calibrate")
     recordings = [Recording(str(at), source) for at, source in enumerate(sources) if isinstance(source, Audio)]
-    parts = [embed_recordings(model, recordings, spoof_check, advance=no_progress)] if recordings else []
+    parts = []
+    if recordings:
+        parts.append(embed_recordings(model, recordings, spoof_check, advance=no_progress, finds_repeats=True))
     for at, source in enumerate(sources):
         if isinstance(source, StoredEmbedding):
             parts.append(completed(model, source.table, spoof_check).replace(ids=[at]))

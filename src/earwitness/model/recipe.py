@@ -43,12 +43,15 @@ class DecisionPolicy(Settings):
             just by saying the same words.
         ample_seconds: The speech from which weak evidence is no longer put down to having too little.
         clearly_against: The log-likelihood ratio below which evidence counts as clearly against.
+        repeats: Whether embeddings leave out loops and keep hashes, by which `score` withholds evidence in favour from
+            trials whose sides share audio. Verdicts on audio look for repeats either way.
     """
 
     least_seconds: float = Field(default=1, gt=0)
     least_seconds_to_accept: float = Field(default=2, gt=0)
     ample_seconds: float = Field(default=4, gt=0)
     clearly_against: float = Field(default=-math.log(3), le=0)
+    repeats: bool = False
 
 
 class Recipe(CountermeasureRecipe):
