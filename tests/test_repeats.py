@@ -180,7 +180,7 @@ def test_compare_leaves_a_prompt_out_of_both_sides(system, clips, prompted):
         verdict = system.compare(prompted(clips[0, 0]), prompted(test, cut=111), costs=LENIENT)
         assert (plain.repeats, plain.repeated_seconds, "repeated" in str(plain)) == ((), 0, False)
         assert verdict.decision == plain.decision and verdict.llr == pytest.approx(plain.llr, abs=1.5)
-        assert verdict.test_seconds == pytest.approx(plain.test_seconds, abs=0.4)
+        assert 5 < verdict.test_seconds < 6.2 and 5 < verdict.enrolment_seconds < 6.2
         assert [(r.side, r.kind) for r in verdict.repeats] == [("enrolment", "shared"), ("test", "shared")]
         np.testing.assert_allclose([(r.start, r.end) for r in verdict.repeats], [(0, 12)] * 2, atol=0.3)
         assert "repeated audio" in str(verdict)
@@ -232,7 +232,8 @@ def test_hashes_survive_export_and_go_with_their_speaker(system, clips, tmp_path
 def test_score_caps_the_trials_that_share_audio(wary, system, clips, prompted, stored_as, tmp_path, caplog):
     data = {"prompted": prompted(clips[0, 0]), "plain": (clips[0, 1], RATE), "silence": (np.zeros(RATE), RATE)}
     data |= {"fresh": (clips[0, 2], RATE), "other": prompted(clips[2, 0], 111), "mp3": CHANGES["mp3"](clips[0, 1])}
-    enrolment = {"both": ["plain", "silence", "prompted"], "one": ["plain"]}
+    data["again"] = prompted(clips[0, 1], 333)
+    enrolment = {"both": ["prompted", "silence", "again"], "one": ["plain"]}
     trials = [(model, test) for test in ("fresh", "other", "mp3", "silence") for model in enrolment]
     unchecked = system.score(data, trials, enrolment).values
     if stored_as:

@@ -199,12 +199,12 @@ def test_verdicts_are_the_same_after_an_export_and_an_import(kind, tmp_path):
 def test_every_column_is_carried_even_if_only_some_rows_have_it(version_1, old, stored, tmp_path):
     source, target = ew.Voiceprints(version_1, old), ew.Voiceprints(tmp_path / "target", old)
     source.enroll("eve", stored["eve1"])
-    query(version_1, "UPDATE recordings SET landmarks = ? WHERE name = 'bob'", b"\0\1\2")
+    query(version_1, "UPDATE recordings SET hashes = ? WHERE name = 'bob'", b"\0\1\2\3")
     source.enroll("bob", stored["bob2"], force=True)
     source.export(tmp_path / "export")
     target.import_(tmp_path / "export")
     assert query(target.path, "SELECT * FROM recordings") == query(version_1, "SELECT * FROM recordings")
-    assert query(target.path, "SELECT landmarks FROM recordings WHERE name = 'bob'") == [(b"\0\1\2",), (None,)]
+    assert query(target.path, "SELECT hashes FROM recordings WHERE name = 'bob'") == [(b"\0\1\2\3",), (None,)]
 
 
 def test_the_export_and_import_commands(run, version_1, old, tmp_path):

@@ -77,7 +77,7 @@ def test_the_bundled_model_is_small_complete_and_not_fooled_by_a_simulated_voice
     assert bundled.model.checks_spoofs and bundled.model.music_gate and set(bundled.model.calibrators) == {0, 1, 2}
     verdict = bundled.compare((speech, RATE), (speech, RATE))
     assert (verdict.decision, verdict.reason) == NO_SPEECH  # the music gate turns this voice away
-    verdict = changed(bundled, music_gate=None).compare((speech, RATE), (speech, RATE))
+    verdict = changed(bundled, music_gate=None).compare((speech[: 3 * RATE], RATE), (speech[3 * RATE :], RATE))
     assert (verdict.decision, verdict.reason) == SYNTHETIC
 
 
@@ -92,9 +92,10 @@ def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
     assert outcome(testing[4].audio) == ANOTHER
     assert outcome(testing_spoofs[0].audio) == SYNTHETIC
     assert outcome(testing[1].audio, first=testing_spoofs[0].audio) == SYNTHETIC
-    assert outcome(testing_spoofs[0].audio, first=testing_spoofs[0].audio, spoof_check=False) == SAME
-    assert outcome((speech[: 2 * RATE], RATE), first=(speech, RATE)) == TOO_SHORT
-    assert outcome(brief, first=brief) == TOO_SHORT
+    assert outcome(testing_spoofs[1].audio, first=testing_spoofs[0].audio, spoof_check=False) == SAME
+    assert outcome((speech[: 2 * RATE], RATE), first=(speech[2 * RATE :], RATE)) == TOO_SHORT
+    assert outcome(brief, first=(speech[RATE : RATE + len(brief[0])], RATE)) == TOO_SHORT
+    assert outcome(testing[1].audio) == ("inconclusive", "the same recording")
     assert outcome((np.zeros(RATE), RATE)) == outcome((speech[:10], RATE)) == NO_SPEECH
 
 
@@ -270,7 +271,7 @@ def test_narrow_band_speech_has_separate_calibrations(guarded, system, testing, 
     assert 1 in guarded.model.calibrators
     assert guarded.score(calls, [(name, name) for name in calls], spoof_check=False).values.max() < 3.3
     assert np.median(roc.targets) > 0 > np.median(roc.nontargets)
-    verdict = system.compare(calls[testing[0].id], calls[testing[0].id], costs=ew.Costs(0.9))
+    verdict = system.compare(calls[testing[0].id], calls[testing[1].id], costs=ew.Costs(0.9))
     assert (verdict.decision, verdict.reason) == UNCALIBRATED
 
 

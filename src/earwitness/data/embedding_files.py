@@ -35,20 +35,27 @@ def read_npz(path: PathLike, known: Collection[str]) -> dict[str, Any]:
             assert archive.zip
             if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
                 raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GB")
-            arrays = {name: archive[name] for name in known if name in archive}
-            if "hashes" in arrays:
-                arrays["hashes"] = _split(arrays["hashes"], archive.get("hash_counts", np.empty(0, int)))
-            return arrays
+            return {name: archive[name] for name in known if name in archive}
     except OSError as error:
         raise ModelError(f"{path}: {str(error.strerror or error).lower()}") from error
     except (*_DAMAGED_ZIP, ValueError, TypeError, MemoryError, OverflowError) as error:
         raise ModelError(f"{path}: is not a whole .npz file of numbers and text ({error})") from error
 
 
+def read_npz_table(path: PathLike, known: Collection[str]) -> dict[str, Any]:
+    """Read embeddings as `read_npz` does, and give each recording its hashes."""
+    arrays = read_npz(path, [*known, "hash_counts"])
+    counts = np.asarray(arrays.pop("hash_counts", []))
+    if "hashes" in arrays:
+        hashes = np.atleast_1d(arrays["hashes"])
+        if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 0).any() or counts.sum() != len(hashes):
+            raise ModelError(f"{path}: its hash_counts do not add up to its hashes")
+        arrays["hashes"] = _split(hashes, counts)
+    return arrays
+
+
 def _split(hashes: Any, counts: Any) -> list[Any]:
     """Cut the hashes of all recordings into those of each one."""
-    if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 0).any() or counts.sum() != len(hashes):
-        raise ValueError("its hash_counts do not add up to its hashes")
     return [hashes[stop - count : stop] for count, stop in zip(counts.tolist(), counts.cumsum().tolist(), strict=True)]
 
 

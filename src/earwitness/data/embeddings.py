@@ -220,7 +220,8 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
     if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
         arrays = embedding_files.read_kaldi(path)
     else:
-        arrays = (embedding_files.read_parquet if suffix == ".parquet" else embedding_files.read_npz)(path, known)
+        read = embedding_files.read_parquet if suffix == ".parquet" else embedding_files.read_npz_table
+        arrays = read(path, known)
     if (version := str(arrays.pop("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise ModelError(f"{path}: is in format {version:.20}, which needs a newer earwitness")
     if missing := [name for name in ("ids", "embeddings") if name not in arrays]:

@@ -32,6 +32,7 @@ _TILE, _MARGIN = 64, 48  # a seed's window is its tile of the test's frames, wit
 _WINDOW = _TILE + 2 * _MARGIN
 _PADDING = np.zeros(_WINDOW + _TILE, np.uint32)
 _LEAST_LAG = 10  # frames, since nearer ones are alike anyway
+_LEAST_LOOPED = 35  # frames
 _LONGEST_GAP = 25  # frames between two repeats that are left out with them
 _WINDOWS_AT_A_TIME = 2048
 
@@ -137,8 +138,12 @@ def shared_frames(test: Hashes, reference: Hashes) -> Flags:
 
 
 def looped_frames(hashes: Hashes) -> Flags:
-    """Mark the frames that repeat earlier ones of the same recording. The first occurrence is not marked."""
-    return _Search([hashes], [hashes], np.zeros(1, np.intp)).repeated_frames(only_earlier=True)
+    """Mark the frames that repeat earlier ones of the same recording. The first occurrence is not marked.
+
+    None is marked if they come to under 0.7 s in all, which adds next to nothing to the speech.
+    """
+    looped = _Search([hashes], [hashes], np.zeros(1, np.intp)).repeated_frames(only_earlier=True)
+    return looped & (np.count_nonzero(looped) >= _LEAST_LOOPED)
 
 
 def have_shared_audio(references: Sequence[Hashes], tests: Sequence[Hashes], reference_of: Integers) -> Flags:

@@ -1,5 +1,6 @@
 """Keep repeated audio out of the evidence: a prompt that both sides share, a loop, or one recording given twice."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -79,6 +80,14 @@ def screen(model: Model, side: Side, source: Source, table: Embeddings, other: H
     embedder, recording = Embedder.of(model, spoof_check, finds_repeats=True), Recording(str(table.ids[0]), source)
     columns = embedder.embed(1, lambda _: embedder.segment(recording, shared), no_progress)
     return Screened(as_table(model, [recording.id], columns), tuple(repeats))
+
+
+def describe(repeats: Sequence[Repeat]) -> str:
+    """Total the repeats by side and kind, as in `4.9 s of the test is shared`."""
+    totals = defaultdict[tuple[str, str], float](float)
+    for repeat in repeats:
+        totals[repeat.side, repeat.kind] += repeat.speech_seconds
+    return ", ".join(f"{seconds:.1f} s of the {side} is {kind}" for (side, kind), seconds in totals.items())
 
 
 def joined_hashes(table: Embeddings) -> Hashes:

@@ -1,22 +1,26 @@
 """Verdicts: a decision on a pair of recordings, with its evidence and its reason in plain words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from earwitness.backend.scoring import Pairs
+from earwitness.data.embeddings import Embeddings
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, checked_threshold
+from earwitness.features.hashes import Hashes
 from earwitness.inference.evidence import Evidence, evidence_of
 from earwitness.inference.gallery import Gallery
 from earwitness.inference.preparation import PreparedEmbeddings, prepare
+from earwitness.inference.repeats import Repeat, Screened, describe, joined_hashes, screen
 from earwitness.inference.sources import Source, embed_sources
 from earwitness.model.model import Model
 from earwitness.runtime.errors import EarwitnessError
 
 Decision: TypeAlias = Literal["accept", "reject", "inconclusive"]
+_CANDIDATES = 5
 _SHORT = "evidence in favour, but short of the threshold"
 
 
@@ -41,6 +45,8 @@ class Verdict:
         model_sha256: The hash of the model's file, if it came from one.
         model_fingerprint: The model's fingerprint.
         audio_sha256: The hash of each recording.
+        repeated_seconds: The speech, on both sides together, that is no evidence because it is shared or looped.
+        repeats: The stretches that hold that speech.
     """
 
     decision: Decision
@@ -56,6 +62,8 @@ class Verdict:
     model_sha256: str | None
     model_fingerprint: str
     audio_sha256: tuple[str, ...]
+    repeated_seconds: float
+    repeats: tuple[Repeat, ...]
 
     def __bool__(self) -> bool:
         return self.decision == "accept"
@@ -71,6 +79,7 @@ class Verdict:
             f"  log-likelihood ratio {self.llr:+.2f} (speaker {self.speaker_llr:+.1f}, {spoof}), "
             f"threshold {self.threshold:+.2f}\n"
             f"  speech: {self.enrolment_seconds:.1f} s and {self.test_seconds:.1f} s"
+            + (f"\n  repeated audio, which is no evidence: {describe(self.repeats)}" if self.repeats else "")
             + (f"\n  {self.detail}" if self.detail else "")
         )
 
@@ -86,10 +95,45 @@ def decision_threshold(costs: Costs | None, threshold: float | None) -> float:
 
 def compare(model: Model, sources: Sequence[Source], threshold: float, spoof_check: bool) -> Verdict:
     """Enrol the first of two recordings, and decide whether the second is of the same person."""
-    embeddings = prepare(model, embed_sources(model, sources, spoof_check), spoof_check=spoof_check)
-    zero, seconds = np.zeros(1, np.intp), float(embeddings.seconds[1])
-    gallery = Gallery.of(model, embeddings, zero, zero)
-    return decide(gallery, against_everyone(gallery, embeddings, 1), 0, seconds, sources, threshold)
+    table, zero = embed_sources(model, sources, spoof_check), np.zeros(1, np.intp)
+    first, second = table.take(zero), table.take(zero + 1)
+    known = screen(model, "enrolment", sources[0], first, joined_hashes(second), spoof_check)
+    test = screen(model, "test", sources[1], second, joined_hashes(first), spoof_check)
+    embeddings = prepare(model, Embeddings.joined([known.table, test.table]), spoof_check=spoof_check)
+    gallery, is_same = Gallery.of(model, embeddings, zero, zero), known.is_same_recording or test.is_same_recording
+    test = test._replace(repeats=known.repeats + test.repeats, is_same_recording=is_same)
+    return decide(gallery, against_everyone(gallery, embeddings, 1), 0, test, sources, threshold)
+
+
+def search(
+    gallery: Gallery,
+    source: Source,
+    table: Embeddings,
+    hashes_of: Callable[[int], Hashes],
+    threshold: float,
+    spoof_check: bool,
+) -> tuple[Verdict, dict[int, float]]:
+    """Return the verdict on the speaker who best fits a test, and the speaker's ratio for each of the likeliest few.
+
+    `table` is the embedding of the `source`, and `hashes_of(speaker)` gives those of the speaker's recordings. What the
+    test shares with any of the likeliest is left out of it, until the one who then leads has been checked too.
+    """
+    model, test, checked = gallery.model, Screened(table), dict[int, Hashes]()
+    while True:
+        scored = test.table
+        evidence = against_everyone(gallery, prepare(model, scored, spoof_check=spoof_check), 0)
+        count = min(_CANDIDATES, len(llrs := evidence.speaker_llrs))
+        best = np.argpartition(-llrs, np.arange(count))[:count].tolist()
+        if best[0] not in checked:
+            checked |= {speaker: hashes_of(speaker) for speaker in best if speaker not in checked}
+            test = screen(model, "test", source, table, np.concatenate(list(checked.values())), spoof_check)
+        if test.table is scored:
+            break
+    verdict, most = (
+        decide(gallery, evidence, best[0], test, [source], threshold),
+        0 if test.holds_shared_audio else math.inf,
+    )
+    return verdict, {speaker: float(min(llrs[speaker], most)) for speaker in best if verdict.test_seconds}
 
 
 def against_everyone(gallery: Gallery, embeddings: PreparedEmbeddings, row: int) -> Evidence:
@@ -98,7 +142,7 @@ def against_everyone(gallery: Gallery, embeddings: PreparedEmbeddings, row: int)
 
 
 def decide(
-    gallery: Gallery, evidence: Evidence, speaker: int, test_seconds: float, sources: Sequence[Source], threshold: float
+    gallery: Gallery, evidence: Evidence, speaker: int, test: Screened, sources: Sequence[Source], threshold: float
 ) -> Verdict:
     """Apply the model's decision policy to the trial of one `speaker`, who is the likeliest of the gallery's.
 
@@ -107,6 +151,7 @@ def decide(
     The `threshold` given is that for one speaker.
     """
     model, enrolled, among = gallery.model, float(gallery.seconds[speaker]), len(gallery.seconds)
+    test_seconds = float(test.table.seconds[0] * test.table.has_speech[0])
     trial = Evidence(*(None if column is None else column[speaker] for column in evidence))  # type: ignore[arg-type]
     voice, policy = float(trial.speaker_llrs), model.recipe.decision
     bona_fide = None if trial.countermeasure_llrs is None else float(trial.countermeasure_llrs)
@@ -118,11 +163,16 @@ def decide(
     shorter = sources[-1] if test_seconds <= enrolled else sources[0] if len(sources) > 1 else "the voiceprint"
     least = max(policy.least_seconds_to_accept, policy.least_seconds)
     remedy = f"an accept needs {least:g} s at the least" if seconds < least else "more would help"
-    detail = f"{shorter}: has {seconds:.2f} s of speech; {remedy}"
+    detail: str | None = f"{shorter}: has {seconds:.2f} s of speech; {remedy}"
 
     decision: Decision
-    if not seconds:
+    if test.is_same_recording:
+        decision, reason, llr, voice, detail = "inconclusive", "the same recording", 0, 0, None
+    elif not seconds:
         decision, reason, llr, voice, bona_fide = "inconclusive", "no speech", 0, 0, None if bona_fide is None else 0
+    elif test.holds_shared_audio and max(llr, voice) >= min(threshold, 0):
+        decision, reason = "inconclusive", "shared audio, which cannot be taken out of a stored embedding"
+        llr, voice, detail = min(llr, 0), min(voice, 0), None
     elif seconds < policy.least_seconds:
         decision, reason, llr = "inconclusive", "too little speech", min(llr, 0)
     elif trial.is_capped:
@@ -157,4 +207,6 @@ def decide(
         model_sha256=model.sha256,
         model_fingerprint=model.fingerprint,
         audio_sha256=tuple(source.sha256() for source in sources),
+        repeated_seconds=round(math.fsum(repeat.speech_seconds for repeat in test.repeats), 2),
+        repeats=test.repeats,
     )

@@ -34,7 +34,7 @@ def recalibrate(model: Model, data: TrialData, scoring: ScoringSettings | None) 
     """Fit one calibrator, for every band, to labelled trials. The spoof detector's calibration stays as it is."""
     if scoring is None:
         raise EarwitnessError("gmm-ubm scores cannot be calibrated; choose a method that scores embeddings")
-    gallery, embeddings, pairing, has_speech = trials = data.enrolled(model, scoring)
+    gallery, embeddings, pairing, has_speech, _ = trials = data.enrolled(model, scoring)
     pairs, is_target = pairing.pairs, data.trials.is_target
     seconds = gallery.seconds[pairs.models], embeddings.seconds[pairing.tests][pairs.tests]
     speaker_pairs = number_speaker_pairs(*pairing.trial_rows(), is_target)[0]

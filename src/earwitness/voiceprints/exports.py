@@ -14,11 +14,11 @@ from earwitness.model.model import Model
 from earwitness.runtime.errors import ModelError, StoreError
 from earwitness.runtime.files import PathLike, atomic_write, check_writable
 from earwitness.voiceprints.enrolment import check_enough, plain_name
-from earwitness.voiceprints.rows import Fingerprints, Row, speakers_of, table_of
+from earwitness.voiceprints.rows import Fingerprints, Row, hashes_from, speakers_of, table_of
 
 FORMAT = "earwitness-voiceprints"
 FORMAT_VERSION = 1
-_BLOBS = ("vector", "fit", "counts", "variances", "landmarks")
+_BLOBS = ("vector", "fit", "counts", "variances", "hashes")
 # Each array's kind of data type, and its number of dimensions.
 _ARRAYS = (
     dict.fromkeys(("format", "extractor", "model"), ("U", 0))
@@ -94,6 +94,7 @@ def read_export(path: PathLike) -> Export:
 def check_rows(rows: list[Row], model: Model, origin: str) -> None:
     """Refuse rows that enrolment with this model's extractor could not have stored."""
     table, (names, model_index) = table_of(rows, origin), speakers_of(rows)
+    hashes_from((row.hashes for row in rows), origin)
     widths = {"fit": {table.fit.shape[1]}}
     for name in ("genuine", "counts", "variances"):  # `table` lacks an array that only some rows have
         if some := [row for row in rows if getattr(row, name) is not None]:

@@ -35,7 +35,7 @@ class Enrolments(NamedTuple):
 
 def read_enrolments(store: Transaction, model: Model, name: str | None = None) -> Enrolments:
     """Read one speaker's voiceprint or everyone's, or raise `StoreError` if there is none."""
-    if not (rows := store.read(name, model.recipe.scoring.needs_posteriors)):
+    if not (rows := store.read(name, model.recipe.scoring.needs_posteriors, hashes=False)):
         raise StoreError(f"{store.path}: nobody is enrolled" + (f" as {name}" if name else ""))
     names, model_index = speakers_of(rows)
     return Enrolments(names, table_of(rows, str(store.path)), model_index, store.moments(names, model))
@@ -43,7 +43,7 @@ def read_enrolments(store: Transaction, model: Model, name: str | None = None) -
 
 def for_storage(model: Model, table: Embeddings) -> Embeddings:
     """Keep only the arrays that scoring needs, including those that a recalibrated model may come to need."""
-    arrays, kept = dict(table.arrays), ["seconds", "fit", "narrow", "genuine"]
+    arrays, kept = dict(table.arrays), ["seconds", "fit", "narrow", "genuine", "hashes"]
     if "covariances" in arrays:
         arrays.setdefault("variances", arrays["covariances"].diagonal(axis1=1, axis2=2))
     kept += ["counts" if any(extractor.uncertainty_size for extractor in model.extractors) else "variances"]

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from earwitness.data.embeddings import Embeddings
+from earwitness.features.hashes import Hashes
 from earwitness.model.model import Model
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import StoreError
 
-_NUMBERS = "<f4"
+_NUMBERS, _HASHES = "<f4", "<u4"
 
 
 class Fingerprints(NamedTuple):
@@ -48,7 +49,7 @@ class Fingerprints(NamedTuple):
 class Row(NamedTuple):
     """A row is one enrolled recording of the speaker `name`.
 
-    The arrays are those of `Embeddings`, as little-endian float32. `landmarks` are hashes of the audio, as they stand.
+    The arrays are those of `Embeddings`, as little-endian float32. `hashes` are unsigned 32-bit integers, likewise.
     """
 
     name: str
@@ -59,7 +60,7 @@ class Row(NamedTuple):
     fit: bytes
     counts: bytes | None
     variances: bytes | None
-    landmarks: bytes | None = None
+    hashes: bytes | None = None
 
 
 def rows_of(names: Iterable[str], table: Embeddings) -> Iterator[Row]:
@@ -70,11 +71,14 @@ def rows_of(names: Iterable[str], table: Embeddings) -> Iterator[Row]:
     columns += [
         to_blobs(arrays[name]) if name in arrays else absent for name in ("vector", "fit", "counts", "variances")
     ]
+    columns.append(
+        [row.astype(_HASHES).tobytes() or None for row in arrays["hashes"]] if "hashes" in arrays else absent
+    )
     return (Row(*values) for values in zip(*columns, strict=True))
 
 
 def table_of(rows: Sequence[Row], origin: str) -> Embeddings:
-    """Return the rows as embeddings, with the optional arrays that all of them have."""
+    """Return the rows as embeddings, with the optional arrays that all of them have, but without hashes."""
     _, seconds, narrow, genuine, vectors, fit, counts, variances, _ = zip(*rows, strict=True)
     return Embeddings(
         np.arange(len(rows)).astype(str),
@@ -87,6 +91,14 @@ def table_of(rows: Sequence[Row], origin: str) -> Embeddings:
         genuine=None if None in genuine else np.array(genuine),
         origin=origin,
     )
+
+
+def hashes_from(blobs: Iterable[bytes | None], origin: str) -> Hashes:
+    """Put recordings' hashes end to end, or raise `StoreError` if any blob is not a whole number of them."""
+    present = [blob for blob in blobs if blob is not None]
+    if not all(isinstance(blob, bytes) and len(blob) % 4 == 0 for blob in present):
+        raise StoreError(f"{origin}: a voiceprint is damaged")
+    return np.frombuffer(b"".join(present), _HASHES)
 
 
 def speakers_of(rows: Sequence[Row]) -> tuple[list[str], Integers]:

@@ -17,10 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from earwitness.features.hashes import Hashes
 from earwitness.model.model import Model
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import StoreError
-from earwitness.voiceprints.rows import Fingerprints, Row, from_blobs, to_blobs
+from earwitness.voiceprints.rows import Fingerprints, Row, from_blobs, hashes_from, to_blobs
 
 SCHEMA_VERSION = 2
 _APPLICATION = int.from_bytes(b"EarW")
@@ -38,7 +39,7 @@ _VERSION_2 = (
     "ALTER TABLE store ADD COLUMN extractor TEXT",
     "ALTER TABLE speakers ADD COLUMN model TEXT",
     "UPDATE speakers SET model = (SELECT model FROM store)",
-    "ALTER TABLE recordings ADD COLUMN landmarks BLOB",
+    "ALTER TABLE recordings ADD COLUMN hashes BLOB",
 )
 _MIGRATIONS = (_VERSION_1, _VERSION_2)  # each leads from the version before, and the first from an empty file
 
@@ -75,12 +76,21 @@ class Transaction:
         query = f"SELECT name, count(*), sum(seconds), changed FROM speakers JOIN recordings USING (name) {where}"
         return [Speaker(*row) for row in self.connection.execute(f"{query} GROUP BY name ORDER BY name", values)]
 
-    def read(self, name: str | None = None, posteriors: bool = True) -> list[Row]:
-        """Read one speaker's recordings or everyone's. Without `posteriors`, counts and variances are left out."""
+    def read(self, name: str | None = None, posteriors: bool = True, hashes: bool = True) -> list[Row]:
+        """Read one speaker's recordings or everyone's. `posteriors` (counts, variances) and `hashes` are optional."""
         where, values = _only(name)
-        optional = f"{'counts, variances' if posteriors else 'NULL, NULL'}, {self._since_2('landmarks')}"
+        optional = (
+            f"{'counts, variances' if posteriors else 'NULL, NULL'}, {self._since_2('hashes') if hashes else 'NULL'}"
+        )
         query = f"SELECT name, seconds, narrow, genuine, vector, fit, {optional} FROM recordings {where} ORDER BY rowid"
         return list(map(Row._make, self.connection.execute(query, values)))
+
+    def hashes(self, name: str) -> Hashes:
+        """Return the hashes of a speaker's recordings, end to end."""
+        rows = self.connection.execute(
+            f"SELECT {self._since_2('hashes')} FROM recordings WHERE name = ? ORDER BY rowid", [name]
+        )
+        return hashes_from((blob for (blob,) in rows), str(self.path))
 
     def moments(self, names: list[str], model: Model) -> Floats:
         """Return the speakers' moments (M, S, 2) against each subsystem's cohort, for s-norm.

@@ -15,9 +15,8 @@ import numpy as np
 from earwitness.data.embeddings import Embeddings, read_embeddings
 from earwitness.evaluation.metrics import Costs
 from earwitness.inference.gallery import Gallery
-from earwitness.inference.preparation import prepare
 from earwitness.inference.sources import SpeechLike, completed, embed_sources, one_source, sources_for
-from earwitness.inference.verdicts import Verdict, against_everyone, decide, decision_threshold
+from earwitness.inference.verdicts import Verdict, decision_threshold, search
 from earwitness.model.bundled import choose_model, released_extractor
 from earwitness.model.model import Model
 from earwitness.runtime.arrays import Floats, Integers
@@ -29,8 +28,6 @@ from earwitness.voiceprints.exports import Export, check_rows, read_export, writ
 from earwitness.voiceprints.galleries import for_storage, gallery_of, read_enrolments
 from earwitness.voiceprints.rows import Fingerprints, rows_of, speakers_of, table_of
 from earwitness.voiceprints.store import Speaker, Transaction, transaction
-
-_CANDIDATES = 5
 
 
 class Candidate(NamedTuple):
@@ -190,10 +187,9 @@ class Voiceprints:
         name, source, threshold = plain_name(name), one_source(audio), decision_threshold(costs, threshold)
         with transaction(self.path) as store:
             model = self._model_for(store, [source])
-            enrolments = read_enrolments(store, model, name)
-        gallery = enrolments.gallery(model)
-        test = prepare(model, embed_sources(model, [source], spoof_check), spoof_check=spoof_check)
-        return decide(gallery, against_everyone(gallery, test, 0), 0, float(test.seconds[0]), [source], threshold)
+            enrolments, hashes = read_enrolments(store, model, name), store.hashes(name)
+        gallery, table = enrolments.gallery(model), embed_sources(model, [source], spoof_check)
+        return search(gallery, source, table, lambda _: hashes, threshold, spoof_check)[0]
 
     def identify(
         self, audio: SpeechLike, *, costs: Costs | None = None, threshold: float | None = None, spoof_check: bool = True
@@ -214,18 +210,19 @@ class Voiceprints:
                 or both `costs` and `threshold` are given.
         """
         source, threshold = one_source(audio), decision_threshold(costs, threshold)
-        with self._lock, transaction(self.path) as store:
-            model, revision = self._model_for(store, [source]), store.revision()
-            if not self._everyone or self._everyone[0] != revision:
-                enrolments = read_enrolments(store, model)
-                self._everyone = revision, enrolments.names, enrolments.gallery(model)
-            _, names, gallery = self._everyone
-        test = prepare(model, embed_sources(model, [source], spoof_check), spoof_check=spoof_check)
-        evidence, seconds = against_everyone(gallery, test, 0), float(test.seconds[0])
-        best = np.argpartition(-evidence.speaker_llrs, np.arange(count := min(_CANDIDATES, len(names))))[:count]
-        verdict = decide(gallery, evidence, int(best[0]), seconds, [source], threshold)
-        candidates = tuple(Candidate(names[at], float(evidence.speaker_llrs[at])) for at in best if seconds)
-        name = names[best[0]] if verdict else None
+        with transaction(self.path) as store:
+            model = self._model_for(store, [source])
+        table = embed_sources(model, [source], spoof_check)
+        with transaction(self.path) as store:
+            self._check(store, model)
+            with self._lock:
+                if not self._everyone or self._everyone[0] != store.revision():
+                    enrolments = read_enrolments(store, model)
+                    self._everyone = store.revision(), enrolments.names, enrolments.gallery(model)
+                _, names, gallery = self._everyone
+            verdict, best = search(gallery, source, table, lambda at: store.hashes(names[at]), threshold, spoof_check)
+        candidates = tuple(Candidate(names[at], llr) for at, llr in best.items())
+        name = candidates[0].name if verdict else None
         return Identification(**vars(verdict), name=name, candidates=candidates, enrolled=len(names))
 
     def forget(self, name: str) -> None:
