@@ -238,10 +238,10 @@ def test_score_caps_the_trials_that_share_audio(wary, system, clips, prompted, s
     unchecked = system.score(data, trials, enrolment).values
     if stored_as:
         wary.embed(data).save(data := tmp_path / stored_as)
-    shares = np.array([0, 0, 1, 0, 1, 1, 0, 0], bool)
-    assert (unchecked[shares] > 0).all()
-    np.testing.assert_allclose(wary.score(data, trials, enrolment).values, unchecked * ~shares, atol=1e-3)
-    assert "3 of the trials score at most 0, since their two sides share audio" in caplog.text
+    shares = np.array([0, 0, 1, 0, 0, 1, 0, 0], bool)
+    assert unchecked[2] > 3 and unchecked[4] < 0 < unchecked[5] and unchecked[1] > 0
+    np.testing.assert_allclose(wary.score(data, trials, enrolment).values, np.where(shares, 0, unchecked), atol=1e-3)
+    assert "2 of the trials score at most 0, since their two sides share audio" in caplog.text
     if stored_as:
         bare = ew.read_embeddings(data).replace(hashes=None)
         np.testing.assert_allclose(wary.score(bare, trials, enrolment).values, unchecked, atol=1e-3)
