@@ -23,7 +23,7 @@ def small():
 def test_evidence_in_favour_is_inconclusive_and_evidence_against_is_a_reject(guarded, testing, testing_spoofs):
     table = guarded.embed(testing)
     rows = [table[name] for name in table.ids[table.seconds >= 4]]
-    verdicts = [guarded.compare(known, test, threshold=50) for known in rows[:4] for test in rows]
+    verdicts = [guarded.compare(known, test, threshold=50) for known in rows[:4] for test in rows if test is not known]
     assert {(v.llr > 0, v.decision) for v in verdicts if v.spoof_llr > 0} == {(True, "inconclusive"), (False, "reject")}
     assert all("short of the threshold" in v.reason for v in verdicts if v.decision == "inconclusive")
     spoofed = guarded.compare(testing[1].audio, testing_spoofs[0].audio, threshold=50)

@@ -69,7 +69,7 @@ class Hasher:
             bits = 2 * now > before + after
             bits[:, 0] = _is_foreground(before[:, 0] + now[:, 0] + after[:, 0])
             hashes[_LAG:-_LAG] = np.packbits(bits.ravel(), bitorder="little").view("<u4")[:, None]
-        return Frames(hashes, every, every, self.frame_seconds, _WINDOW_SECONDS / 2 - _HOP_SECONDS)  # type: ignore[arg-type]
+        return Frames(hashes, every, every, self.frame_seconds, _WINDOW_SECONDS / 2 - _HOP_SECONDS)
 
 
 def _decimated(blocks: Iterator[Floats], low_pass: Floats) -> Iterator[Floats]:
