@@ -15,6 +15,7 @@ from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.enrolment import STEPS_AN_OCTAVE, enrol_certain, enrol_exactly, enrol_rounded
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection, length_normalise
+from earwitness.backend.quality import Quality
 from earwitness.backend.scaled import ScaledDecoder, ScaledModels, ScaledScoring
 from earwitness.backend.scatter import group_means
 from earwitness.backend.scoring import Pairs, PairwiseScoring, Scoring, cosine_sides, kaldi_normalised, plda_sides
@@ -136,14 +137,13 @@ class Backend:
             return embeddings
         return replace(embeddings, vectors=self.drift(embeddings.vectors, embeddings.seconds))
 
-    def quality(self, embeddings: UncertainEmbeddings) -> Floats:
-        """Return the rows (N, Q) that the module `quality` describes. A log-likelihood of 0 is an unknown one."""
+    def quality(self, embeddings: UncertainEmbeddings) -> Quality:
+        """Measure the embeddings' quality. A log-likelihood of 0 is an unknown one."""
         vectors, seconds = self.without_drift(embeddings).vectors, embeddings.seconds
         fits = np.zeros(len(seconds)) if embeddings.log_likelihoods is None else embeddings.log_likelihoods
-        distances = np.log(np.linalg.norm(vectors - self.projection.centre, axis=1) + 1e-30)
-        degradation = self.degradation(vectors, seconds) if self.degradation else [np.zeros(len(seconds))]
-        fits = np.where(fits == 0, np.nan, fits)
-        return np.column_stack([1 / (seconds + 1), 1 / (seconds + 4), fits, distances, *degradation])
+        distances = np.log(np.linalg.norm(vectors - self.projection.centre.astype(np.float32), axis=1) + 1e-30)
+        errors, coordinates = self.degradation(vectors, seconds) if self.degradation else (0 * seconds, vectors[:, :0])
+        return Quality.of(seconds, [np.where(fits == 0, np.nan, fits), distances, errors], coordinates)
 
     def transform(self, vectors: Floats) -> Floats:
         """Project the vectors (N, R), and normalise their length if this back end does so."""

@@ -10,9 +10,9 @@ of a are kept from going below zero, so a higher score never means less.
 bound the ratio between ε and 1 / δ, since no amount of speech rules those cases out.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -29,7 +29,6 @@ _LEAST_SLOPE = 0.1  # in nats for one standard deviation of the scores
 _MOST_OUTLIERS = 0.2
 _BINS = 5  # of length, on each side
 _CORNER_PULL = 1e-4  # draws the corners together where the trials do not tell them apart
-_CONDITION_PULL = 1e-3  # draws the weights of the conditions toward zero, in units of their terms' deviations
 _SHARE_PULL = 0.01  # does the same for the subsystems' weights
 
 
@@ -57,7 +56,7 @@ class LabelledScores(NamedTuple):
     """This class holds the trials that calibration is fitted to. Each field has shape (N,).
 
     `speaker_pairs` numbers each trial's pair of speakers, where those are known. `quality` has a row for each trial:
-    the scalars of its enrolment's quality, those of its test's, and the dot product of their coordinates.
+    what `Quality.of_trials` gives, where that is known. Trials of one of the `strata` were drawn in the same way.
     """
 
     scores: Floats
@@ -66,6 +65,7 @@ class LabelledScores(NamedTuple):
     test_seconds: Floats
     speaker_pairs: Integers | None = None
     quality: Any = None
+    strata: Any = None
 
     @classmethod
     def joined(cls, parts: Sequence["LabelledScores"]) -> "LabelledScores":
@@ -76,6 +76,12 @@ class LabelledScores(NamedTuple):
         """Select some of the trials."""
         fields: list[Any] = [None if field is None else field[rows] for field in self]
         return LabelledScores(*fields)
+
+    def balanced_weights(self) -> Floats:
+        """Return weights (N,) under which neither a trial's durations nor its stratum says whether it is a target."""
+        spans = np.array([np.quantile(side, [0.01, 0.99]) for side in (self.enrolment_seconds, self.test_seconds)])
+        cells = _duration_cells(self.enrolment_seconds, self.test_seconds, spans)
+        return _balancing_weights(cells + _BINS**2 * self.strata, self.is_target)
 
     def describe(self, kind: str) -> str:
         """Return a phrase that counts the target and non-target trials."""
@@ -104,28 +110,17 @@ class Calibrator(Fitted):
         low, high = np.log(self.outliers / (1 - self.outliers[::-1])).tolist()
         return low, -high
 
-    def __call__(
-        self,
-        scores: Floats,
-        pairs: Pairs,
-        enrolment_seconds: Floats,
-        test_seconds: Floats,
-        shifts: Floats | None = None,
-    ) -> Floats:
-        """Calibrate the trials (N,), given each model's seconds (M,), each test's (T,), and any `shifts` (N,) of z."""
-        models, tests = end_weights(enrolment_seconds, self.spans[0]), end_weights(test_seconds, self.spans[1])
+    def __call__(self, scores: Floats, pairs: Pairs, enrolment_seconds: Floats, test_seconds: Floats) -> Floats:
+        """Calibrate the trials (N,), given each model's seconds (M,) and each test's (T,)."""
+        models, tests = _end_weights(enrolment_seconds, self.spans[0]), _end_weights(test_seconds, self.spans[1])
         slopes, offsets, llrs = models @ self.slopes, models @ self.offsets, np.empty(len(scores))
         for at in range(0, len(scores), 1 << 14):
             part = slice(at, at + (1 << 14))
             model, place = pairs.models[part].astype(np.intp), tests[:, 1].take(pairs.tests[part])
             short, long = (slopes[:, end].take(model) * scores[part] + offsets[:, end].take(model) for end in (0, 1))
-            logs = short + place * (long - short) + (0 if shifts is None else shifts[part])
+            logs = short + place * (long - short)
             llrs[part] = np.log(np.divide(*_likelihoods(logs, self.outliers)[1:]))
         return llrs
-
-
-# From some trials, and the weights (N, 2) of the two ends of each side's span, to the terms of a gain and of a shift.
-Terms: TypeAlias = Callable[[LabelledScores, Floats, Floats], tuple[Floats, Floats]]
 
 
 def train_calibrator(trials: LabelledScores, prior: float = 0.5) -> Calibrator:
@@ -135,14 +130,6 @@ def train_calibrator(trials: LabelledScores, prior: float = 0.5) -> Calibrator:
     same reason, outliers are taken to be no rarer than one among the trials. Trials of one pair of speakers all go
     wrong together, so for δ each pair counts once.
     """
-    return fit_calibrator(trials, prior, None)[0]
-
-
-def fit_calibrator(trials: LabelledScores, prior: float, terms: Terms | None) -> tuple[Calibrator, Floats, Floats]:
-    """Fit as `train_calibrator` does, and return the weights α and β of further `terms` G and H too.
-
-    z = a(p, q) · exp(G α) · score + b(p, q) + H β
-    """
     from scipy.optimize import minimize
     from scipy.special import expit
 
@@ -150,46 +137,38 @@ def fit_calibrator(trials: LabelledScores, prior: float, terms: Terms | None) ->
     if min(map(len, kinds)) < LEAST_TRIALS:
         raise DataError(f"calibration needs {LEAST_TRIALS} target and {LEAST_TRIALS} non-target trials with speech")
     kinds = [np.random.default_rng(0).permutation(rows)[:_MOST_TRIALS] for rows in kinds]
-    scores, is_target, enrolled, tested, speaker_pairs, _ = chosen = trials.take(np.concatenate(kinds))
+    scores, is_target, enrolled, tested, speaker_pairs, *_ = trials._replace(quality=None).take(np.concatenate(kinds))
     counts = np.where(is_target, *map(len, kinds))
     labels = (counts * is_target + 1) / (counts + 2)
 
     spans = np.array([np.quantile(side, [0.01, 0.99]) for side in (enrolled, tested)])
-    p, q = end_weights(enrolled, spans[0]), end_weights(tested, spans[1])
-    corners, cells = (p[:, :, None] * q[:, None]).reshape(-1, 4), _duration_cells(enrolled, tested, spans)
+    corners = (_end_weights(enrolled, spans[0])[:, :, None] * _end_weights(tested, spans[1])[:, None]).reshape(-1, 4)
+    cells = _duration_cells(enrolled, tested, spans)
     weights = np.where(is_target, prior, 1 - prior) * _balancing_weights(cells, is_target)
     centre, scale = scores.mean(), scores.std() or 1
-    gain_terms, shift_terms = terms(chosen, p, q) if terms else (corners[:, :0], corners[:, :0])
-    units = np.maximum(np.sqrt(weights @ shift_terms**2), 1e-9)
-    shift_terms, edges = shift_terms / units, np.cumsum([4, 4, 2, gain_terms.shape[1]])
+    design = np.hstack([corners * ((scores - centre) / scale)[:, None], corners])
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
-        """Return the penalised cross-entropy and its gradient, for a's and b's corners, log ε and log δ, α and β."""
-        a, b, log_outliers, alpha, beta = np.split(parameters, edges)
-        gained, slopes, outliers = scores * np.exp(gain_terms @ alpha), corners @ a / scale, np.exp(log_outliers)
-        ratio, same, other = _likelihoods(slopes * (gained - centre) + corners @ b + shift_terms @ beta, outliers)
+        """Return the penalised cross-entropy and its gradient, for the 8 corners and log ε and log δ."""
+        linear, outliers = parameters[:8], np.exp(parameters[8:])
+        ratio, same, other = _likelihoods(design @ linear, outliers)
         odds = np.log(same / other) + np.log(prior / (1 - prior))
+        apart = (linear.reshape(2, 4) - linear.reshape(2, 4).mean(axis=1, keepdims=True)).ravel()
+        loss = weights @ (np.logaddexp(0, odds) - labels * odds) + _CORNER_PULL * apart @ apart / 2
         errors = weights * (expit(odds) - labels)
-        by_z = errors * ratio * ((1 - outliers[0]) / same - outliers[1] / other)
+        by_linear = (errors * ratio * ((1 - outliers[0]) / same - outliers[1] / other)) @ design
         by_outliers = outliers * [errors @ ((1 - ratio) / same), errors @ ((1 - ratio) / other)]
-        by_corners = [(by_z * (gained - centre) / scale) @ corners, by_z @ corners]
-        gradient = np.concatenate([*by_corners, by_outliers, (by_z * slopes * gained) @ gain_terms, by_z @ shift_terms])
-        apart = np.concatenate([a - a.mean(), b - b.mean(), np.zeros(2), alpha, beta])
-        pulls = np.where(np.arange(len(apart)) < 8, _CORNER_PULL, _CONDITION_PULL) * apart
-        return weights @ (np.logaddexp(0, odds) - labels * odds) + pulls @ apart / 2, gradient + pulls
+        return loss, np.concatenate([by_linear + _CORNER_PULL * apart, by_outliers])
 
     impostors = len(kinds[1]) if speaker_pairs is None else len(np.unique(speaker_pairs[~is_target]))
     rarest = np.log(np.minimum(1 / (np.array([len(kinds[0]), impostors]) + 2), _MOST_OUTLIERS))
-    further = gain_terms.shape[1] + shift_terms.shape[1]
     bounds = [(0, None)] * 4 + [(None, None)] * 4 + [(least, np.log(_MOST_OUTLIERS)) for least in rarest]
-    bounds += [(-1, 1)] * gain_terms.shape[1] + [(None, None)] * shift_terms.shape[1]
-    start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01)), np.zeros(further)]
+    start = np.r_[np.repeat([2.0, 0.0], 4), np.maximum(rarest, np.log(0.01))]
     fit = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-10, "gtol": 1e-7})
-    a, b, log_outliers, alpha, beta = np.split(fit.x, edges)
-    if (corners @ a).mean() < _LEAST_SLOPE:
+    slopes, offsets = fit.x[:8].reshape(2, 2, 2)
+    if (corners @ slopes.ravel()).mean() < _LEAST_SLOPE:
         raise DataError("the targets score no higher than the non-targets, so there is nothing to calibrate")
-    slopes = a.reshape(2, 2) / scale
-    return Calibrator(slopes, b.reshape(2, 2) - slopes * centre, spans, np.exp(log_outliers)), alpha, beta / units
+    return Calibrator(slopes / scale, offsets - slopes * centre / scale, spans, np.exp(fit.x[8:]))
 
 
 def subsystem_shares(trials: LabelledScores) -> Floats:
@@ -221,8 +200,8 @@ def subsystem_shares(trials: LabelledScores) -> Floats:
 
 def _duration_cells(enrolled: Floats, tested: Floats, spans: Floats) -> Integers:
     """Return each trial's cell in a grid of enrolment and test durations."""
-    rows = (end_weights(enrolled, spans[0])[:, 1] * (_BINS - 1)).round()
-    columns = (end_weights(tested, spans[1])[:, 1] * (_BINS - 1)).round()
+    rows = (_end_weights(enrolled, spans[0])[:, 1] * (_BINS - 1)).round()
+    columns = (_end_weights(tested, spans[1])[:, 1] * (_BINS - 1)).round()
     return (rows * _BINS + columns).astype(np.intp)
 
 
@@ -233,7 +212,7 @@ def _balancing_weights(cells: Integers, is_target: Flags) -> Floats:
     speaker. A cell's weight is the square root of its share, so that the rare long trials are not left to
     extrapolation.
     """
-    counts = np.stack([np.bincount(cells[is_target == kind], minlength=_BINS**2) for kind in (False, True)])
+    counts = np.stack([np.bincount(cells[is_target == kind], minlength=cells.max() + 1) for kind in (False, True)])
     shares = np.sqrt((counts / counts.sum(axis=1, keepdims=True)).min(axis=0))
     if not shares.any():
         raise DataError("no targets and non-targets have similar lengths of speech")
@@ -246,7 +225,7 @@ def _likelihoods(logs: Floats, outliers: Floats) -> tuple[Floats, Floats, Floats
     return ratio, outliers[0] + (1 - outliers[0]) * ratio, 1 - outliers[1] + outliers[1] * ratio
 
 
-def end_weights(seconds: Floats, span: Floats) -> Floats:
+def _end_weights(seconds: Floats, span: Floats) -> Floats:
     """Return the interpolation weights (N, 2) of the shortest and the longest end of the span."""
     shortest, longest = 1 / (span + KNEE_SECONDS)
     place = np.clip((shortest - 1 / (seconds + KNEE_SECONDS)) / max(shortest - longest, 1e-3), 0, 1)

@@ -1,35 +1,35 @@
 """Calibration that knows the conditions of both sides of a trial.
 
-A condition that both sides share looks like a shared voice, so the same score is weaker evidence there. With m the
-standardised measures of `quality`, c its coordinates, and a, b, p and q as in `calibration`:
-
-    z = a(p, q) · exp(α · (mₑ + mₜ)) · score + b(p, q) + ψₑᵀ B ψₜ + (β₀ + β₁ p q) · cₑ · cₜ        ψ = [1 − p, p, m]
-
-z is bounded as in `calibration`. The ratio is then multiplied by the familiarity of both sides, since calibration
-says nothing of audio that is unlike any that it saw. Every term is a product of one vector for each side, so a trial
-costs a short dot product.
+A model that was calibrated on trials in many shared conditions first scores each trial again with `ConditionNetwork`.
+`Calibrator` then turns the score into a bounded ratio, given the durations. That is multiplied by the familiarity of
+both sides, since calibration says nothing of audio that is unlike any that it saw.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from earwitness.backend.calibration import Calibrator, LabelledScores, end_weights, fit_calibrator
-from earwitness.backend.quality import MEASURES, SCALARS, QualityRange
-from earwitness.backend.scoring import Pairs, Sides
-from earwitness.runtime.arrays import Fitted, Flags, Floats
+from earwitness.backend.calibration import Calibrator, LabelledScores, train_calibrator
+from earwitness.backend.condition_network import ConditionNetwork, train_condition_network
+from earwitness.backend.quality import SCALARS, Quality, QualityRange
+from earwitness.backend.scoring import Pairs
+from earwitness.runtime.arrays import Flags, Floats
+from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays, below, named_arrays, restore
+from earwitness.runtime.threads import even_slices
 
 _UNFAMILIAR = 0.5  # the familiarity below which a trial is reported as such
 _MOST_RECORDINGS = 200_000
+_TRIALS_AT_A_TIME = 4096
 
 
 class Conditions(NamedTuple):
-    """What calibration knows of N enrolments or N tests: `seconds` (N,), `quality` (N, Q) and `is_narrow_band` (N,)."""
+    """What calibration knows of N enrolments or N tests: `seconds` (N,), `quality` and `is_narrow_band` (N,)."""
 
     seconds: Floats
-    quality: Floats
+    quality: Quality
     is_narrow_band: Flags
 
 
@@ -48,67 +48,61 @@ class Calibration(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class ConditionWeights(Fitted):
-    """`gains` is α (3,), `couplings` is B (5, 5), and `similarity` is β (2,)."""
-
-    gains: Floats
-    couplings: Floats
-    similarity: Floats
-
-
-@dataclass(frozen=True, eq=False)
 class ConditionCalibration:
-    """The calibration of this module. It has no `weights` unless it was fitted to trials in many conditions."""
+    """The calibration of this module. It has no `network` unless it was fitted to trials in many conditions."""
 
     calibrator: Calibrator
     quality_range: QualityRange
-    weights: ConditionWeights | None
+    network: ConditionNetwork | None
 
     def __call__(self, scores: Floats, pairs: Pairs, models: Conditions, tests: Conditions) -> tuple[Floats, Flags]:
-        enrolled, familiar_models = self.quality_range(models.quality)
-        tested, familiar_tests = self.quality_range(tests.quality)
-        shifts = None
-        if weights := self.weights:
-            scores = (
-                scores * np.exp(enrolled @ weights.gains)[pairs.models] * np.exp(tested @ weights.gains)[pairs.tests]
-            )
-            p, q = (
-                end_weights(models.seconds, self.calibrator.spans[0]),
-                end_weights(tests.seconds, self.calibrator.spans[1]),
-            )
-            left, right = models.quality[:, SCALARS:], tests.quality[:, SCALARS:]
-            always, when_long = weights.similarity
-            shifts = Sides(
-                np.hstack([np.hstack([p, enrolled]) @ weights.couplings, always * left, when_long * p[:, 1:] * left]),
-                np.hstack([q, tested, right, q[:, 1:] * right]),
-            ).pairs(pairs)
-        llrs = self.calibrator(scores, pairs, models.seconds, tests.seconds, shifts)
+        enrolled, familiar_models = self.quality_range(models.quality.scalars)
+        tested, familiar_tests = self.quality_range(tests.quality.scalars)
+        if self.network:
+            agreement, raw, scores = models.quality.agreement(tests.quality, pairs), scores, np.empty(len(scores))
+            for part in even_slices(len(scores), _TRIALS_AT_A_TIME):
+                sides = enrolled[pairs.models[part]], tested[pairs.tests[part]]
+                scores[part] = self.network(_inputs(raw[part], *sides, agreement[part]))
+        llrs = self.calibrator(scores, pairs, models.seconds, tests.seconds)
         if min(familiar_models.min(), familiar_tests.min()) == 1:
             return llrs, np.zeros(len(llrs), bool)
         familiarity = familiar_models[pairs.models] * familiar_tests[pairs.tests]
         return llrs * familiarity, familiarity < _UNFAMILIAR
 
     def arrays(self) -> NamedArrays:
-        return named_arrays({"calibrator": self.calibrator, "quality": self.quality_range, "conditions": self.weights})
+        return named_arrays({"calibrator": self.calibrator, "quality": self.quality_range, "conditions": self.network})
 
     @classmethod
     def restore(cls, arrays: NamedArrays) -> "ConditionCalibration":
-        weights = restore(ConditionWeights, arrays, "conditions") if below(arrays, "conditions") else None
-        return cls(restore(Calibrator, arrays, "calibrator"), restore(QualityRange, arrays, "quality"), weights)
+        network = restore(ConditionNetwork, arrays, "conditions") if below(arrays, "conditions") else None
+        return cls(restore(Calibrator, arrays, "calibrator"), restore(QualityRange, arrays, "quality"), network)
 
 
 def train_calibration(trials: LabelledScores, prior: float, by_condition: bool) -> ConditionCalibration:
-    """Fit to trials that have their `quality`. Set `by_condition` only if their sides share many conditions."""
-    sample = trials.quality[:: -(-len(trials.scores) // _MOST_RECORDINGS) or 1].astype(np.float64)
-    quality_range = QualityRange.of(np.vstack([sample[:, :SCALARS], sample[:, SCALARS:-1]]))
+    """Fit to trials that have their `quality`. Set `by_condition` only if their sides share many conditions.
 
-    def terms(chosen: LabelledScores, p: Floats, q: Floats) -> tuple[Floats, Floats]:
-        enrolled, tested = (quality_range(chosen.quality[:, start:])[0] for start in (0, SCALARS))
-        products = np.hstack([p, enrolled])[:, :, None] * np.hstack([q, tested])[:, None]
-        products[:, :2, :2] = 0  # those are the terms of b
-        similarity = chosen.quality[:, -1:] * np.column_stack([np.ones(len(p)), p[:, 1] * q[:, 1]])
-        return enrolled + tested, np.hstack([products.reshape(len(p), -1), similarity])
+    The network is kept only if it tells speakers whom it never met apart better than the score alone does.
+    """
+    sample = trials.quality[:: 1 + len(trials.scores) // _MOST_RECORDINGS, : 2 * SCALARS].astype(np.float64)
+    quality_range = QualityRange.of(sample.reshape(-1, SCALARS))
+    if by_condition and trials.speaker_pairs is not None:
+        models, tests, agreement = np.hsplit(trials.quality, [SCALARS, 2 * SCALARS])
+        inputs = _inputs(trials.scores, quality_range(models)[0], quality_range(tests)[0], agreement)
+        speakers = np.column_stack(np.divmod(trials.speaker_pairs, 1 << 31))
+        with suppress(DataError):
+            network, rows, scores = train_condition_network(
+                inputs, trials.is_target, trials.balanced_weights(), speakers
+            )
+            if _wrong_pairs(scores, trials.is_target[rows]) < _wrong_pairs(trials.scores[rows], trials.is_target[rows]):
+                calibrator = train_calibrator(trials.take(rows)._replace(scores=scores), prior)
+                return ConditionCalibration(calibrator, quality_range, network)
+    return ConditionCalibration(train_calibrator(trials, prior), quality_range, None)
 
-    calibrator, gains, shifts = fit_calibrator(trials, prior, terms if by_condition else None)
-    weights = ConditionWeights(gains, shifts[:-2].reshape(2 + MEASURES, -1), shifts[-2:]) if by_condition else None
-    return ConditionCalibration(calibrator, quality_range, weights)
+
+def _inputs(scores: Floats, enrolled: Floats, tested: Floats, agreement: Floats) -> Floats:
+    return np.concatenate([scores[:, None], enrolled, tested, agreement], axis=1, dtype=np.float32)
+
+
+def _wrong_pairs(scores: Floats, is_target: Flags) -> int:
+    """Count the pairs of a target and a non-target in which the non-target scores higher."""
+    return int(np.sort(scores[is_target]).searchsorted(scores[~is_target]).sum())

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -11,11 +12,10 @@ from earwitness.backend.back_end import Backend, ScoringSettings, UncertainEmbed
 from earwitness.backend.calibration import LabelledScores
 from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.projection import length_normalise
-from earwitness.backend.quality import pooled_quality, trial_quality
 from earwitness.backend.scatter import group_means
 from earwitness.backend.scoring import Pairs
 from earwitness.backend.uncertainty import Covariances
-from earwitness.runtime.arrays import Flags, Integers, indices_by_label
+from earwitness.runtime.arrays import Flags, Floats, Integers, indices_by_label
 from earwitness.runtime.errors import DataError
 
 Names: TypeAlias = NDArray[np.str_]
@@ -90,32 +90,33 @@ def held_out_trials(
         inside = np.isin(examples.people, cluster) & _is_real_speaker(examples)
         limits = enumerate(_MOST_OUT_OF_DOMAIN_ROWS if at else _MOST_ROWS)
         rows = [rng.permutation(np.flatnonzero(inside & (kinds == kind)))[:most] for kind, most in limits]
-        parts.append(trials_among(examples, np.sort(np.concatenate(rows)), backend, scoring, posteriors))
+        members = np.sort(np.concatenate(rows))
+        restricted = posteriors and partial(_of_rows, posteriors, members)
+        parts.append(trials_among(examples[members], backend, scoring, 1 + at, restricted))
     return LabelledScores.joined(parts)
 
 
 def trials_among(
     examples: TrainingExamples,
-    tests: Integers,
     backend: Backend,
     scoring: ScoringSettings,
+    stratum: int,
     posteriors: Covariances | None = None,
 ) -> LabelledScores:
-    """Score the rows in `tests` against one another.
+    """Score the examples against one another, as trials of this `stratum`.
 
     Target trials cross sessions if any speaker has two, and always cross joined segments, so no segment meets a crop of
     itself. Non-target trials are within one gender, unless that leaves none.
     """
     speakers, genders = (np.unique(labels, return_inverse=True)[1] for labels in (examples.speakers, examples.genders))
-    units = _independent_units(examples)
-    members = _models(tests, (examples.is_joined & ~examples.is_augmented)[tests], units[tests])
+    units, tests = _independent_units(examples), np.arange(len(examples))
+    members = _models(tests, examples.is_joined & ~examples.is_augmented, units)
     firsts = np.array([rows[0] for rows in members], int)[:, None]
-    is_target = speakers[firsts] == speakers[tests]
-    impostors = ~is_target & (genders[firsts] == genders[tests])
-    # Only its session shows that an augmentation, or a recording within a joined segment, is different speech.
-    may_overlap = examples.is_augmented | (examples.is_recording & ~examples.is_joined)
-    comparable = _has_sessions(examples) | ~(may_overlap[firsts] | may_overlap[tests])
-    targets = is_target & (units[firsts] != units[tests]) & comparable
+    is_target = speakers[firsts] == speakers
+    impostors = ~is_target & (genders[firsts] == genders)
+    # Within one session, a recording may be part of a joined segment, so it meets only other recordings.
+    comparable = _has_sessions(examples) | (examples.is_recording[firsts] == examples.is_recording)
+    targets = is_target & (units[firsts] != units) & comparable
     wanted = targets | (impostors if impostors.any() else ~is_target)
     if not wanted.any():
         raise DataError("the held-out speakers give no trials")
@@ -123,17 +124,22 @@ def trials_among(
     rows, model_index = np.concatenate(members), np.repeat(np.arange(len(members)), list(map(len, members)))
     pairs, seconds = Pairs(*np.nonzero(wanted)), examples.seconds
     inputs = UncertainEmbeddings(examples.vectors, seconds, posteriors, log_likelihoods=examples.log_likelihoods)
-    enrolled = pooled_quality(backend.quality(inputs[rows]), seconds[rows], model_index, len(members))
+    enrolled = backend.quality(inputs[rows]).pooled(seconds[rows], model_index, len(members))
     # The pair's number must be the same in every set of trials, so that a pair that recurs counts once.
-    names = np.array([zlib.crc32(name.encode(errors="replace")) >> 1 for name in examples.speakers[tests].tolist()])
+    names = np.array([zlib.crc32(name.encode(errors="replace")) >> 1 for name in examples.speakers.tolist()])
     return LabelledScores(
-        backend.score(inputs[rows], model_index, inputs[tests], pairs, scoring),
+        backend.score(inputs[rows], model_index, inputs, pairs, scoring),
         is_target[wanted],
         np.bincount(model_index, seconds[rows]).astype(float)[pairs.models],
-        seconds[tests][pairs.tests],
-        (names[tests.searchsorted(firsts)] << 31 | names)[wanted],
-        trial_quality(enrolled, backend.quality(inputs[tests]), pairs),
+        seconds[pairs.tests],
+        (names[firsts] << 31 | names)[wanted],
+        enrolled.of_trials(backend.quality(inputs), pairs),
+        np.full(len(pairs.models), stratum),
     )
+
+
+def _of_rows(posteriors: Covariances, members: Integers, rows: Integers) -> Floats:
+    return posteriors(members[rows])
 
 
 def _is_real_speaker(examples: TrainingExamples) -> Flags:

@@ -2,9 +2,10 @@
 
 Saeidi and Alku's oracle gives a noisy embedding the uncertainty (w − w*)², where w* is the clean recording's. In use
 w* is unknown, but the embedding itself shows its condition, so the size of that error can be predicted from it. With u
-the embedding's direction from the centre, and c = Uᵀ u its coordinates along the directions that conditions move most:
+the embedding's direction from the centre, and c = Uᵀ u its coordinates, from the direction that conditions move most
+to that which they move least:
 
-    |u − u*|² ≈ max(0, [1, u, c², 1 / (d + 1)] · weights)        S = shape · (1 / (d + knee) + scale · |u − u*|²)
+    |u − u*|² ≈ max(0, [c, c², 1 / (d + 1), 1] · weights)        S = shape · (1 / (d + knee) + scale · |u − u*|²)
 
 The error takes the duration model's shape, so every covariance is still a multiple of one matrix and scoring is fast.
 """
@@ -17,7 +18,6 @@ from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.projection import length_normalise
 from earwitness.runtime.arrays import Fitted, Floats
 
-_DIRECTIONS = 24
 _LEAST_PAIRS, _MOST_PAIRS = 50, 30_000
 _RIDGE = 0.1  # in recordings
 
@@ -28,8 +28,8 @@ class DegradationModel(Fitted):
 
     Attributes:
         centre: The mean embedding (R,).
-        directions: U, of shape (R, K).
-        weights: The regression's weights (R + K + 2,).
+        directions: U, of shape (R, R).
+        weights: The regression's weights (2 R + 2,).
         scale: The factor (1,) that takes |u − u*|² to a multiple of the duration model's shape.
     """
 
@@ -39,11 +39,11 @@ class DegradationModel(Fitted):
     scale: Floats
 
     def __call__(self, vectors: Floats, seconds: Floats) -> tuple[Floats, Floats]:
-        """Return each embedding's predicted |u − u*|² (N,), and its coordinates c (N, K)."""
-        units = length_normalise(vectors - self.centre)
-        coordinates, size = units @ self.directions, len(self.centre)
-        linear = units @ self.weights[:size] + _other_terms(coordinates, seconds) @ self.weights[size:]
-        return np.maximum(linear, 0), coordinates
+        """Return each embedding's predicted |u − u*|² (N,), and its coordinates c (N, R)."""
+        coordinates = length_normalise((vectors - self.centre).astype(np.float32)) @ self.directions
+        linear, quadratic, (by_duration, constant) = np.split(self.weights, [len(self.centre), -2])
+        errors = coordinates @ linear + coordinates**2 @ quadratic + by_duration / (seconds + 1) + constant
+        return np.maximum(errors, 0), coordinates
 
 
 def train_degradation_model(
@@ -66,13 +66,10 @@ def train_degradation_model(
     units = length_normalise(offsets)
     changes = units[: len(degraded)] - length_normalise(recordings.vectors[originals] - centre)
 
-    directions = np.linalg.eigh(changes.T @ changes)[1][:, ::-1][:, : min(_DIRECTIONS, len(centre) // 4)]
-    design = np.hstack([units, _other_terms(units @ directions, recordings.seconds[rows])])
+    directions = np.linalg.eigh(changes.T @ changes)[1][:, ::-1]
+    coordinates = units @ directions
+    design = np.column_stack([coordinates, coordinates**2, 1 / (recordings.seconds[rows] + 1), np.ones(len(rows))])
     errors = np.pad(np.vecdot(changes, changes), (0, len(rows) - len(degraded)))
     weights = np.linalg.solve(design.T @ design + _RIDGE * np.eye(design.shape[1]), design.T @ errors)
     scale = weight * np.vecdot(offsets, offsets).mean() / np.trace(shape)
-    return DegradationModel(centre, directions, weights, np.array([scale]))
-
-
-def _other_terms(coordinates: Floats, seconds: Floats) -> Floats:
-    return np.column_stack([coordinates**2, 1 / (seconds + 1), np.ones(len(seconds))])
+    return DegradationModel(centre, directions.astype(np.float32), weights.astype(np.float32), np.array([scale]))

@@ -1,14 +1,15 @@
 """Measure the quality of a recording from its embedding, and how unlike the calibration's recordings that is.
 
-A recording's quality is a row of numbers, so that an enrolment's is the mean of its recordings' rows:
-
     1 / (d + 1), 1 / (d + 4)     how the measures that follow depend on d seconds of speech
     fit                          the mean log-likelihood of a frame under the UBM, or NaN where that is unknown
     distance                     log |x − centre|, which grows in conditions that the extractor never saw
-    degradation                  the predicted error of `DegradationModel`, or 0 if the back end has none
-    coordinates                  that model's c, which is alike for two recordings that share a condition
+    degradation                  the error that `DegradationModel` predicts, or 0 if the back end has none
 
-All of them come from what an embeddings file or a voiceprint holds, so stored embeddings are calibrated as audio is.
+That model's coordinates c are in order, from the direction that conditions move most to that which they move least,
+and they are cut into three bands. Two recordings that share a condition agree in the first band, and two of one speaker
+agree in the last as well.
+
+All of this comes from what an embeddings file or a voiceprint holds, so stored embeddings are calibrated as audio is.
 """
 
 from collections.abc import Sequence
@@ -20,34 +21,70 @@ import numpy as np
 from earwitness.backend.scoring import Pairs, Sides
 from earwitness.runtime.arrays import Fitted, Floats, Integers
 
-DURATION_TERMS, MEASURES = 2, 3
-SCALARS = DURATION_TERMS + MEASURES  # the columns before the coordinates
+_BAND_EDGES = (0.25, 0.7)  # as shares of the coordinates
+DURATION_TERMS, MEASURES, BANDS = 2, 3, len(_BAND_EDGES) + 1
+SCALARS = DURATION_TERMS + MEASURES
 _LEAST_LIMIT = 3.5  # standard deviations
 _RAREST = 0.001  # the share of calibration's recordings that may lie beyond each limit
 
 
-def pooled_quality(quality: Floats, seconds: Floats, model_index: Integers, count: int) -> Floats:
-    """Average the rows (N, Q) of each of `count` models' recordings, weighted by their seconds of speech."""
-    totals = np.zeros((count, quality.shape[1]))
-    np.add.at(totals, model_index, quality * seconds[:, None])
-    return totals / np.maximum(np.bincount(model_index, seconds, count), 1e-9)[:, None]
+@dataclass(frozen=True, eq=False)
+class Quality:
+    """The quality of N recordings or enrolments.
 
-
-def trial_quality(models: Floats, tests: Floats, pairs: Pairs) -> Floats:
-    """Return the `quality` of `LabelledScores`, in float32, from the rows of the models and of the tests."""
-    similarities = Sides(models[:, SCALARS:], tests[:, SCALARS:]).pairs(pairs).astype(np.float32)
-    sides = [rows[:, :SCALARS].astype(np.float32)[index] for rows, index in zip((models, tests), pairs, strict=True)]
-    return np.column_stack([*sides, similarities])
-
-
-def joint_quality(subsystems: Sequence[Floats], shares: Floats) -> Floats:
-    """Combine S subsystems' rows, given each one's share (N, S) of each recording.
-
-    The measures are averaged. The coordinates are set side by side, and scaled so that their dot products average.
+    Attributes:
+        scalars: The duration terms and the three measures (N, 5).
+        bands: The coordinates (N, Kₖ) in each band, in float32. There are none without a degradation model.
     """
-    parts = [(rows, share[:, None]) for rows, share in zip(subsystems, shares.T, strict=True)]
-    scalars = sum(np.where(share > 0, rows[:, :SCALARS] * share, 0) for rows, share in parts)
-    return np.column_stack([scalars, *(rows[:, SCALARS:] * np.sqrt(share) for rows, share in parts)])
+
+    scalars: Floats
+    bands: Sequence[Floats]
+
+    @classmethod
+    def of(cls, seconds: Floats, measures: Sequence[Floats], coordinates: Floats) -> Self:
+        """Gather one subsystem's three `measures` (N,) and its `coordinates` (N, K)."""
+        edges = np.round(np.multiply(_BAND_EDGES, coordinates.shape[1])).astype(int)
+        scalars = np.column_stack([1 / (seconds + 1), 1 / (seconds + 4), *measures])
+        return cls(scalars, np.hsplit(coordinates.astype(np.float32, copy=False), edges))
+
+    @classmethod
+    def joint(cls, subsystems: Sequence[Self], shares: Floats) -> Self:
+        """Average S subsystems, given each one's share (N, S) of each recording.
+
+        The coordinates are set side by side, and scaled so that their dot products are averaged too.
+        """
+        parts = list(zip(subsystems, shares.T[..., None].astype(np.float32), strict=True))
+        scalars = np.sum([np.where(share > 0, part.scalars * share, 0) for part, share in parts], axis=0)
+        return cls(
+            scalars, [np.hstack([part.bands[k] * np.sqrt(share) for part, share in parts]) for k in range(BANDS)]
+        )
+
+    def pooled(self, seconds: Floats, model_index: Integers, count: int) -> Self:
+        """Average the recordings of each of `count` models by their seconds of speech, keeping c at unit length."""
+        order = np.argsort(model_index, kind="stable")
+        weights = (seconds / np.bincount(model_index, seconds)[model_index])[order, None].astype(np.float32)
+        models, firsts = np.unique(model_index[order], return_index=True)
+
+        def mean(rows: Floats) -> Floats:
+            means = np.zeros((count, rows.shape[1]), rows.dtype)
+            means[models] = rows[order] if len(models) == len(rows) else np.add.reduceat(rows[order] * weights, firsts)
+            return means
+
+        bands = list(map(mean, self.bands))
+        lengths = np.sqrt(np.maximum(sum(np.vecdot(band, band) for band in bands), 1e-20))[:, None]
+        return type(self)(mean(self.scalars), [np.divide(band, lengths, out=band) for band in bands])
+
+    def agreement(self, tests: Self, pairs: Pairs) -> Floats:
+        """Return cₑ · cₜ (N, 3) within each band, for the trials of these models against the tests."""
+        products = np.zeros((BANDS, len(pairs.models)), np.float32)
+        for band, (enrolled, tested) in enumerate(zip(self.bands, tests.bands, strict=True)):
+            products[band] = Sides(enrolled, tested).pairs(pairs) if enrolled.size else 0
+        return products.T
+
+    def of_trials(self, tests: Self, pairs: Pairs) -> Floats:
+        """Describe each trial as a float32 row: both sides' scalars, and their agreement."""
+        sides = [self.scalars[pairs.models], tests.scalars[pairs.tests]]
+        return np.concatenate([*sides, self.agreement(tests, pairs)], axis=1, dtype=np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +102,11 @@ class QualityRange(Fitted):
     limits: Floats
 
     @classmethod
-    def of(cls, quality: Floats) -> Self:
-        """Fit to rows of quality (N, Q). A measure that is constant, or unknown for any row, is left out."""
-        measures = np.where(
-            np.isnan(quality[:, DURATION_TERMS:SCALARS]).any(axis=0), 0, quality[:, DURATION_TERMS:SCALARS]
-        )
-        terms = _duration_terms(quality)
+    def of(cls, scalars: Floats) -> Self:
+        """Fit to the `scalars` (N, 5) of some recordings, leaving out a measure that is constant or ever unknown."""
+        measures = scalars[:, DURATION_TERMS:]
+        measures = np.where(np.isnan(measures).any(axis=0), 0, measures)
+        terms = _duration_terms(scalars)
         shrinkage = len(terms) * np.diag([1e-6, 1e-6, 0])  # so that a narrow range of durations gives no steep trend
         trend = np.linalg.solve(terms.T @ terms + shrinkage, terms.T @ measures)
         deviations = (residuals := measures - terms @ trend).std(axis=0)
@@ -78,17 +114,17 @@ class QualityRange(Fitted):
         low, high = np.quantile(residuals * precisions, [_RAREST, 1 - _RAREST], axis=0)
         return cls(trend, precisions, np.stack([np.minimum(low, -_LEAST_LIMIT), np.maximum(high, _LEAST_LIMIT)]))
 
-    def __call__(self, quality: Floats) -> tuple[Floats, Floats]:
-        """Return the standardised measures (N, 3), held within the limits, and each recording's familiarity (N,).
+    def __call__(self, scalars: Floats) -> tuple[Floats, Floats]:
+        """Return the scalars (N, 5), with the measures standardised and held within limits, and the familiarity (N,).
 
         Familiarity is exp(−e²), where e is how many deviations the measures lie beyond their limits. An unknown
         measure counts as typical.
         """
-        residuals = quality[:, DURATION_TERMS:SCALARS] - _duration_terms(quality) @ self.trend
+        residuals = scalars[:, DURATION_TERMS:] - _duration_terms(scalars) @ self.trend
         standard = np.nan_to_num(residuals * self.precisions)
         within = np.clip(standard, *self.limits)
-        return within, np.exp(-((standard - within) ** 2).sum(axis=1))
+        return np.hstack([scalars[:, :DURATION_TERMS], within]), np.exp(-((standard - within) ** 2).sum(axis=1))
 
 
-def _duration_terms(quality: Floats) -> Floats:
-    return np.column_stack([quality[:, :DURATION_TERMS], np.ones(len(quality))])
+def _duration_terms(scalars: Floats) -> Floats:
+    return np.column_stack([scalars[:, :DURATION_TERMS], np.ones(len(scalars))])

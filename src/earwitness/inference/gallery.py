@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from earwitness.backend.back_end import EnrolledSpeakers, ScoringSettings
 from earwitness.backend.condition_calibration import Conditions
-from earwitness.backend.quality import joint_quality, pooled_quality
+from earwitness.backend.quality import Quality
 from earwitness.backend.scoring import Pairs, occurring
 from earwitness.inference.preparation import PreparedEmbeddings
 from earwitness.model.model import Model
@@ -67,7 +67,7 @@ class Gallery:
             enrolled.append(subsystem.backend.enrol(vectors, speakers, settings, known) if inside.any() else None)
 
         recordings, llrs = conditions_of(model, embeddings, rows), None
-        quality = pooled_quality(recordings.quality, recordings.seconds, model_index, count)
+        quality = recordings.quality.pooled(recordings.seconds, model_index, count)
         conditions = Conditions(seconds, quality, np.bincount(model_index, recordings.is_narrow_band, count) > 0)
         if embeddings.countermeasure_llrs is not None:
             np.minimum.at(llrs := np.full(count, np.inf), model_index, embeddings.countermeasure_llrs[rows])
@@ -111,7 +111,7 @@ def conditions_of(model: Model, embeddings: PreparedEmbeddings, rows: Integers) 
     in_group = best_groups(model, embeddings, rows, np.arange(len(rows)), len(rows))[:, None] == model.groups
     parts = zip(model.subsystems.values(), embeddings.subsystems, strict=True)
     qualities = [subsystem.backend.quality(vectors[rows]) for subsystem, vectors in parts]
-    quality = joint_quality(qualities, in_group / in_group.sum(axis=1, keepdims=True))
+    quality = Quality.joint(qualities, in_group / in_group.sum(axis=1, keepdims=True))
     return Conditions(embeddings.seconds[rows], quality, embeddings.is_narrow_band[rows])
 
 

@@ -109,7 +109,7 @@ def _fold_trials(
         for at, backend in enumerate(_train_back_ends(extractions, recipe, np.concatenate(clusters).tolist())):
             data = _for_back_end(extractions[at], recipe)
             parts = [held_out_trials(data.examples, data.posteriors, clusters, backend, scoring, recipe.seed)]
-            parts += [trials_among(rows[at], np.arange(len(rows[at])), backend, scoring) for rows in shared]
+            parts += [trials_among(rows[at], backend, scoring, 0) for rows in shared]
             subsystems.append(LabelledScores.joined(parts))
     scores = np.column_stack([trials.scores for trials in subsystems])
     return subsystems[0]._replace(scores=scores, quality=sum(trials.quality for trials in subsystems) / len(subsystems))

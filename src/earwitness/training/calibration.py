@@ -4,9 +4,9 @@ import logging
 from dataclasses import replace
 
 from earwitness.backend.back_end import ScoringSettings
-from earwitness.backend.calibration import LabelledScores
-from earwitness.backend.condition_calibration import train_calibration
-from earwitness.backend.quality import trial_quality
+from earwitness.backend.calibration import LabelledScores, train_calibrator
+from earwitness.backend.condition_calibration import ConditionCalibration
+from earwitness.backend.quality import QualityRange
 from earwitness.evaluation.metrics import DEFAULT_COSTS
 from earwitness.evaluation.resampling import number_speaker_pairs
 from earwitness.inference.gallery import conditions_of
@@ -24,13 +24,14 @@ def recalibrate(model: Model, data: TrialData, scoring: ScoringSettings | None) 
     pairs, is_target = pairing.pairs, data.trials.is_target
     seconds = gallery.seconds[pairs.models], embeddings.seconds[pairing.tests][pairs.tests]
     speaker_pairs = number_speaker_pairs(*pairing.trial_rows(), is_target)[0]
-    tests = conditions_of(model, embeddings, pairing.tests)
-    quality = trial_quality(gallery.conditions.quality, tests.quality, pairs)
-    labelled = LabelledScores(trials.raw_scores(), is_target, *seconds, speaker_pairs, quality).take(has_speech)
+    labelled = LabelledScores(trials.raw_scores(), is_target, *seconds, speaker_pairs).take(has_speech)
+    rows = pairing.rows[embeddings.seconds[pairing.rows] > 0]
     try:
-        calibration = train_calibration(labelled, model.recipe.calibration.prior, by_condition=False)
+        calibrator = train_calibrator(labelled, model.recipe.calibration.prior)
     except DataError as error:
         raise DataError(f"{data.trials.origin}: {error}") from None
+    familiar = QualityRange.of(conditions_of(model, embeddings, rows).quality.scalars)
+    calibration = ConditionCalibration(calibrator, familiar, None)
     facts = model.provenance.model_copy(update={"calibration": labelled.describe("given"), "ancestors": model.lineage})
     recipe = model.recipe.model_copy(update={"scoring": scoring})
     calibrated = replace(model, recipe=recipe, calibration=calibration, provenance=facts, sha256=None)

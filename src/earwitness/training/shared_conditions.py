@@ -98,8 +98,12 @@ def _embed_condition(embedder: Embedder, task: _Task, advance: Advance) -> list[
         return []
     columns = embedder.embed(len(segments), segments.__getitem__, no_progress)
     examples = TrainingExamples.of(columns["vectors"], speakers, columns["seconds"], sessions=sides)
-    examples = replace(examples, groups=np.array(sides), is_joined=np.diff(sides, prepend=-1) > 0)
-    examples = replace(examples, is_recording=examples.is_joined)
+    examples = replace(
+        examples,
+        groups=np.array(sides),
+        is_recording=np.zeros(len(sides), bool),
+        is_joined=np.diff(sides, prepend=-1) > 0,
+    )
     blocks = column_slices([extractor.size for extractor in embedder.extractors])
     fits = columns["fit"].T
     return [
