@@ -1,5 +1,6 @@
 """Train the whole back end from examples."""
 
+import fnmatch
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.plda import Plda, train_plda, train_residual_plda
 from earwitness.backend.projection import Projection, damp_channel_directions, length_normalise, train_projection
 from earwitness.backend.scatter import Scatter, group_means, shrunk
-from earwitness.runtime.arrays import Floats, Integers
+from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.errors import DataError
 from earwitness.runtime.settings import Settings
 
 _LEAST_FREEDOM = 10  # within speakers, for W's size to be known
@@ -23,6 +25,7 @@ _SPREAD_WEIGHT = 0.3  # with no augmentation, the speakers' widest differences s
 class BackendSettings(Settings):
     """These settings choose the projection, the PLDA and the cohort. They are a recipe's `[backend]` table."""
 
+    in_domain: str = "*"
     multi_duration: bool = False
     lda: int = Field(default=0, ge=0)
     wccn: bool = False
@@ -46,12 +49,17 @@ def train_backend(examples: TrainingExamples, settings: BackendSettings, has_pos
     - Its embeddings of short speech drift in one direction. That is measured on the crops, and removed.
     - Its errors lie where speakers differ. Their shape is shrunk as B is, or those very directions would be damped.
     - With no augmentation to show the channels' directions, the speakers' widest differences stand in for them.
+
+    Speakers outside `settings.in_domain` go only into the degradation model and the cohort.
     """
+    everyone, in_domain = examples, _in_domain(examples, settings.in_domain)
+    examples = everyone if in_domain.all() else everyone[in_domain]
     (crops, parents), drift = examples.crops_and_parents(_MOST_CROPS), None
     if not has_posterior and len(crops) >= _LEAST_CROPS:
         vectors, seconds = examples.vectors, examples.seconds
         drift = Drift.of(vectors[crops] - vectors[parents], seconds[crops], seconds[parents])
-        examples = replace(examples, vectors=drift(vectors, seconds))
+        everyone = replace(everyone, vectors=drift(everyone.vectors, everyone.seconds))
+        examples = everyone if in_domain.all() else everyone[in_domain]
     chosen = examples if settings.multi_duration else examples[examples.is_recording]
     scatter = Scatter.of(chosen.vectors, chosen.speakers)
     duration, spread_weight = _duration_model(examples, crops, parents, scatter.centre), 0.0
@@ -71,10 +79,13 @@ def train_backend(examples: TrainingExamples, settings: BackendSettings, has_pos
     plda = train_plda(scatter, settings.plda_rank, settings.plda_iterations, settings.prior_speakers)
     del chosen
 
-    degradation, cohort = None, _cohort(examples, settings)
+    members = _cohort_members(examples, settings.cohort, settings.cohort_augmented)
+    others = _cohort_members(everyone[~in_domain], settings.cohort - len(members), settings.cohort_augmented)
+    members = TrainingExamples.joined([members, others])
+    degradation, cohort = None, Cohort(members.vectors, members.seconds)
     if weight := settings.degradation_weight:
         degradation = train_degradation_model(
-            examples[examples.is_recording], projection.centre, duration.shape, weight
+            everyone[everyone.is_recording], projection.centre, duration.shape, weight
         )
     backend = Backend(projection, settings.length_normalise, plda, plda, duration, cohort, drift, degradation)
     if not (settings.residual and duration.shape.any()):
@@ -82,19 +93,27 @@ def train_backend(examples: TrainingExamples, settings: BackendSettings, has_pos
     return replace(backend, residual=_residual_plda(backend, examples, settings))
 
 
-def _cohort(examples: TrainingExamples, settings: BackendSettings) -> Cohort:
+def _in_domain(examples: TrainingExamples, pattern: str) -> Flags:
+    """Flag the rows of the people whose names match a shell pattern."""
+    people = np.unique(examples.people).tolist()
+    matches = [name for name in people if fnmatch.fnmatchcase(name, pattern)]
+    if len(matches) < min(2, len(people)):
+        raise DataError(f"backend.in_domain is {pattern!r}, which matches fewer than two speakers' names")
+    return np.isin(examples.people, matches)
+
+
+def _cohort_members(examples: TrainingExamples, size: int, augmented_share: float) -> TrainingExamples:
     """Choose the longest segment of evenly spaced speakers, and for a share of the cohort their longest augmentation.
 
     A degraded recording's nearest members are then those in a condition like its own, so s-norm takes away much of
     what that condition adds to its scores.
     """
     augmented, parts = examples[examples.is_augmented & examples.is_recording], []
-    count = min(round(settings.cohort * settings.cohort_augmented), len(np.unique(augmented.speakers)))
-    for rows, most in [(examples, settings.cohort - count), (augmented, count)]:
+    count = min(round(size * augmented_share), len(np.unique(augmented.speakers)))
+    for rows, most in [(examples, size - count), (augmented, count)]:
         members = rows.longest_joined(rows.speakers)
         parts.append(members[np.linspace(0, len(members) - 1, min(len(members), most)).round().astype(int)])
-    members = TrainingExamples.joined(parts)
-    return Cohort(members.vectors, members.seconds)
+    return TrainingExamples.joined(parts)
 
 
 def _channel_changes(projection: Projection, recordings: TrainingExamples) -> Floats:
