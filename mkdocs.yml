@@ -17,6 +17,8 @@ nav:
       - tutorial.md
       - model-card.md
   - Guides:
+      - conditions.md
+      - calibration.md
       - corpora.md
       - neural.md
       - spoofing.md
