@@ -115,7 +115,7 @@ RECIPES = (
 SETTINGS = {
     "features": "sample_rate window_ms hop_ms taper preemphasis filters low_hz high_hz kind columns cepstra energy deltas "
     "delta_width detect_speech speech_range_db speech_margin_ms normalisation normalisation_seconds mean_share",
-    "augmentation": "channels speeds recordings vocoded replayed sounds",
+    "augmentation": "channels speeds recordings vocoded replayed",
     "ubm": "components covariance iterations frames pruning per_gender relevance",
     "extractor": "rank session_rank spoof_rank half_precision iterations ridge leave_out",
     "encoder": "source file revision sha256 convention seconds thread_safe",
@@ -179,6 +179,16 @@ def test_recipes_and_settings(tmp_path):
     lines = ['base = "baseline"', "seed = 3", 'streams.neural.encoder.source = "a.onnx"']
     (tmp_path / "recipe.toml").write_text("\n".join(lines + [f"streams.linear.{line}" for line in further]))
     assert ew.load_recipe(tmp_path / "recipe.toml").seed == 3
+
+
+def test_a_released_recipe_that_sets_the_music_gate_still_loads(tmp_path, caplog):
+    """The `info` of 0.1.0 wrote `augmentation.sounds` into every recipe that it printed."""
+    (tmp_path / "recipe.toml").write_text('base = "baseline"\n[augmentation]\nsounds = 600\nchannels = 2\n')
+    assert ew.load_recipe(tmp_path / "recipe.toml") == ew.load_recipe("baseline", {"augmentation.channels": 2})
+    assert "augmentation.sounds is ignored" in caplog.text and "features.speech_detector" in caplog.text
+    caplog.clear()
+    assert ew.load_recipe("baseline", {"augmentation.sounds": "0"}) == ew.load_recipe("baseline")
+    assert not caplog.text
 
 
 def test_attributes_of_results():

@@ -19,6 +19,7 @@ from earwitness.extractors.registry import EXTRACTORS
 from earwitness.extractors.settings import CropSettings
 from earwitness.runtime.errors import RecipeError
 from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import log
 from earwitness.runtime.settings import Settings
 from earwitness.spoofing.base import CountermeasureRecipe
 from earwitness.spoofing.registry import COUNTERMEASURES
@@ -149,6 +150,8 @@ def load_recipe(recipe: RecipeLike = "default", settings: Mapping[str, object] |
     where = "the recipe" if isinstance(recipe, Recipe) else f"recipe {recipe}"
     values = dict(_flat(recipe.model_dump())) if isinstance(recipe, Recipe) else _read(recipe)
     values = _changed(values, dict(_flat(settings or {})))
+    if values.pop("augmentation.sounds", 0) not in (0, "0"):  # recipes written for 0.1.0 have it
+        log.warning(f"{where}: augmentation.sounds is ignored; set features.speech_detector to keep music out")
 
     known = [key for key, _ in _flat(Recipe().model_dump())]
     tree: dict[str, Any] = {}
