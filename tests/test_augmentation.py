@@ -24,11 +24,13 @@ from earwitness.augmentation.corpus import (
     speed_of,
 )
 from earwitness.augmentation.denoising import Denoising
+from earwitness.augmentation.labels import class_of, session_of
 from earwitness.augmentation.library import Sound, SoundLibrary
 from earwitness.augmentation.voices import RATE
 from earwitness.backend.projection import Projection, damp_channel_directions
 from earwitness.features.normalisation import normalise_moments
 from earwitness.features.spectrum import linear_filters
+from earwitness.training.corpus import without_excerpts, without_repeats
 
 EFFECTS = [channels.any_channel, channels.telephone, channels.coded, attacks.vocoded, attacks.replayed]
 
@@ -98,10 +100,10 @@ def test_one_file_under_two_paths_is_used_once(tmp_path):
     (tmp_path / "spoof").mkdir()
     whole = ew.Recording("whole", ew.Audio(tmp_path / "a.wav"))
     again, span = (ew.Recording("x", ew.Audio(tmp_path / "spoof/../a.wav", end=end)) for end in (None, 3))
-    assert [recording.audio.end for recording in distinct([whole, again, span])] == [None, 3]
-    assert [recording.id for recording in without_excerpts(distinct([span, whole]))] == ["whole"]
+    assert [recording.audio.end for recording in without_repeats([whole, again, span])] == [None, 3]
+    assert [recording.id for recording in without_excerpts(without_repeats([span, whole]))] == ["whole"]
     with pytest.raises(ew.EarwitnessError, match="both as bona fide and as a spoof"):
-        distinct([whole, replace(again, attack="S1")])
+        without_repeats([whole, replace(again, attack="S1")])
 
 
 def test_the_directions_that_channels_move_are_damped(rng):

@@ -25,7 +25,7 @@ def folds_of(extraction, recipe, moved=False):
     """Return each fold's calibration trials, after moving the embeddings in the rows that `moved` flags."""
     vectors = extraction.examples.vectors
     examples = replace(extraction.examples, vectors=np.where(np.c_[moved], vectors[:, ::-1], vectors))
-    return train_group(lambda _: [extraction._replace(examples=examples)], recipe).folds
+    return train_group(lambda _, fold=False: [extraction._replace(examples=examples)], recipe, [], []).folds
 
 
 def apply(calibrator, scores, enrolled, tested):
@@ -83,7 +83,7 @@ def test_refitting_on_a_users_trials(tmp_path, system, testing, protocol, caplog
 
 @pytest.mark.parametrize("sessions", [1, 2])
 def test_calibration_trials_hold_speakers_out_and_never_meet_the_same_speech(tmp_path, rng, sessions):
-    corpus = simulate(24, sessions=sessions, files=4 // sessions, seconds=3, seed=3)
+    corpus = simulate(40, sessions=sessions, files=4 // sessions, seconds=3, seed=3)
     corpus += [replace(recording, id=f"again {recording.id}") for recording in corpus[::4]]
     recipe = ew.load_recipe("baseline", SMALL)
     extraction = extraction_of(corpus, recipe, tmp_path)
@@ -102,7 +102,7 @@ def test_calibration_trials_hold_speakers_out_and_never_meet_the_same_speech(tmp
     folds = folds_of(extraction, recipe)
     assert len(folds) == 2
     model = ew.train(corpus, recipe=recipe).model
-    assert model.calibrators
+    assert model.calibration
     assert model.provenance.calibration == LabelledScores.joined(folds).describe("cross-validated")
 
     for number, (scores, _, enrolment_seconds, test_seconds, *_) in enumerate(folds):
@@ -188,13 +188,13 @@ def test_targets_that_sound_like_someone_else_bound_the_ratio(rng):
 
 
 def test_embeddings_keep_the_sessions_that_calibration_must_cross(system):
-    embeddings = system.embed(simulate(24, sessions=2, files=2, seconds=2, seed=3))
+    embeddings = system.embed(simulate(40, sessions=2, files=2, seconds=2, seed=3))
     # Each speaker has four single models and two of a whole session, and each meets the other session's two files.
-    assert ew.train(embeddings).provenance.calibration.startswith(f"{24 * 6 * 2} target")
+    assert ew.train(embeddings).provenance.calibration.startswith(f"{40 * 6 * 2} target")
 
 
 def test_two_speakers_give_raw_scores_and_a_note(training, caplog):
-    assert ew.train(training[:6], settings=SMALL).model.calibrators == {}
+    assert ew.train(training[:6], settings=SMALL).model.calibration is None
     assert "too few to calibrate" in caplog.text
 
 

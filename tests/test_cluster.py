@@ -137,14 +137,10 @@ def test_errors_and_notes_come_back(system, client, testing, tmp_path, caplog):
 def test_an_encoder_a_detector_and_a_study_travel(client, training, training_spoofs, testing, protocol):
     def results(cluster):
         system = ew.train(
-            training[:72],
-            training_spoofs[:30],
-            extractor=lambda x: spectrum(x),
-            settings=NEURAL | {"augmentation.sounds": 16},
-            cluster=cluster,
+            training[:72], training_spoofs[:30], extractor=lambda x: spectrum(x), settings=NEURAL, cluster=cluster
         )
         study = ew.study_duration(system, ew.Protocol.read(testing, *protocol), [1], resamples=10, cluster=cluster)
-        assert system.model.detector and system.model.music_gate
+        assert system.model.detector
         return np.r_[system.score(testing, *protocol, cluster=cluster).values, study.table["eer"]]
 
     np.testing.assert_allclose(results(client), results(None), atol=1e-3)

@@ -1,101 +1,236 @@
 """Uncertainty and calibration that know the conditions, and speech activity in the front end."""
 
 from dataclasses import replace
+from math import exp, log
 
 import numpy as np
 import pytest
 from conftest import SMALL
-from scipy.special import logsumexp
 
 import earwitness as ew
 from earwitness.augmentation.channels import resampled
 from earwitness.augmentation.voices import RATE, simulate
-from earwitness.backend.calibration import LabelledScores, end_weights
-from earwitness.backend.condition_calibration import Conditions, train_calibration
+from earwitness.backend.calibration import Calibrator, LabelledScores
+from earwitness.backend.condition_calibration import ConditionCalibration, Conditions, train_calibration
+from earwitness.backend.condition_network import ConditionNetwork, train_condition_network
 from earwitness.backend.degradation import train_degradation_model
 from earwitness.backend.examples import TrainingExamples
-from earwitness.backend.quality import SCALARS, QualityRange, pooled_quality, trial_quality
+from earwitness.backend.quality import Quality, QualityRange
 from earwitness.backend.scoring import Pairs
 from earwitness.features.segments import Segment
 
 
-def quality_rows(rng, seconds, coordinates):
+def random_quality(rng, seconds, coordinates):
     """The fit falls with duration by a known trend, and the other measures are standard normal."""
-    terms = np.column_stack([1 / (seconds + 1), 1 / (seconds + 4)])
-    measures = rng.standard_normal((len(seconds), 3)) * [2, 1, 1]
-    measures[:, 0] += -90 + 10 * terms[:, 0]
-    return np.column_stack([terms, measures, coordinates])
+    measures = rng.standard_normal((3, len(seconds))) * np.c_[[2, 1, 1]]
+    measures[0] += -90 + 10 / (seconds + 1)
+    return Quality.of(seconds, measures, coordinates)
 
 
-def shared_condition_trials(rng, count):
-    """Sharing a condition adds 4 cₑ·cₜ to a score, whose true ratio is otherwise 4 · score − 8."""
+def random_conditions(rng, count, size=20):
+    seconds = rng.uniform(1, 40, count)
+    return Conditions(seconds, random_quality(rng, seconds, rng.standard_normal((count, size))), np.zeros(count, bool))
+
+
+def random_network(rng):
+    """Return a network that adds a little of every other input to the score."""
+    hidden = np.hstack([np.eye(14, 1), -np.eye(14, 1), rng.standard_normal((14, 8)) * np.c_[[0, *[1] * 13]]])
+    biases, output = np.r_[0, 0, rng.standard_normal(8)], np.r_[1, -1, rng.normal(0, 0.2, 8)]
+    return ConditionNetwork(hidden, biases, output, np.array([0.3]))
+
+
+def shared_condition_trials(rng, count, effect=4, speakers=80):
+    """Sharing a condition c adds `effect` · c² to a score, whose true ratio is otherwise 4 · score − 8."""
     seconds, is_target = rng.uniform(3, 30, (2, count)), rng.random(count) < 0.3
-    coordinates = rng.uniform(0, 1, (count, 1))
-    models, tests = (Conditions(side, quality_rows(rng, side, coordinates), np.zeros(count, bool)) for side in seconds)
+    coordinates = np.pad(rng.uniform(0, 1, (count, 1)) ** 2, [(0, 0), (0, 3)])
+    models, tests = (
+        Conditions(side, random_quality(rng, side, coordinates), np.zeros(count, bool)) for side in seconds
+    )
     clean, pairs = rng.normal(4 * is_target), Pairs(np.arange(count), np.arange(count))
-    scores = clean + 4 * coordinates[:, 0] ** 2
-    trials = LabelledScores(scores, is_target, *seconds, None, trial_quality(models.quality, tests.quality, pairs))
+    enrolled = rng.integers(speakers, size=count)
+    tested = (enrolled + ~is_target * rng.integers(1, speakers, count)) % speakers
+    scores, quality = clean + effect * coordinates[:, 0] ** 2, models.quality.of_trials(tests.quality, pairs)
+    trials = LabelledScores(scores, is_target, *seconds, enrolled << 31 | tested, quality, np.zeros(count, int))
     return trials, pairs, models, tests, 4 * clean - 8
 
 
 def test_calibration_recovers_what_a_shared_condition_adds(rng):
     training, (trials, pairs, models, tests, truth) = (shared_condition_trials(rng, 40_000) for _ in range(2))
     aware, blind = (train_calibration(training[0], 0.5, by_condition) for by_condition in (True, False))
+    assert aware.network and not blind.network
     llrs, blind_llrs = (calibration(trials.scores, pairs, models, tests)[0] for calibration in (aware, blind))
     middle = np.abs(truth) < 4
     assert np.abs(llrs - truth)[middle].mean() < 0.5 < 1.2 < np.abs(blind_llrs - truth)[middle].mean()
-    worst = ~trials.is_target & (models.quality[:, -1] > 0.9)
+    worst = ~trials.is_target & (models.quality.bands[0][:, 0] > 0.9)
     assert np.mean(llrs[worst] > np.log(99)) < 0.003 < 0.01 < np.mean(blind_llrs[worst] > np.log(99))
 
 
-def test_calibration_equals_its_equation(rng):
-    trials, _, models, tests, _ = shared_condition_trials(rng, 3000)
-    calibration = train_calibration(trials, 0.5, by_condition=True)
-    tests.quality[0, 2] -= 9  # beyond the familiar range
-    pairs, scores = Pairs.every(4, 5), rng.normal(3, 3, 20)
-    llrs, is_unfamiliar = calibration(scores, pairs, models, tests)
+@pytest.mark.parametrize("options", [{"effect": 0}, {"speakers": 2}], ids=["no effect", "two speakers"])
+def test_there_is_no_network_unless_it_helps_on_new_speakers(rng, options):
+    trials = shared_condition_trials(rng, 3000, **options)[0]
+    aware, blind = (train_calibration(trials, 0.5, by_condition) for by_condition in (True, False))
+    assert aware.network is None
+    np.testing.assert_equal(aware.arrays(), blind.arrays())
 
-    base, weights = calibration.calibrator, calibration.weights
-    (rare_target, rare_impostor), expected = base.outliers, []
-    for score, model, test in zip(scores, *pairs, strict=True):
-        (p,), (q,) = (
-            end_weights(models.seconds[[model]], base.spans[0]),
-            end_weights(tests.seconds[[test]], base.spans[1]),
-        )
-        ((enrolled,), (known,)), ((tested,), (familiar,)) = map(
-            calibration.quality_range, (models.quality[[model]], tests.quality[[test]])
-        )
-        z = p @ base.slopes @ q * np.exp(weights.gains @ (enrolled + tested)) * score + p @ base.offsets @ q
-        z += np.r_[p, enrolled] @ weights.couplings @ np.r_[q, tested]
-        z += weights.similarity @ [1, p[1] * q[1]] * (models.quality[model, SCALARS:] @ tests.quality[test, SCALARS:])
-        bounded = logsumexp([0, z], b=[rare_target, 1 - rare_target]) - logsumexp(
-            [0, z], b=[1 - rare_impostor, rare_impostor]
-        )
-        expected.append(bounded * known * familiar)
-    np.testing.assert_allclose(llrs, expected, atol=1e-9)
-    assert not is_unfamiliar[pairs.tests > 0].any()
-    assert base.bounds == pytest.approx(
-        base(np.array([-1e3, 1e3]), Pairs.every(1, 2), np.ones(1), np.ones(2)), abs=1e-6
+
+def test_the_calibrators_scores_come_from_networks_that_never_met_the_speakers(rng):
+    """The inputs name the enrolled speaker and nothing else, and half of the speakers give mostly targets."""
+    enrolled = rng.integers(40, size=12_000)
+    is_target = rng.random(len(enrolled)) < np.where(enrolled % 2, 0.9, 0.1)
+    speakers = np.column_stack([enrolled, (enrolled + ~is_target * rng.integers(1, 40, len(enrolled))) % 40])
+    inputs = np.eye(40, dtype=np.float32)[enrolled]
+    network, rows, scores = train_condition_network(inputs, is_target, np.ones(len(inputs)), speakers)
+
+    def separation(scores):
+        return scores[enrolled[rows] % 2 == 1].mean() - scores[enrolled[rows] % 2 == 0].mean()
+
+    assert np.isin(np.flatnonzero(is_target), rows).all()
+    assert abs(separation(scores)) < 0.5 < 2.5 < separation(network(inputs[rows]))
+
+
+def naive_llr(calibration, score, models, model, tests, test):
+    """Return one trial's ratio and familiarity, by the equations in the docstrings."""
+    calibrator, fitted, network = calibration.calibrator, calibration.quality_range, calibration.network
+    inputs, places, familiarity = [score], [], 1
+    for side, row, (shortest, longest) in zip((models, tests), (model, test), calibrator.spans, strict=True):
+        seconds = side.seconds[row]
+        inputs += (terms := [1 / (seconds + 1), 1 / (seconds + 4)])
+        for at, measure in enumerate(side.quality.scalars[row, 2:]):
+            standard = 0 if np.isnan(measure) else (measure - fitted.trend[:, at] @ [*terms, 1]) * fitted.precisions[at]
+            inputs.append(min(max(standard, fitted.limits[0, at]), fitted.limits[1, at]))
+            familiarity *= exp(-((standard - inputs[-1]) ** 2))
+        place = (1 / (shortest + 4) - 1 / (seconds + 4)) / (1 / (shortest + 4) - 1 / (longest + 4))
+        places.append(np.clip([1 - place, place], 0, 1))
+    inputs += [a[model] @ b[test] for a, b in zip(models.quality.bands, tests.quality.bands, strict=True)]
+    if network:
+        units = zip(network.hidden.T, network.biases, network.output, strict=True)
+        score = sum(max(0, weights @ inputs + bias) * output for weights, bias, output in units) + network.offset[0]
+    ratio = exp(places[0] @ (calibrator.slopes * score + calibrator.offsets) @ places[1])
+    epsilon, delta = calibrator.outliers
+    return familiarity * (log(epsilon + (1 - epsilon) * ratio) - log(1 - delta + delta * ratio)), familiarity
+
+
+@pytest.mark.parametrize("has_network", [True, False])
+def test_calibration_equals_its_equations(rng, has_network):
+    corners, spans = (rng.uniform(0.5, 1.5, (2, 2)), rng.standard_normal((2, 2))), np.array([[3.0, 30], [2, 20]])
+    calibrator = Calibrator(*corners, spans, np.array([0.01, 0.001]))
+    familiar = QualityRange.of(random_conditions(rng, 2000).quality.scalars)
+    calibration = ConditionCalibration(calibrator, familiar, random_network(rng) if has_network else None)
+    models, tests = random_conditions(rng, 60), random_conditions(rng, 75)  # more trials than one block holds
+    models.quality.scalars[:8, 3], tests.quality.scalars[:8, 4] = np.linspace(3, 6, 8), np.linspace(-6, -3, 8)
+    tests.quality.scalars[8, 2] = np.nan
+    pairs = Pairs.every(60, 75).take(rng.permutation(4500)[:4400])
+    scores = rng.normal(1, 4, 4400)
+
+    llrs, is_unfamiliar = calibration(scores, pairs, models, tests)
+    expected, familiarity = np.transpose(
+        [naive_llr(calibration, score, models, m, tests, t) for score, m, t in zip(scores, *pairs, strict=True)]
+    )
+    np.testing.assert_allclose(llrs, expected, atol=1e-4)
+    np.testing.assert_array_equal(is_unfamiliar, familiarity < 0.5)
+    assert 0.1 < is_unfamiliar.mean() < 0.3
+    assert calibrator.bounds == pytest.approx(
+        calibrator(np.array([-1e3, 1e3]), Pairs.every(1, 2), np.ones(1), np.ones(2)), abs=1e-6
     )
 
 
 def test_familiarity_falls_beyond_the_range_and_ignores_what_is_unknown(rng):
     seconds = rng.uniform(1, 30, 5000)
-    quality = quality_rows(rng, seconds, np.empty((5000, 0)))
+    quality = random_quality(rng, seconds, np.empty((5000, 0))).scalars
     fitted = QualityRange.of(quality)
     np.testing.assert_allclose(fitted.precisions, [0.5, 1, 1], rtol=0.05)
     probes = np.tile([1 / 11, 1 / 14, -90 + 10 / 11, 0, 0], (4, 1))
     probes[:, 2] += [0, -2 * (3.5 + 1), 2 * (3.5 + 3), np.nan]
     measures, familiarity = fitted(probes)
     np.testing.assert_allclose(familiarity, [1, np.exp(-1), 0, 1], atol=0.15)
-    np.testing.assert_allclose(measures[:, 0], [0, -3.5, 3.5, 0], atol=0.1)
+    np.testing.assert_allclose(measures[:, 2], [0, -3.5, 3.5, 0], atol=0.1)
     quality[0, 2], quality[:, 4] = np.nan, 0
     assert (QualityRange.of(quality).precisions > 0).tolist() == [False, True, False]
 
 
-def test_an_enrolments_quality_is_weighted_by_speech():
-    pooled = pooled_quality(np.array([[1.0], [4.0], [7.0]]), np.array([2.0, 1.0, 5.0]), np.array([0, 0, 2]), 3)
-    assert pooled[:, 0].tolist() == [2, 0, 7]
+@pytest.mark.parametrize("model_index", [[2, 0, 3, 2, 0, 2], [4, 0, 3, 1, 6, 5]], ids=["several each", "one each"])
+def test_an_enrolments_quality_is_its_recordings_mean_by_seconds_of_speech(rng, model_index):
+    (seconds, quality, _), model_index = random_conditions(rng, 6), np.array(model_index)
+    pooled = quality.pooled(seconds, model_index, 8)
+    assert [band.shape for band in pooled.bands] == [(8, 5), (8, 9), (8, 6)]
+    for model in range(8):
+        scalars, coordinates = np.zeros(5), np.zeros(20)
+        if (rows := model_index == model).any():
+            scalars = np.average(quality.scalars[rows], 0, seconds[rows])
+            coordinates = np.average(np.hstack(quality.bands)[rows], 0, seconds[rows])
+            coordinates /= np.linalg.norm(coordinates)
+        np.testing.assert_allclose(pooled.scalars[model], scalars, rtol=1e-6)
+        np.testing.assert_allclose(np.hstack(pooled.bands)[model], coordinates, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [0, 1, 20])
+@pytest.mark.parametrize("count", [3, 1200], ids=["few trials", "every trial"])
+def test_agreement_is_the_dot_product_within_each_band(rng, size, count):
+    coordinates = rng.standard_normal((30, size)), rng.standard_normal((40, size))
+    models, tests = (random_quality(rng, np.ones(len(side)), side) for side in coordinates)
+    pairs, edges = Pairs.every(30, 40).take(rng.permutation(1200)[:count]), [round(0.25 * size), round(0.7 * size)]
+    naive = [
+        [products.sum() for products in np.split(coordinates[0][model] * coordinates[1][test], edges)]
+        for model, test in zip(*pairs, strict=True)
+    ]
+    np.testing.assert_allclose(models.agreement(tests, pairs), naive, atol=1e-5)
+    rows = np.hstack([models.scalars[pairs.models], tests.scalars[pairs.tests], naive])
+    np.testing.assert_allclose(models.of_trials(tests, pairs), rows, atol=1e-5)
+
+
+def test_joint_quality_averages_the_subsystems_that_a_recording_has_a_share_in(rng):
+    subsystems = [random_conditions(rng, 3, size).quality for size in (20, 8, 0)]
+    shares, pairs = np.array([[0.5, 0.5, 0], [0.5, 0.5, 0], [0.2, 0.3, 0.5]]), Pairs.every(3, 3)
+    subsystems[2].scalars[:2, 2] = np.nan
+    joint = Quality.joint(subsystems, shares)
+    for row in range(3):
+        naive = sum(share * part.scalars[row] for part, share in zip(subsystems, shares[row], strict=True) if share)
+        np.testing.assert_allclose(joint.scalars[row], naive, rtol=1e-6)
+    weights = np.sqrt(shares[pairs.models] * shares[pairs.tests])
+    naive = sum(weights[:, [at]] * part.agreement(part, pairs) for at, part in enumerate(subsystems))
+    np.testing.assert_allclose(joint.agreement(joint, pairs), naive, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def with_network(guarded):
+    """Give the default recipe's model a network in which every input counts, and a calibrator that stays in bounds."""
+    calibrator = Calibrator(np.full((2, 2), 0.2), np.eye(2), np.array([[1.0, 20], [1, 20]]), np.full(2, 1e-6))
+    calibration = replace(
+        guarded.model.calibration, calibrator=calibrator, network=random_network(np.random.default_rng(0))
+    )
+    assert all(subsystem.backend.degradation for subsystem in guarded.model.subsystems.values())
+    return ew.System(replace(guarded.model, calibration=calibration))
+
+
+def test_a_model_with_a_network_survives_saving(with_network, testing, tmp_path):
+    with_network.save(tmp_path / "model")
+    loaded, embeddings = ew.load(tmp_path / "model"), with_network.embed(testing[:6])
+    without = ew.System(replace(loaded.model, calibration=replace(loaded.model.calibration, network=None)))
+    np.testing.assert_equal(loaded.model.arrays(), with_network.model.arrays())
+    assert loaded.fingerprint == with_network.fingerprint != without.fingerprint
+    trials = [(testing[0].id, recording.id) for recording in testing[1:6]]
+    before, after, plain = (
+        system.score(embeddings, trials, spoof_check=False).values for system in (with_network, loaded, without)
+    )
+    np.testing.assert_array_equal(after, before)
+    assert np.abs(plain - before).mean() > 0.05
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+def test_compare_score_and_verify_give_one_ratio_under_a_network(with_network, testing, tmp_path, suffix):
+    (first, second), tests = testing[:2], [testing[at] for at in (2, 8, 16)]
+    with_network.embed([first, second, *tests]).save(path := tmp_path / f"embeddings.{suffix}")
+    trials = [(name, test.id) for name in ("one", "two") for test in tests]
+    scores = with_network.score(path, trials, {"one": [first.id], "two": [first.id, second.id]}).values
+    assert np.ptp(scores) > 0.5
+
+    store = ew.Voiceprints(tmp_path / "store", with_network)
+    store.enroll("one", first.audio, force=True)
+    store.enroll("two", first.audio, second.audio, force=True)
+    store = ew.Voiceprints(store.path, with_network)
+    assert [with_network.compare(first.audio, test.audio).llr for test in tests] == pytest.approx(scores[:3], abs=1e-3)
+    verified = [store.verify(name, test.audio).llr for name in ("one", "two") for test in tests]
+    assert verified == pytest.approx(scores, abs=1e-3)
 
 
 def test_the_degradation_model_predicts_errors_of_known_size(rng):
@@ -156,7 +291,7 @@ def test_held_out_corpora_calibrate_and_never_reach_the_extractor(training):
     )
     assert first.provenance.extractor == second.provenance.extractor
     assert first.fingerprint != second.fingerprint
-    assert first.model.calibration.weights is not None
+    assert first.model.calibration and first.provenance.calibration
 
 
 def test_music_is_cut_out_of_a_recording_and_the_speech_is_kept(speech):

@@ -13,7 +13,6 @@ from earwitness.audio.source import Audio
 from earwitness.augmentation.voices import RATE
 from earwitness.features.deltas import with_deltas
 from earwitness.features.frames import analyse_together
-from earwitness.features.music import movement
 from earwitness.features.normalisation import normalise_moments, warp
 from earwitness.features.segments import Segment
 from earwitness.features.speech import detect_speech
@@ -158,22 +157,6 @@ def test_narrow_band_speech_is_told_from_wide(speech, settings):
     ]
     telephone = FrontEnd(sample_rate=8000, high_hz=3700)
     assert not telephone.is_narrow_band(telephone.frames(narrow).values)
-
-
-@pytest.mark.parametrize("length", [2, 51, 300])
-def test_the_movement_is_that_of_its_definition(speech, length):
-    frames = FrontEnd().frames((speech, RATE)).values[:length]
-    statics, speeds, _ = np.hsplit(every := with_deltas(frames[:, :20], 2).astype(float), 3)
-    deviations = every.std(axis=0) + 1e-3
-    broad = ((statics - statics.mean(axis=0)) / deviations[:20])[:, :5]
-    naive = [
-        statics.mean(axis=0),
-        np.log(deviations),
-        np.log(np.median(np.abs(speeds), axis=0) + 1e-3),
-        ((speeds[:, :3] / deviations[20:23]) ** 3).mean(axis=0),
-        (broad.T @ broad / len(broad))[np.triu_indices(5, 1)],
-    ]
-    np.testing.assert_allclose(movement(frames, FrontEnd()), np.concatenate(naive), rtol=1e-4, atol=1e-5)
 
 
 def test_the_summaries_are_those_of_their_definition(speech):

@@ -21,6 +21,7 @@ from released import observations as observe
 from released.observations import AUDIO_MODELS, EMBEDDING_FILES, FOLDER, INPUT_FILES, STORES, load_model
 
 import earwitness as ew
+from earwitness.model.bundled import earlier_bundled_models
 
 TOLERANCE = 1e-5
 MODELS = [*AUDIO_MODELS, *INPUT_FILES]
@@ -108,9 +109,12 @@ def test_a_released_store_can_be_changed(kind, tmp_path):
     )
 
 
-def test_the_bundled_model_gives_its_scores_embeddings_and_verdicts():
-    """This is the one test whose pins go when another model is bundled."""
-    assert_same(observe.of_model("bundled", ew.load()), expected("model-bundled"), tolerance_from_audio("bundled"))
+def test_the_released_bundled_model_gives_its_scores_embeddings_and_verdicts():
+    (released,) = (model for model in earlier_bundled_models() if model.release == "0.1")
+    system = ew.load(released.path)
+    assert (system.fingerprint, system.provenance.extractor) == (released.fingerprint, released.extractor)
+    assert system.recipe.features.speech_detector == "confirmed-energy"
+    assert_same(observe.of_model("bundled", system), expected("model-bundled"), tolerance_from_audio("bundled"))
 
 
 def test_embeddings_and_a_store_made_with_the_bundled_model_still_verify(tmp_path):

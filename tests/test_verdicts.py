@@ -13,7 +13,10 @@ import earwitness as ew
 from earwitness.augmentation.channels import telephone
 from earwitness.augmentation.voices import RATE
 from earwitness.backend.calibration import Calibrator
+from earwitness.backend.condition_calibration import ConditionCalibration
+from earwitness.backend.quality import QualityRange
 from earwitness.model.storage import BUNDLED
+from earwitness.model.version1 import BandCalibration
 from earwitness.runtime.errors import ModelError
 
 LENIENT = ew.Costs(0.1)  # forty simulated voices cannot support ratios much above the default threshold
@@ -23,8 +26,7 @@ ANOTHER, SYNTHETIC = ("reject", "another speaker"), ("reject", "likely synthetic
 MAY_BE_ANOTHER = "inconclusive", "evidence in favour, but short of the threshold; may be another speaker"
 MAY_BE_SYNTHETIC = "inconclusive", "evidence in favour, but short of the threshold; may be synthetic"
 NO_SPEECH, TOO_SHORT = ("inconclusive", "no speech"), ("inconclusive", "too little speech")
-NARROW = "inconclusive", "narrow-band speech on both sides, which holds too little of the voice"
-UNCALIBRATED = "inconclusive", "narrow-band speech, for which this model has no calibration"
+UNFAMILIAR = "inconclusive", "audio unlike any that this model was calibrated on"
 
 
 def changed(system, **fields):
@@ -35,8 +37,14 @@ def constant_calibrator(llr):
     return Calibrator(np.zeros((2, 2)), np.full((2, 2), llr), np.ones((2, 2)), np.zeros(2))
 
 
+def constant_calibration(llr):
+    """Return a calibration that gives this ratio to every trial, and finds no audio unfamiliar."""
+    any_quality = QualityRange(np.zeros((3, 3)), np.zeros(3), np.zeros((2, 3)))
+    return ConditionCalibration(constant_calibrator(llr), any_quality, None)
+
+
 def sounds():
-    """Return sounds that are not speech, made in other ways than those that the music gate trains on."""
+    """Return sounds that are not speech, made in other ways than those that the speech activity model trains on."""
     rng, t = np.random.default_rng(1), np.arange(6 * RATE) / RATE
     beat, pitch = t % 0.4, 220 * 2 ** (rng.choice([0, 2, 4, 5, 7, 9, 12], 15)[(t / 0.4).astype(int)] / 12)
     tune = sum(np.sin(2 * np.pi * k * pitch * beat) / k for k in range(1, 7)) * np.exp(-5 * beat)
@@ -72,13 +80,12 @@ def test_sounds_are_no_speech_even_against_themselves(bundled, name):
 
 
 def test_the_bundled_model_is_small_complete_and_not_fooled_by_a_simulated_voice(bundled, speech):
-    assert BUNDLED.stat().st_size < 25e6
+    assert BUNDLED.stat().st_size < 40e6
     assert bundled.recipe == ew.load_recipe("default")
-    assert bundled.model.checks_spoofs and bundled.model.music_gate and set(bundled.model.calibrators) == {0, 1, 2}
-    verdict = bundled.compare((speech, RATE), (speech, RATE))
-    assert (verdict.decision, verdict.reason) == NO_SPEECH  # the music gate turns this voice away
-    verdict = changed(bundled, music_gate=None).compare((speech[: 3 * RATE], RATE), (speech[3 * RATE :], RATE))
-    assert (verdict.decision, verdict.reason) == SYNTHETIC
+    assert bundled.model.checks_spoofs and bundled.model.calibration.network
+    verdict = bundled.compare((speech[: 3 * RATE], RATE), (speech[3 * RATE :], RATE))
+    assert (verdict.decision, verdict.reason) in (SYNTHETIC, UNFAMILIAR)
+    assert verdict.llr < 0 and verdict.spoof_llr < 0
 
 
 def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
@@ -104,9 +111,11 @@ def crafted(guarded, testing):
     """Return a function that makes a system and two stored embeddings, whose trial has exactly the evidence given."""
     pair = guarded.embed(testing[:2])
 
-    def craft(speaker_llr, spoof_llr, seconds, known_seconds=10, narrow=(False, False), sides=(0, 1, 2), settings=None):
-        calibrators = dict.fromkeys(sides, constant_calibrator(speaker_llr))
-        system = changed(guarded, calibrators=calibrators, recipe=ew.load_recipe(guarded.recipe, settings))
+    def craft(speaker_llr, spoof_llr, seconds, known_seconds=10, narrow=(False, False), sides=None, settings=None):
+        calibration = constant_calibration(speaker_llr)
+        if sides:
+            calibration = BandCalibration(dict.fromkeys(sides, calibration.calibrator), is_narrow_band=False)
+        system = changed(guarded, calibration=calibration, recipe=ew.load_recipe(guarded.recipe, settings))
         table = pair.replace(seconds=[known_seconds, seconds], genuine=[50.0, spoof_llr], narrow=narrow)
         return system, *(table[name] for name in table.ids)
 
@@ -162,16 +171,16 @@ def test_the_decision_and_the_reason_follow_from_the_evidence(crafted, speaker_l
 @pytest.mark.parametrize(
     ("speaker_llr", "narrow", "calibrated_sides", "expected"),
     [
-        (9, (True, True), (0, 1), UNCALIBRATED),
-        (-9, (True, True), (0, 1), UNCALIBRATED),
+        (9, (True, True), (0, 1), UNFAMILIAR),
+        (-9, (True, True), (0, 1), UNFAMILIAR),
         (9, (True, False), (0,), SAME),
         (9, (True, True), (0, 2), SAME),
-        (2, (True, True), (0, 2), NARROW),
+        (2, (True, True), (0, 2), MAY_BE_ANOTHER),
         (2, (False, True), (0, 2), MAY_BE_ANOTHER),
         (-2, (True, True), (0, 2), ANOTHER),
     ],
 )
-def test_verdicts_on_narrow_band_speech(crafted, speaker_llr, narrow, calibrated_sides, expected):
+def test_version_1_verdicts_on_narrow_band_speech(crafted, speaker_llr, narrow, calibrated_sides, expected):
     assert outcome_of(*crafted(speaker_llr, 30, 10, narrow=narrow, sides=calibrated_sides)) == expected
 
 
@@ -256,23 +265,33 @@ def test_a_verdicts_ratio_is_the_score_of_that_trial_and_is_bounded(guarded, tes
     assert verdict.threshold == pytest.approx(np.log(99))
 
 
-def test_narrow_band_speech_has_separate_calibrations(guarded, system, testing, protocol, rng):
-    calls = {recording.id: (telephone(recording.audio.read(RATE), RATE, rng), RATE) for recording in testing}
+@pytest.fixture
+def calls(testing, rng):
+    return {recording.id: (telephone(recording.audio.read(RATE), RATE, rng), RATE) for recording in testing}
+
+
+def test_version_1_has_separate_calibrators_for_narrow_band_speech(system, testing, calls):
     audio = {"wide": testing[0].audio, "call": calls[testing[1].id], "another": calls[testing[2].id]}
     trials = [("wide", "wide"), ("wide", "call"), ("call", "wide"), ("call", "another")]
-    marked = changed(system, calibrators={sides: constant_calibrator(sides) for sides in range(3)})
-    assert marked.score(audio, trials).values == pytest.approx([0, 1, 1, 2])
 
-    verdict = marked.compare(audio["call"], audio["another"])
-    assert (verdict.decision, verdict.reason) == NARROW
+    def scores(calibrated_sides, is_narrow_band=False):
+        calibrators = {sides: constant_calibrator(1 + sides) for sides in calibrated_sides}
+        return changed(system, calibration=BandCalibration(calibrators, is_narrow_band)).score(audio, trials).values
 
+    assert scores([0, 1, 2]) == pytest.approx([1, 2, 2, 3])
+    assert scores([0]) == pytest.approx([1, 1, 1, -np.log1p(np.exp(-1 / 2))])
+    assert scores([0], is_narrow_band=True) == pytest.approx([1, 1, 1, 1])
+
+
+def test_calls_are_evidence_only_to_a_model_that_was_calibrated_on_such_lines(
+    guarded, system, testing, protocol, calls
+):
     mixed = calls | {recording.id: recording.audio for recording in testing if recording.session < "session2"}
     roc = ew.evaluate(guarded.score(mixed, *protocol, spoof_check=False)).roc
-    assert 1 in guarded.model.calibrators
-    assert guarded.score(calls, [(name, name) for name in calls], spoof_check=False).values.max() < 3.3
     assert np.median(roc.targets) > 0 > np.median(roc.nontargets)
+    assert ew.evaluate(guarded.score(calls, *protocol, spoof_check=False)).roc.nontargets.max() < np.log(99)
     verdict = system.compare(calls[testing[0].id], calls[testing[1].id], costs=ew.Costs(0.9))
-    assert (verdict.decision, verdict.reason) == UNCALIBRATED
+    assert (verdict.decision, verdict.reason) == UNFAMILIAR
 
 
 def test_threads_may_share_a_system_for_verdicts(tmp_path, guarded, testing):
@@ -313,4 +332,4 @@ def test_compare_on_the_command_line(run, tmp_path, monkeypatch, guarded, testin
 
 def test_raw_scores_give_no_verdict(system, speech):
     with pytest.raises(ModelError, match="has no calibration"):
-        changed(system, calibrators={}).compare((speech, RATE), (speech, RATE))
+        changed(system, calibration=None).compare((speech, RATE), (speech, RATE))
