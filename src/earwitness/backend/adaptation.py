@@ -47,8 +47,8 @@ def adapt_unlabelled(backend: Backend, embeddings: UncertainEmbeddings, speakers
         damping *= np.sqrt(np.trace(expected) / np.trace(damping.T @ expected @ damping))
 
     projected_mean = plda.mean * (not backend.normalises_length)  # of the training speech's mean, once projected
-    mean, matrix = old.centre + projected_mean @ np.linalg.pinv(old.matrix), old.matrix @ damping
-    mean += adaptation_weight(speaker_count) * (vectors.mean(axis=0, dtype=np.float64) - mean)
+    shift = adaptation_weight(speaker_count) * (vectors.mean(axis=0, dtype=np.float64) - backend.mean)
+    mean, matrix = backend.mean + shift, old.matrix @ damping
     return replace(backend, projection=Projection(mean - projected_mean @ np.linalg.pinv(matrix), matrix))
 
 

@@ -137,11 +137,18 @@ class Backend:
             return embeddings
         return replace(embeddings, vectors=self.drift(embeddings.vectors, embeddings.seconds))
 
+    @cached_property
+    def mean(self) -> Floats:
+        """The mean embedding (R,). An imported back end may keep part of it in the PLDA, as Kaldi's does."""
+        if self.normalises_length:
+            return self.projection.centre
+        return self.projection.centre + self.plda.mean @ np.linalg.pinv(self.projection.matrix)
+
     def quality(self, embeddings: UncertainEmbeddings) -> Quality:
         """Measure the embeddings' quality. A log-likelihood of 0 is an unknown one."""
         vectors, seconds = self.without_drift(embeddings).vectors, embeddings.seconds
         fits = np.zeros(len(seconds)) if embeddings.log_likelihoods is None else embeddings.log_likelihoods
-        distances = np.log(np.linalg.norm(vectors - self.projection.centre.astype(np.float32), axis=1) + 1e-30)
+        distances = np.log(np.linalg.norm(vectors - self.mean.astype(np.float32), axis=1) + 1e-30)
         errors, coordinates = self.degradation(vectors, seconds) if self.degradation else (0 * seconds, vectors[:, :0])
         return Quality.of(seconds, [np.where(fits == 0, np.nan, fits), distances, errors], coordinates)
 
