@@ -61,8 +61,8 @@ def test_noise_comes_at_the_ratio_asked_for(speech):
 
 def test_a_telephone_line_is_found_to_be_narrow(speech, rng):
     front_end = ew.FrontEnd()
-    frames = [front_end.speech_frames((samples, RATE)) for samples in (speech, channels.telephone(speech, RATE, rng))]
-    assert list(map(front_end.is_narrow, frames)) == [False, True]
+    frames = [front_end.frames((samples, RATE)).values for samples in (speech, channels.telephone(speech, RATE, rng))]
+    assert list(map(front_end.is_narrow_band, frames)) == [False, True]
 
 
 @pytest.mark.parametrize("seed", range(4))
