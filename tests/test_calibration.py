@@ -142,6 +142,7 @@ def test_a_held_out_speaker_is_held_out_with_their_spoofs_and_augmentations(tmp_
 
 def test_a_folds_extractor_never_learns_from_its_speakers(tmp_path, training, trainings):
     settings = {"augmentation.speeds": [1.1], "augmentation.recordings": 1, "calibration.retrain": True}
+    settings["augmentation.leave_out"] = ["babble"]  # all folds share the augmentations, and babble is of anyone
     recipe = ew.load_recipe("baseline", SMALL | settings | {"extractor.iterations": 1})
     ew.train(training, recipe=recipe)
     used = [

@@ -25,6 +25,7 @@ from earwitness.model.bundled import earlier_bundled_models
 
 TOLERANCE = 1e-5
 MODELS = [*AUDIO_MODELS, *INPUT_FILES]
+GATED = ["default", "adapted"]
 
 
 def tolerance_from_audio(kind):
@@ -42,7 +43,15 @@ def expected(name):
 
 
 def as_decided_now(pin):
-    """Allow for the one intended change: the release rejected on evidence in favour that was short of the threshold."""
+    """Allow for two intended changes of decision and wording, neither of which moves a ratio.
+
+    The release rejected on evidence in favour that was short of the threshold, and had reasons of its own for
+    narrow-band speech.
+    """
+    if pin.get("reason") == "narrow-band speech, for which this model has no calibration":
+        return pin | {"reason": "audio unlike any that this model was calibrated on"}
+    if pin.get("reason") == "narrow-band speech on both sides, which holds too little of the voice":
+        pin = pin | {"decision": "reject", "reason": "another speaker"}
     if pin.get("decision") == "reject" and pin["llr"] > 0 and pin["reason"] != "likely synthetic":
         doubt = "may be synthetic" if pin["reason"] == "may be synthetic" else "may be another speaker"
         return pin | {"decision": "inconclusive", "reason": f"evidence in favour, but short of the threshold; {doubt}"}
@@ -69,13 +78,28 @@ def copy_of_store(kind, folder, system):
     return ew.Voiceprints(shutil.copy(FOLDER / "stores" / f"{kind}.sqlite", folder), system)
 
 
+@pytest.fixture
+def as_gated(kind, monkeypatch):
+    """Put silence in place of the speech that this model's music gate refused, since its pins are of no speech."""
+    if kind in GATED:
+        monkeypatch.setitem(observe.AUDIO, "short", observe.AUDIO["silence"])
+
+
+@pytest.mark.parametrize("kind", GATED)
+def test_speech_that_a_released_music_gate_refused_is_now_found(kind):
+    pinned = expected(f"model-{kind}")["embeddings"]
+    refused = [name for name, seconds in zip(pinned["ids"], pinned["seconds"], strict=True) if not seconds]
+    assert refused == ["short", "tune", "silence"]
+    assert load_model(kind).embed({name: observe.AUDIO[name] for name in refused}).has_speech.tolist() == [1, 0, 0]
+
+
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_released_model_gives_its_scores_embeddings_and_verdicts(kind):
+def test_a_released_model_gives_its_scores_embeddings_and_verdicts(kind, as_gated):
     assert_same(observe.of_model(kind, load_model(kind)), expected(f"model-{kind}"), tolerance_from_audio(kind))
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_saving_a_released_model_again_keeps_its_scores_and_fingerprint(kind, tmp_path):
+def test_saving_a_released_model_again_keeps_its_scores_and_fingerprint(kind, as_gated, tmp_path):
     shutil.copy(FOLDER / "models/encoder.onnx", tmp_path)
     load_model(kind).save(tmp_path / "model")
     actual, pinned = observe.of_scoring(kind, load_model(kind, tmp_path / "model")), expected(f"model-{kind}")

@@ -228,8 +228,15 @@ def test_hashes_survive_export_and_go_with_their_speaker(system, clips, tmp_path
     assert blob[400:440] not in first.path.read_bytes()
 
 
+def finding_all_audio_familiar(system):
+    calibration = system.model.calibration
+    calibration = replace(calibration, quality_range=replace(calibration.quality_range, precisions=np.zeros(3)))
+    return ew.System(replace(system.model, calibration=calibration))
+
+
 @pytest.mark.parametrize("stored_as", [None, "e.npz", "e.parquet"])
 def test_score_caps_the_trials_that_share_audio(wary, system, clips, prompted, stored_as, tmp_path, caplog):
+    wary, system = finding_all_audio_familiar(wary), finding_all_audio_familiar(system)  # two voices in a file are not
     data = {"prompted": prompted(clips[0, 0]), "plain": (clips[0, 1], RATE), "silence": (np.zeros(RATE), RATE)}
     data |= {"fresh": (clips[0, 2], RATE), "other": prompted(clips[2, 0], 111), "mp3": CHANGES["mp3"](clips[0, 1])}
     data["again"] = prompted(clips[0, 1], 333)

@@ -81,7 +81,7 @@ def voices():
 def test_there_is_one_row_for_each_frame_of_the_front_end(voices, length):
     samples = voices[0][:length]
     rows = log_odds(samples)
-    assert rows.shape == (len(next(FrontEnd().static_blocks(iter([samples])))), 1)
+    assert rows.shape == (len(next(FrontEnd().analyse(iter([samples])))), 1)
     assert rows.dtype == np.float32
     assert np.isfinite(rows).all()
     assert speech_flags(rows).shape == (len(rows),)

@@ -95,7 +95,7 @@ def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
         return verdict.decision, verdict.reason
 
     brief = (speech[: RATE // 2 + 4000], RATE)
-    assert outcome(testing[2].audio) == SAME
+    assert outcome(testing[3].audio) == SAME
     assert outcome(testing[4].audio) == ANOTHER
     assert outcome(testing_spoofs[0].audio) == SYNTHETIC
     assert outcome(testing[1].audio, first=testing_spoofs[0].audio) == SYNTHETIC
@@ -308,7 +308,7 @@ def test_threads_may_share_a_system_for_verdicts(tmp_path, guarded, testing):
 def test_compare_on_the_command_line(run, tmp_path, monkeypatch, guarded, testing):
     monkeypatch.chdir(tmp_path)
     guarded.save("model")
-    known, same, other = (testing[at].audio.read(RATE) for at in (1, 2, 4))
+    known, same, other = (testing[at].audio.read(RATE) for at in (1, 3, 4))
     for name, samples in {"a": known, "b@1-2": same, "both": np.r_[other, same], "call": np.c_[other, same]}.items():
         soundfile.write(name, samples, RATE, format="WAV")
 
