@@ -42,7 +42,7 @@ def random_network(rng):
 def shared_condition_trials(rng, count, effect=4, speakers=80):
     """Sharing a condition c adds `effect` · c² to a score, whose true ratio is otherwise 4 · score − 8."""
     seconds, is_target = rng.uniform(3, 30, (2, count)), rng.random(count) < 0.3
-    coordinates = np.pad(rng.uniform(0, 1, (count, 1)) ** 2, [(0, 0), (0, 3)])
+    coordinates = np.pad(rng.uniform(0, 1, (count, 1)), [(0, 0), (0, 3)])
     models, tests = (
         Conditions(side, random_quality(rng, side, coordinates), np.zeros(count, bool)) for side in seconds
     )
@@ -62,7 +62,9 @@ def test_calibration_recovers_what_a_shared_condition_adds(rng):
     middle = np.abs(truth) < 4
     assert np.abs(llrs - truth)[middle].mean() < 0.5 < 1.2 < np.abs(blind_llrs - truth)[middle].mean()
     worst = ~trials.is_target & (models.quality.bands[0][:, 0] > 0.9)
-    assert np.mean(llrs[worst] > np.log(99)) < 0.003 < 0.01 < np.mean(blind_llrs[worst] > np.log(99))
+    assert np.mean(llrs[worst] > np.log(99)) < 0.003
+    # Sound ratios pass 9 for at most one impostor in 9.
+    assert np.mean(llrs[worst] > np.log(9)) < 0.02 < 1 / 9 < np.mean(blind_llrs[worst] > np.log(9))
 
 
 @pytest.mark.parametrize("options", [{"effect": 0}, {"speakers": 2}], ids=["no effect", "two speakers"])
@@ -265,6 +267,17 @@ def test_a_model_says_little_of_a_line_that_it_never_saw(system, testing):
     assert system.compare(testing[0].audio, testing[1].audio).llr > 2
 
 
+def test_a_recording_that_fits_far_worse_than_any_in_calibration_is_inconclusive(system, testing, caplog):
+    pair = system.embed(testing[:2])
+    first, second = pair.ids
+    odd = pair.replace(fit=pair.arrays["fit"] - np.float32([[0], [100]]))
+    verdict = system.compare(odd[first], odd[second])
+    assert (verdict.decision, verdict.reason) == ("inconclusive", "audio unlike any that this model was calibrated on")
+    assert abs(verdict.llr) < 1e-6 and system.compare(pair[first], pair[second]).llr > 1
+    assert system.score(odd, [(first, second)]).values == pytest.approx([0], abs=1e-6)
+    assert "have audio unlike any" in caplog.text
+
+
 def test_too_few_speakers_give_raw_scores_and_say_so(training, caplog):
     system = ew.train(training[:45], recipe="baseline", settings=SMALL)
     assert "too few to calibrate on" in caplog.text
@@ -277,7 +290,7 @@ def test_calibrate_and_info_say_when_the_bound_is_too_low_to_accept(system, test
     trials, enrolment = protocol
     calibrated = system.calibrate(testing, trials, enrolment)
     high = calibrated.model.calibration.calibrator.bounds[1]
-    assert high == pytest.approx(np.log(12 * 5 + 2), abs=0.1)  # each of 12 speakers meets 5 others
+    assert np.log(30 + 2) - 0.25 < high <= np.log(30 + 2)  # six speakers of each gender make 30 pairs
     for text in (caplog.text, calibrated.describe()):
         assert f"and {high:+.1f}" in text and "it can never accept" in text and "22 speakers or more" in text
 

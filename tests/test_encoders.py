@@ -29,7 +29,7 @@ from earwitness.features.pauses import with_short_pauses
 from earwitness.features.segments import Segment
 from earwitness.features.speech import detect_speech
 
-NEURAL = {"augmentation.channels": 0, "copies.seconds": [0.5, 1]}
+NEURAL = {"augmentation.channels": 0, "calibration.conditions": 4, "copies.seconds": [0.5, 1]}
 FRONT_END = ew.FrontEnd(deltas=0, energy=False)
 
 

@@ -76,12 +76,12 @@ def test_other_kinds_of_model_resume_too(training, tmp_path, settings):
 
 
 def test_an_encoder_does_not_repeat_its_finished_shards(training, tmp_path):
-    calls = []
+    calls, settings = [], NEURAL | {"calibration.conditions": 0}  # shared conditions are not in shards
 
     def train(**options):
         calls.clear()
         return ew.train(
-            training, extractor=lambda x: calls.append(1) or spectrum(x), settings=NEURAL, **options
+            training, extractor=lambda x: calls.append(1) or spectrum(x), settings=settings, **options
         ).fingerprint, len(calls)
 
     with killed_after(4):

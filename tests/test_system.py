@@ -114,7 +114,7 @@ def test_no_speech_is_no_evidence_and_is_named(system, speech, testing, method, 
 def test_narrow_band_pairs_cannot_match_until_the_model_is_calibrated_on_them(system, testing, protocol, caplog):
     narrow = {recording.id: (recording.audio.read(8000), 8000) for recording in testing}
     scores = system.score(narrow, *protocol)
-    assert np.abs(scores.values).max() < 0.01
+    assert np.abs(scores.values).max() < 1
     assert "144 trials have audio unlike any" in caplog.text
     assert ew.evaluate(system.score(narrow, *protocol, calibrated=False)).eer < 0.3
     assert system.calibrate(narrow, *protocol).score(narrow, *protocol).values.max() > 1

@@ -9,7 +9,7 @@ from conftest import SMALL
 import earwitness as ew
 from earwitness.augmentation.voices import RATE
 
-PLAIN = {"streams": "none", "augmentation.channels": 0, "augmentation.speeds": []}
+PLAIN = {"streams": "none", "augmentation.channels": 0, "augmentation.speeds": [], "calibration.conditions": 0}
 TINY = PLAIN | {"ubm.components": 8, "extractor.rank": 10, "extractor.iterations": 2}
 
 
@@ -57,7 +57,7 @@ def test_each_speaker_is_scored_in_the_subsystem_of_their_gender(training, testi
 
 
 def test_the_model_depends_on_the_seed_but_not_on_the_threads(monkeypatch, training):
-    augmentation = {"augmentation.channels": 1, "augmentation.recordings": 1}
+    augmentation = {"augmentation.channels": 1, "augmentation.recordings": 1, "calibration.conditions": 4}
 
     def trained(threads, seed):
         monkeypatch.setenv("EARWITNESS_THREADS", str(threads))

@@ -283,13 +283,14 @@ def test_version_1_has_separate_calibrators_for_narrow_band_speech(system, testi
     assert scores([0], is_narrow_band=True) == pytest.approx([1, 1, 1, 1])
 
 
-def test_calls_are_evidence_only_to_a_model_that_was_calibrated_on_such_lines(
-    guarded, system, testing, protocol, calls
-):
+def test_calls_are_evidence_to_a_model_that_was_calibrated_on_such_lines(guarded, testing, protocol, calls):
     mixed = calls | {recording.id: recording.audio for recording in testing if recording.session < "session2"}
     roc = ew.evaluate(guarded.score(mixed, *protocol, spoof_check=False)).roc
     assert np.median(roc.targets) > 0 > np.median(roc.nontargets)
     assert ew.evaluate(guarded.score(calls, *protocol, spoof_check=False)).roc.nontargets.max() < np.log(99)
+
+
+def test_calls_are_no_evidence_to_a_model_that_never_saw_such_a_line(system, testing, calls):
     verdict = system.compare(calls[testing[0].id], calls[testing[1].id], costs=ew.Costs(0.9))
     assert (verdict.decision, verdict.reason) == UNFAMILIAR
 
