@@ -137,11 +137,13 @@ class Model:
         if high < DEFAULT_COSTS.threshold + _MARGIN:
             chance = "never" if high <= DEFAULT_COSTS.threshold else "seldom"
             lines.append(f"  so at the default threshold of {DEFAULT_COSTS.threshold:+.1f} it can {chance} accept")
-        speakers = math.ceil(math.exp((wanted := max(high, DEFAULT_COSTS.threshold) + _MARGIN) / 2))
+        wanted = max(high, DEFAULT_COSTS.threshold) + _MARGIN
+        targets, speakers = math.ceil(math.exp(wanted)), math.ceil(math.exp(wanted / 2))
         return [
             *lines,
-            "  The upper bound is at most ln(pairs of speakers in the non-target trials), and is lower if some scored",
-            f"  as targets do. {wanted:+.1f} would take {speakers:,} speakers or more, each tried against the rest.",
+            "  The upper bound is at most about ln(target trials) and ln(pairs of speakers in the non-target trials),",
+            f"  and is lower if some scored as targets do. {wanted:+.1f} would take {targets:,} target trials,",
+            f"  and {speakers:,} speakers or more, each tried against the rest.",
             "  The lower bound is likewise at least −ln(target trials).",
         ]
 
