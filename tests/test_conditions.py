@@ -264,11 +264,11 @@ def test_a_model_says_little_of_a_line_that_it_never_saw(system, testing):
             "audio unlike any that this model was calibrated on",
         )
         assert abs(verdict.llr) < 1
-    assert system.compare(testing[0].audio, testing[1].audio).llr > 2
+    assert system.compare(testing[0].audio, testing[2].audio).llr > 2
 
 
 def test_a_recording_that_fits_far_worse_than_any_in_calibration_is_inconclusive(system, testing, caplog):
-    pair = system.embed(testing[:2])
+    pair = system.embed([testing[0], testing[2]])
     first, second = pair.ids
     odd = pair.replace(fit=pair.arrays["fit"] - np.float32([[0], [100]]))
     verdict = system.compare(odd[first], odd[second])
@@ -290,9 +290,10 @@ def test_calibrate_and_info_say_when_the_bound_is_too_low_to_accept(system, test
     trials, enrolment = protocol
     calibrated = system.calibrate(testing, trials, enrolment)
     high = calibrated.model.calibration.calibrator.bounds[1]
-    assert np.log(30 + 2) - 0.25 < high <= np.log(30 + 2)  # six speakers of each gender make 30 pairs
+    assert high == pytest.approx(np.log(24 + 1), abs=0.1)  # 24 targets support odds of 25, by Platt's rule
     for text in (caplog.text, calibrated.describe()):
         assert f"and {high:+.1f}" in text and "it can never accept" in text and "22 speakers or more" in text
+        assert "444 target trials" in text
 
 
 def test_held_out_corpora_calibrate_and_never_reach_the_extractor(training):
