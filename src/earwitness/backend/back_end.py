@@ -148,7 +148,8 @@ class Backend:
         """Measure the embeddings' quality. A log-likelihood of 0 is an unknown one."""
         vectors, seconds = self.without_drift(embeddings).vectors, embeddings.seconds
         fits = np.zeros(len(seconds)) if embeddings.log_likelihoods is None else embeddings.log_likelihoods
-        distances = np.log(np.linalg.norm(vectors - self.mean.astype(np.float32), axis=1) + 1e-30)
+        centre = self.degradation.centre if self.degradation else self.mean  # the first does not move in adaptation
+        distances = np.log(np.linalg.norm(vectors - centre.astype(np.float32), axis=1) + 1e-30)
         errors, coordinates = self.degradation(vectors, seconds) if self.degradation else (0 * seconds, vectors[:, :0])
         return Quality.of(seconds, [np.where(fits == 0, np.nan, fits), distances, errors], coordinates)
 

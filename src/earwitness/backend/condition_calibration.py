@@ -21,6 +21,7 @@ from earwitness.runtime.parts import NamedArrays, below, named_arrays, restore
 from earwitness.runtime.threads import even_slices
 
 _UNFAMILIAR = 0.5  # the familiarity below which a trial is reported as such
+_FAMILIAR_SHARE = 0.05  # of narrow-band recordings, from which a calibration is taken to know them
 _MOST_RECORDINGS = 200_000
 _TRIALS_AT_A_TIME = 4096
 
@@ -49,33 +50,53 @@ class Calibration(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class ConditionCalibration:
-    """The calibration of this module. It has no `network` unless it was fitted to trials in many conditions."""
+    """The calibration of this module.
+
+    Attributes:
+        calibrator: The map from scores to ratios.
+        quality_range: The measures of the recordings that it was fitted to.
+        network: The network that scores trials again, if it was fitted to trials in many conditions.
+        narrow_band_share: The share of narrow-band recordings in its data. Mean normalisation can hide a missing band
+            from every other measure, so narrow-band audio is only as familiar as this share makes it.
+    """
 
     calibrator: Calibrator
     quality_range: QualityRange
     network: ConditionNetwork | None
+    narrow_band_share: float = 1
 
     def __call__(self, scores: Floats, pairs: Pairs, models: Conditions, tests: Conditions) -> tuple[Floats, Flags]:
-        enrolled, familiar_models = self.quality_range(models.quality.scalars)
-        tested, familiar_tests = self.quality_range(tests.quality.scalars)
-        if self.network:
-            agreement, raw, scores = models.quality.agreement(tests.quality, pairs), scores, np.empty(len(scores))
-            for part in even_slices(len(scores), _TRIALS_AT_A_TIME):
-                sides = enrolled[pairs.models[part]], tested[pairs.tests[part]]
-                scores[part] = self.network(_inputs(raw[part], *sides, agreement[part]))
-        llrs = self.calibrator(scores, pairs, models.seconds, tests.seconds)
+        llrs = self.calibrator(self.rescored(scores, pairs, models, tests), pairs, models.seconds, tests.seconds)
+        familiar_models, familiar_tests = self._familiarity(models), self._familiarity(tests)
         if min(familiar_models.min(), familiar_tests.min()) == 1:
             return llrs, np.zeros(len(llrs), bool)
         familiarity = familiar_models[pairs.models] * familiar_tests[pairs.tests]
         return llrs * familiarity, familiarity < _UNFAMILIAR
 
+    def rescored(self, scores: Floats, pairs: Pairs, models: Conditions, tests: Conditions) -> Floats:
+        """Return the network's scores of the trials, or the raw scores if there is no network."""
+        if not self.network:
+            return scores
+        enrolled, tested = (self.quality_range(side.quality.scalars)[0] for side in (models, tests))
+        agreement, rescored = models.quality.agreement(tests.quality, pairs), np.empty(len(scores))
+        for part in even_slices(len(scores), _TRIALS_AT_A_TIME):
+            sides = enrolled[pairs.models[part]], tested[pairs.tests[part]]
+            rescored[part] = self.network(_inputs(scores[part], *sides, agreement[part]))
+        return rescored
+
+    def _familiarity(self, side: Conditions) -> Floats:
+        of_narrow_band = min(self.narrow_band_share / _FAMILIAR_SHARE, 1)
+        return self.quality_range(side.quality.scalars)[1] * np.where(side.is_narrow_band, of_narrow_band, 1)
+
     def arrays(self) -> NamedArrays:
-        return named_arrays({"calibrator": self.calibrator, "quality": self.quality_range, "conditions": self.network})
+        parts = {"calibrator": self.calibrator, "quality": self.quality_range, "conditions": self.network}
+        return {**named_arrays(parts), "narrow_band_share": np.array([self.narrow_band_share], np.float64)}
 
     @classmethod
     def restore(cls, arrays: NamedArrays) -> "ConditionCalibration":
         network = restore(ConditionNetwork, arrays, "conditions") if below(arrays, "conditions") else None
-        return cls(restore(Calibrator, arrays, "calibrator"), restore(QualityRange, arrays, "quality"), network)
+        parts = restore(Calibrator, arrays, "calibrator"), restore(QualityRange, arrays, "quality")
+        return cls(*parts, network, arrays["narrow_band_share"].item())
 
 
 def train_calibration(trials: LabelledScores, prior: float, by_condition: bool) -> ConditionCalibration:

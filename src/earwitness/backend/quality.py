@@ -13,7 +13,7 @@ All of this comes from what an embeddings file or a voiceprint holds, so stored 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -114,16 +114,24 @@ class QualityRange(Fitted):
         low, high = np.quantile(residuals * precisions, [_RAREST, 1 - _RAREST], axis=0)
         return cls(trend, precisions, np.stack([np.minimum(low, -_LEAST_LIMIT), np.maximum(high, _LEAST_LIMIT)]))
 
+    def widened(self, scalars: Floats) -> Self:
+        """Return this range with its limits moved out to take in further recordings."""
+        low, high = np.quantile(self._standardised(scalars), [_RAREST, 1 - _RAREST], axis=0)
+        return replace(self, limits=np.stack([np.minimum(low, self.limits[0]), np.maximum(high, self.limits[1])]))
+
     def __call__(self, scalars: Floats) -> tuple[Floats, Floats]:
         """Return the scalars (N, 5), with the measures standardised and held within limits, and the familiarity (N,).
 
         Familiarity is exp(−e²), where e is how many deviations the measures lie beyond their limits. An unknown
         measure counts as typical.
         """
-        residuals = scalars[:, DURATION_TERMS:] - _duration_terms(scalars) @ self.trend
-        standard = np.nan_to_num(residuals * self.precisions)
+        standard = self._standardised(scalars)
         within = np.clip(standard, *self.limits)
         return np.hstack([scalars[:, :DURATION_TERMS], within]), np.exp(-((standard - within) ** 2).sum(axis=1))
+
+    def _standardised(self, scalars: Floats) -> Floats:
+        residuals = scalars[:, DURATION_TERMS:] - _duration_terms(scalars) @ self.trend
+        return np.nan_to_num(residuals * self.precisions)
 
 
 def _duration_terms(scalars: Floats) -> Floats:

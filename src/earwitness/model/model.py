@@ -172,7 +172,7 @@ class Model:
             size, rank = subsystem.backend.plda.loadings.shape
             share = "" if subsystem.share is None else f", and {subsystem.share:.0%} of the score"
             lines.append(f"Subsystem {name}: {subsystem.extractor.describe()}, PLDA of rank {rank} in {size}")
-            lines.append(f"  with a cohort of {len(subsystem.backend.cohort.vectors)} speakers{share}")
+            lines.append(f"  with a cohort of {len(subsystem.backend.cohort.vectors)} embeddings{share}")
         return "".join(f"# {line}\n" for line in lines) + "\n" + self.recipe.toml()
 
 

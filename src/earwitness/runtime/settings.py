@@ -12,7 +12,7 @@ class Settings(BaseModel):
 def _listed(value: object) -> object:
     """Convert text such as `1,2,5` from the command line, or a single number, to a list."""
     if isinstance(value, str):
-        return value.strip("[]").replace(",", " ").split()
+        return [item.strip("\"'") for item in value.strip("[]").replace(",", " ").split()]
     return [value] if isinstance(value, int | float) else value
 
 

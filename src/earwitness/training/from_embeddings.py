@@ -54,7 +54,8 @@ def embedding_training_data(tables: Sequence[Embeddings], recipe: Recipe) -> Tra
     }
     attacks = [] if recipe.spoofing.detector == "none" else sorted(set(table.labels("attacks").tolist()) - {""})
     groups = {"main": lambda _, fold=False: [extraction]}
-    return TrainingData(recipe, table.origin, groups, facts, attacks, needs_detector, SpoofTrainingSet())
+    narrow = float(np.mean(table.arrays.get("narrow", 0)))
+    return TrainingData(recipe, table.origin, groups, facts, attacks, needs_detector, SpoofTrainingSet(), narrow)
 
 
 def _merged(tables: Sequence[Embeddings]) -> Embeddings:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from earwitness import __version__
@@ -33,6 +33,7 @@ class TrainingData:
         attacks: The attacks that a spoof detector is to learn, or none if there is to be no detector.
         needs_detector: Whether it is an error if that detector cannot be trained.
         spoofs: The audio for that detector, to which the pipeline adds the verifier's examples.
+        narrow_band_share: The share of narrow-band recordings in the verifier's speech, with its augmentations.
         recordings: The bona fide recordings that have speech, for calibration to put through shared conditions.
         held_out: The speakers of each corpus that no extractor learns from, if any were given.
     """
@@ -44,6 +45,7 @@ class TrainingData:
     attacks: Sequence[str]
     needs_detector: bool
     spoofs: SpoofTrainingSet
+    narrow_band_share: float
     recordings: Sequence[Recording] = ()
     held_out: Sequence[Collection[str]] = ()
 
@@ -60,8 +62,10 @@ def train_model(data: TrainingData) -> Model:
     detector = _train_detector(data, data.spoofs._replace(verifier=verifier), trials) if data.attacks else None
 
     calibration, by_condition = None, bool(recipe.calibration.conditions and data.recordings)
-    with suppress(DataError):
-        calibration = train_calibration(trials, recipe.calibration.prior, by_condition) if trials else None
+    if trials:
+        with suppress(DataError):
+            calibration = train_calibration(trials, recipe.calibration.prior, by_condition)
+            calibration = replace(calibration, narrow_band_share=data.narrow_band_share)
     if subsystems and recipe.calibration.folds and not calibration:
         log.warning("these speakers are too few to calibrate on; scores will be raw until you run calibrate")
     provenance = Provenance(

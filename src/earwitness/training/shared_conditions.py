@@ -26,8 +26,8 @@ from earwitness.runtime.arrays import Floats
 from earwitness.runtime.progress import Advance, no_progress, stage
 from earwitness.runtime.workers import workers
 
-_SPEAKERS = 10  # in each condition
-_SIDE_SECONDS = 24
+_SPEAKERS = 5  # in each condition
+_SIDE_SECONDS = 20
 _CROPS, _SHORTEST_CROP = 3, 1.0
 _CLEAN_SHARE = 0.15
 
