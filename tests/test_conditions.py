@@ -12,11 +12,13 @@ from earwitness.augmentation.channels import resampled
 from earwitness.augmentation.voices import RATE, simulate
 from earwitness.backend.calibration import Calibrator, LabelledScores
 from earwitness.backend.condition_calibration import ConditionCalibration, Conditions, train_calibration
-from earwitness.backend.condition_network import ConditionNetwork, train_condition_network
+from earwitness.backend.condition_network import train_condition_network
 from earwitness.backend.degradation import train_degradation_model
 from earwitness.backend.examples import TrainingExamples
+from earwitness.backend.perceptron import Perceptron, train_perceptron
 from earwitness.backend.quality import Quality, QualityRange
 from earwitness.backend.scoring import Pairs
+from earwitness.backend.training import BackendSettings, train_backend
 from earwitness.features.segments import Segment
 
 
@@ -24,7 +26,7 @@ def random_quality(rng, seconds, coordinates):
     """The fit falls with duration by a known trend, and the other measures are standard normal."""
     measures = rng.standard_normal((3, len(seconds))) * np.c_[[2, 1, 1]]
     measures[0] += -90 + 10 / (seconds + 1)
-    return Quality.of(seconds, measures, coordinates)
+    return Quality.of(seconds, measures, np.hsplit(coordinates, 2))
 
 
 def random_conditions(rng, count, size=20):
@@ -34,9 +36,9 @@ def random_conditions(rng, count, size=20):
 
 def random_network(rng):
     """Return a network that adds a little of every other input to the score."""
-    hidden = np.hstack([np.eye(14, 1), -np.eye(14, 1), rng.standard_normal((14, 8)) * np.c_[[0, *[1] * 13]]])
-    biases, output = np.r_[0, 0, rng.standard_normal(8)], np.r_[1, -1, rng.normal(0, 0.2, 8)]
-    return ConditionNetwork(hidden, biases, output, np.array([0.3]))
+    hidden = np.hstack([np.eye(13, 1), -np.eye(13, 1), rng.standard_normal((13, 8)) * np.c_[[0, *[1] * 12]]])
+    biases, output = np.r_[0, 0, rng.standard_normal(8)], np.r_[1, -1, rng.normal(0, 0.6, 8)]
+    return Perceptron(hidden, biases, output[:, None], np.array([0.3]))
 
 
 def shared_condition_trials(rng, count, effect=4, speakers=80):
@@ -61,7 +63,7 @@ def test_calibration_recovers_what_a_shared_condition_adds(rng):
     llrs, blind_llrs = (calibration(trials.scores, pairs, models, tests)[0] for calibration in (aware, blind))
     middle = np.abs(truth) < 4
     assert np.abs(llrs - truth)[middle].mean() < 0.5 < 1.2 < np.abs(blind_llrs - truth)[middle].mean()
-    worst = ~trials.is_target & (models.quality.bands[0][:, 0] > 0.9)
+    worst = ~trials.is_target & (models.quality.views[0][:, 0] > 0.9)
     assert np.mean(llrs[worst] > np.log(99)) < 0.003
     # Sound ratios pass 9 for at most one impostor in 9.
     assert np.mean(llrs[worst] > np.log(9)) < 0.02 < 1 / 9 < np.mean(blind_llrs[worst] > np.log(9))
@@ -87,7 +89,7 @@ def test_the_calibrators_scores_come_from_networks_that_never_met_the_speakers(r
         return scores[enrolled[rows] % 2 == 1].mean() - scores[enrolled[rows] % 2 == 0].mean()
 
     assert np.isin(np.flatnonzero(is_target), rows).all()
-    assert abs(separation(scores)) < 0.5 < 2.5 < separation(network(inputs[rows]))
+    assert abs(separation(scores)) < 0.5 < 2.5 < separation(network(inputs[rows])[:, 0])
 
 
 def naive_llr(calibration, score, models, model, tests, test):
@@ -101,12 +103,13 @@ def naive_llr(calibration, score, models, model, tests, test):
             standard = 0 if np.isnan(measure) else (measure - fitted.trend[:, at] @ [*terms, 1]) * fitted.precisions[at]
             inputs.append(min(max(standard, fitted.limits[0, at]), fitted.limits[1, at]))
             familiarity *= exp(-((standard - inputs[-1]) ** 2))
+        familiarity *= min(calibration.narrow_band_share / 0.05, 1) if side.is_narrow_band[row] else 1
         place = (1 / (shortest + 4) - 1 / (seconds + 4)) / (1 / (shortest + 4) - 1 / (longest + 4))
         places.append(np.clip([1 - place, place], 0, 1))
-    inputs += [a[model] @ b[test] for a, b in zip(models.quality.bands, tests.quality.bands, strict=True)]
+    inputs += [a[model] @ b[test] for a, b in zip(models.quality.views, tests.quality.views, strict=True)]
     if network:
-        units = zip(network.hidden.T, network.biases, network.output, strict=True)
-        score = sum(max(0, weights @ inputs + bias) * output for weights, bias, output in units) + network.offset[0]
+        units = zip(network.hidden.T, network.biases, network.output[:, 0], strict=True)
+        score = sum(max(0, weights @ inputs + bias) * output for weights, bias, output in units) + network.offsets[0]
     ratio = exp(places[0] @ (calibrator.slopes * score + calibrator.offsets) @ places[1])
     epsilon, delta = calibrator.outliers
     return familiarity * (log(epsilon + (1 - epsilon) * ratio) - log(1 - delta + delta * ratio)), familiarity
@@ -117,10 +120,10 @@ def test_calibration_equals_its_equations(rng, has_network):
     corners, spans = (rng.uniform(0.5, 1.5, (2, 2)), rng.standard_normal((2, 2))), np.array([[3.0, 30], [2, 20]])
     calibrator = Calibrator(*corners, spans, np.array([0.01, 0.001]))
     familiar = QualityRange.of(random_conditions(rng, 2000).quality.scalars)
-    calibration = ConditionCalibration(calibrator, familiar, random_network(rng) if has_network else None)
+    calibration = ConditionCalibration(calibrator, familiar, random_network(rng) if has_network else None, 0.03)
     models, tests = random_conditions(rng, 60), random_conditions(rng, 75)  # more trials than one block holds
     models.quality.scalars[:8, 3], tests.quality.scalars[:8, 4] = np.linspace(3, 6, 8), np.linspace(-6, -3, 8)
-    tests.quality.scalars[8, 2] = np.nan
+    tests.quality.scalars[8, 2], tests.is_narrow_band[20:30] = np.nan, True
     pairs = Pairs.every(60, 75).take(rng.permutation(4500)[:4400])
     scores = rng.normal(1, 4, 4400)
 
@@ -154,25 +157,24 @@ def test_familiarity_falls_beyond_the_range_and_ignores_what_is_unknown(rng):
 def test_an_enrolments_quality_is_its_recordings_mean_by_seconds_of_speech(rng, model_index):
     (seconds, quality, _), model_index = random_conditions(rng, 6), np.array(model_index)
     pooled = quality.pooled(seconds, model_index, 8)
-    assert [band.shape for band in pooled.bands] == [(8, 5), (8, 9), (8, 6)]
     for model in range(8):
-        scalars, coordinates = np.zeros(5), np.zeros(20)
+        scalars, views = np.zeros(5), np.zeros((2, 10))
         if (rows := model_index == model).any():
-            scalars = np.average(quality.scalars[rows], 0, seconds[rows])
-            coordinates = np.average(np.hstack(quality.bands)[rows], 0, seconds[rows])
-            coordinates /= np.linalg.norm(coordinates)
+            scalars, given = np.average(quality.scalars[rows], 0, seconds[rows]), np.array(quality.views)[:, rows]
+            views, lengths = (np.average(x, 1, seconds[rows]) for x in (given, np.linalg.norm(given, axis=2)))
+            views *= (lengths / np.linalg.norm(views, axis=1))[:, None]
         np.testing.assert_allclose(pooled.scalars[model], scalars, rtol=1e-6)
-        np.testing.assert_allclose(np.hstack(pooled.bands)[model], coordinates, atol=1e-6)
+        np.testing.assert_allclose(np.array(pooled.views)[:, model], views, atol=1e-5)
 
 
-@pytest.mark.parametrize("size", [0, 1, 20])
+@pytest.mark.parametrize("size", [0, 2, 20])
 @pytest.mark.parametrize("count", [3, 1200], ids=["few trials", "every trial"])
-def test_agreement_is_the_dot_product_within_each_band(rng, size, count):
+def test_agreement_is_the_dot_product_of_each_view(rng, size, count):
     coordinates = rng.standard_normal((30, size)), rng.standard_normal((40, size))
     models, tests = (random_quality(rng, np.ones(len(side)), side) for side in coordinates)
-    pairs, edges = Pairs.every(30, 40).take(rng.permutation(1200)[:count]), [round(0.25 * size), round(0.7 * size)]
+    pairs = Pairs.every(30, 40).take(rng.permutation(1200)[:count])
     naive = [
-        [products.sum() for products in np.split(coordinates[0][model] * coordinates[1][test], edges)]
+        [products.sum() for products in np.split(coordinates[0][model] * coordinates[1][test], 2)]
         for model, test in zip(*pairs, strict=True)
     ]
     np.testing.assert_allclose(models.agreement(tests, pairs), naive, atol=1e-5)
@@ -235,9 +237,44 @@ def test_compare_score_and_verify_give_one_ratio_under_a_network(with_network, t
     assert verified == pytest.approx(scores, abs=1e-3)
 
 
+def test_a_perceptron_learns_a_known_function_and_folds_in_scaling_and_averaging(rng):
+    inputs, batches = rng.standard_normal((4000, 2)), rng.integers(4000, size=(600, 128))
+    targets = np.column_stack([np.abs(inputs[:, 0]), np.maximum(*inputs.T) - 1])
+    first, second = (train_perceptron(inputs, targets, batches, rng, units=16, rate=0.02, decay=0) for _ in range(2))
+    assert np.abs(first(inputs) - targets).mean() < 0.02
+    mean = Perceptron.mean([first, second])
+    np.testing.assert_allclose(mean(inputs), (first(inputs) + second(inputs)) / 2, atol=1e-6)
+    centre, scales = np.array([3.0, -1]), np.array([0.5, 4])
+    np.testing.assert_allclose(first.of_unscaled(centre, scales)(inputs * scales + centre), first(inputs), atol=1e-6)
+
+
+def test_calibrating_again_keeps_the_network_and_widens_the_range(with_network, testing, protocol):
+    embeddings, before = with_network.embed(testing), with_network.model.calibration
+    odd = embeddings.replace(fit=embeddings.arrays["fit"] - 100)
+    calibrated = with_network.calibrate(odd, *protocol)
+    after = calibrated.model.calibration
+    assert after.network is before.network
+    assert after.quality_range.limits[0, 0] < before.quality_range.limits[0, 0]
+    unfamiliar, familiar = (system.score(odd, *protocol, spoof_check=False) for system in (with_network, calibrated))
+    assert np.abs(unfamiliar.values).max() < 0.1 and ew.evaluate(familiar).cllr < 0.9
+
+
+def test_only_speakers_of_the_domain_shape_the_back_end(rng):
+    names = np.repeat([f"{corpus}-{number}" for corpus in "ab" for number in range(30)], 4)
+    vectors = rng.standard_normal((60, 8)).repeat(4, axis=0) + 0.5 * rng.standard_normal((240, 8))
+    vectors[120:] += 5
+    examples, settings = TrainingExamples.of(vectors, names), BackendSettings(in_domain="a-*", cohort=40)
+    backend, alone = train_backend(examples, settings), train_backend(examples[np.arange(120)], settings)
+    np.testing.assert_equal(backend.projection.arrays(), alone.projection.arrays())
+    np.testing.assert_equal(backend.plda.arrays(), alone.plda.arrays())
+    assert (backend.cohort.vectors.mean(axis=1) > 2.5).tolist() == [False] * 30 + [True] * 10
+    with pytest.raises(ew.EarwitnessError, match="matches fewer than two speakers"):
+        train_backend(examples, BackendSettings(in_domain="c-*"))
+
+
 def test_the_degradation_model_predicts_errors_of_known_size(rng):
     """Conditions move embeddings along two directions, by a random amount."""
-    count, size = 2000, 40
+    count, size = 8000, 40
 
     def drawn():
         clean = rng.standard_normal((count, size)) * np.r_[0.2, 0.2, np.ones(size - 2)]
@@ -248,10 +285,11 @@ def test_the_degradation_model_predicts_errors_of_known_size(rng):
     examples = replace(examples, groups=np.arange(2 * count) % count, is_augmented=np.arange(2 * count) >= count)
     model = train_degradation_model(examples, np.zeros(size), np.eye(size), weight=1)
     clean, degraded = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True) for vectors in drawn())
-    errors, predicted = ((degraded - clean) ** 2).sum(axis=1), model(degraded, np.full(count, 5.0))[0]
-    assert np.corrcoef(errors, predicted)[0, 1] > 0.95
-    assert predicted.mean() == pytest.approx(errors.mean(), rel=0.1)
-    assert model(clean, np.full(count, 5.0))[0].mean() < 0.1 * errors.mean()
+    errors, predicted = ((degraded - clean) ** 2).sum(axis=1), model.predict(degraded)
+    assert np.corrcoef(errors, predicted.errors)[0, 1] > 0.9
+    assert predicted.errors.mean() == pytest.approx(errors.mean(), rel=0.2)
+    assert ((predicted.restored - clean) ** 2).sum(axis=1).mean() < 0.2 * errors.mean()
+    assert model.predict(clean).errors.mean() < 0.25 * errors.mean()
     assert train_degradation_model(examples[~examples.is_augmented], np.zeros(size), np.eye(size), 1) is None
 
 

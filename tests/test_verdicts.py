@@ -3,6 +3,7 @@ import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,7 +82,7 @@ def test_sounds_are_no_speech_even_against_themselves(bundled, name):
 
 def test_the_bundled_model_is_small_complete_and_not_fooled_by_a_simulated_voice(bundled, speech):
     assert BUNDLED.stat().st_size < 40e6
-    assert bundled.recipe == ew.load_recipe("default")
+    assert bundled.recipe == ew.load_recipe(Path(__file__).parents[1] / "benchmarks/bundled.toml")
     assert bundled.model.checks_spoofs and bundled.model.calibration.network
     verdict = bundled.compare((speech[: 3 * RATE], RATE), (speech[3 * RATE :], RATE))
     assert (verdict.decision, verdict.reason) in (SYNTHETIC, UNFAMILIAR)

@@ -150,8 +150,8 @@ class Backend:
         fits = np.zeros(len(seconds)) if embeddings.log_likelihoods is None else embeddings.log_likelihoods
         centre = self.degradation.centre if self.degradation else self.mean  # the first does not move in adaptation
         distances = np.log(np.linalg.norm(vectors - centre.astype(np.float32), axis=1) + 1e-30)
-        errors, coordinates = self.degradation(vectors, seconds) if self.degradation else (0 * seconds, vectors[:, :0])
-        return Quality.of(seconds, [np.where(fits == 0, np.nan, fits), distances, errors], coordinates)
+        errors, *views = self.degradation.predict(vectors) if self.degradation else (0 * seconds, *[vectors[:, :0]] * 2)
+        return Quality.of(seconds, [np.where(fits == 0, np.nan, fits), distances, errors], views)
 
     def transform(self, vectors: Floats) -> Floats:
         """Project the vectors (N, R), and normalise their length if this back end does so."""
@@ -186,7 +186,7 @@ class Backend:
         projected = self._projected_duration(self.projection(embeddings.vectors), embeddings.seconds)
         scales = projected.scales
         if self.degradation:
-            scales = scales + self.degradation.scale * self.degradation(embeddings.vectors, embeddings.seconds)[0]
+            scales = scales + self.degradation.scale * self.degradation.predict(embeddings.vectors).errors
         weighted = replace(projected, scales=settings.weight * scales)
         if not self.normalises_length:
             return weighted

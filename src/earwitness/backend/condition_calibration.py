@@ -1,6 +1,6 @@
 """Calibration that knows the conditions of both sides of a trial.
 
-A model that was calibrated on trials in many shared conditions first scores each trial again with `ConditionNetwork`.
+A model that was calibrated on trials in many shared conditions first scores each trial again with a small network.
 `Calibrator` then turns the score into a bounded ratio, given the durations. That is multiplied by the familiarity of
 both sides, since calibration says nothing of audio that is unlike any that it saw.
 """
@@ -12,7 +12,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from earwitness.backend.calibration import Calibrator, LabelledScores, train_calibrator
-from earwitness.backend.condition_network import ConditionNetwork, train_condition_network
+from earwitness.backend.condition_network import train_condition_network
+from earwitness.backend.perceptron import Perceptron
 from earwitness.backend.quality import SCALARS, Quality, QualityRange
 from earwitness.backend.scoring import Pairs
 from earwitness.runtime.arrays import Flags, Floats
@@ -62,7 +63,7 @@ class ConditionCalibration:
 
     calibrator: Calibrator
     quality_range: QualityRange
-    network: ConditionNetwork | None
+    network: Perceptron | None
     narrow_band_share: float = 1
 
     def __call__(self, scores: Floats, pairs: Pairs, models: Conditions, tests: Conditions) -> tuple[Floats, Flags]:
@@ -81,7 +82,7 @@ class ConditionCalibration:
         agreement, rescored = models.quality.agreement(tests.quality, pairs), np.empty(len(scores))
         for part in even_slices(len(scores), _TRIALS_AT_A_TIME):
             sides = enrolled[pairs.models[part]], tested[pairs.tests[part]]
-            rescored[part] = self.network(_inputs(scores[part], *sides, agreement[part]))
+            rescored[part] = self.network(_inputs(scores[part], *sides, agreement[part]))[:, 0]
         return rescored
 
     def _familiarity(self, side: Conditions) -> Floats:
@@ -94,7 +95,7 @@ class ConditionCalibration:
 
     @classmethod
     def restore(cls, arrays: NamedArrays) -> "ConditionCalibration":
-        network = restore(ConditionNetwork, arrays, "conditions") if below(arrays, "conditions") else None
+        network = restore(Perceptron, arrays, "conditions") if below(arrays, "conditions") else None
         parts = restore(Calibrator, arrays, "calibrator"), restore(QualityRange, arrays, "quality")
         return cls(*parts, network, arrays["narrow_band_share"].item())
 

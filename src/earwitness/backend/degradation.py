@@ -1,75 +1,85 @@
-"""Predict how far noise, a line or a codec has moved an embedding, as learned from clean and degraded pairs.
+"""Predict how noise, a line or a codec has moved an embedding, as learned from clean and degraded pairs.
 
 Saeidi and Alku's oracle gives a noisy embedding the uncertainty (w − w*)², where w* is the clean recording's. In use
-w* is unknown, but the embedding itself shows its condition, so the size of that error can be predicted from it. With u
-the embedding's direction from the centre, and c = Uᵀ u its coordinates, from the direction that conditions move most
-to that which they move least:
+w* is unknown, but the embedding itself shows its condition. With u the embedding's direction from the centre, and u*
+the clean recording's, a `Perceptron` learns from u both the shift and the size of the whole error:
 
-    |u − u*|² ≈ max(0, [c, c², 1 / (d + 1), 1] · weights)        S = shape · (1 / (d + knee) + scale · |u − u*|²)
+    Δ ≈ u − u*        e ≈ |u − u*|²        S = shape · (1 / (d + knee) + scale · e)
 
 The error takes the duration model's shape, so every covariance is still a multiple of one matrix and scoring is fast.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from earwitness.backend.examples import TrainingExamples
+from earwitness.backend.perceptron import BATCH, Perceptron, train_perceptron
 from earwitness.backend.projection import length_normalise
-from earwitness.runtime.arrays import Fitted, Floats
+from earwitness.runtime.arrays import Floats
 
-_LEAST_PAIRS, _MOST_PAIRS = 50, 30_000
-_RIDGE = 0.1  # in recordings
+_LEAST_PAIRS, _MOST_PAIRS = 50, 100_000
+_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 30, 100, 1500
+_UNITS_A_DIMENSION, _RATE, _DECAY, _NOISE = 1.5, 0.003, 0.7, 0.3
+_ERROR_WEIGHT = 4  # which makes the error count in the loss as much as 16 dimensions of the shift do
+
+
+class Degradations(NamedTuple):
+    """The predictions for N embeddings: `errors` e (N,), `shifts` Δ (N, R), and u − Δ at unit length as `restored`."""
+
+    errors: Floats
+    shifts: Floats
+    restored: Floats
 
 
 @dataclass(frozen=True, eq=False)
-class DegradationModel(Fitted):
-    """The fitted predictor.
+class DegradationModel(Perceptron):
+    """The fitted predictor, which is a network from u to [Δ, e].
 
     Attributes:
         centre: The mean embedding (R,).
-        directions: U, of shape (R, R).
-        weights: The regression's weights (2 R + 2,).
-        scale: The factor (1,) that takes |u − u*|² to a multiple of the duration model's shape.
+        scale: The factor (1,) that takes e to a multiple of the duration model's shape.
     """
 
     centre: Floats
-    directions: Floats
-    weights: Floats
     scale: Floats
 
-    def __call__(self, vectors: Floats, seconds: Floats) -> tuple[Floats, Floats]:
-        """Return each embedding's predicted |u − u*|² (N,), and its coordinates c (N, R)."""
-        coordinates = length_normalise((vectors - self.centre).astype(np.float32)) @ self.directions
-        linear, quadratic, (by_duration, constant) = np.split(self.weights, [len(self.centre), -2])
-        errors = coordinates @ linear + coordinates**2 @ quadratic + by_duration / (seconds + 1) + constant
-        return np.maximum(errors, 0), coordinates
+    def predict(self, vectors: Floats) -> Degradations:
+        """Predict what has happened to the embeddings (N, R)."""
+        directions = length_normalise((vectors - self.centre).astype(np.float32))
+        shifts, errors = np.hsplit(self(directions), [-1])
+        return Degradations(np.maximum(errors[:, 0], 0), shifts, length_normalise(directions - shifts))
 
 
 def train_degradation_model(
     recordings: TrainingExamples, centre: Floats, shape: Floats, weight: float
 ) -> DegradationModel | None:
-    """Fit by ridge regression to augmentations and their originals, or return None if there are too few pairs.
+    """Fit to augmentations and their originals, or return None if there are too few pairs.
 
-    `shape` is the duration model's, and `weight` multiplies the predicted uncertainty.
+    A recording counts by its seconds of speech. `shape` is the duration model's, and `weight` multiplies the predicted
+    uncertainty.
     """
+    recordings = recordings[recordings.speakers == recordings.people]  # a change of speed is no degradation
     clean, degraded = np.flatnonzero(~recordings.is_augmented), np.flatnonzero(recordings.is_augmented)
     _, in_clean, _ = np.intersect1d(recordings.groups[clean], recordings.groups[degraded], return_indices=True)
-    clean = clean[in_clean]
+    clean, rng = clean[in_clean], np.random.default_rng(0)
     degraded = degraded[np.isin(recordings.groups[degraded], recordings.groups[clean])]
     if len(degraded) < _LEAST_PAIRS or not shape.any():
         return None
-    degraded = np.random.default_rng(0).permutation(degraded)[:_MOST_PAIRS]
+    degraded = np.sort(rng.permutation(degraded)[:_MOST_PAIRS])
     originals = clean[recordings.groups[clean].searchsorted(recordings.groups[degraded])]
-    rows = np.concatenate([degraded, np.unique(originals)])
-    offsets = recordings.vectors[rows] - centre
-    units = length_normalise(offsets)
-    changes = units[: len(degraded)] - length_normalise(recordings.vectors[originals] - centre)
+    unchanged, firsts = np.unique(originals, return_index=True)
+    offsets = recordings.vectors[np.r_[degraded, unchanged]] - centre
+    directions, size = length_normalise(offsets), len(centre)
+    shifts = directions - length_normalise(recordings.vectors[np.r_[originals, unchanged]] - centre)
 
-    directions = np.linalg.eigh(changes.T @ changes)[1][:, ::-1]
-    coordinates = units @ directions
-    design = np.column_stack([coordinates, coordinates**2, 1 / (recordings.seconds[rows] + 1), np.ones(len(rows))])
-    errors = np.pad(np.vecdot(changes, changes), (0, len(rows) - len(degraded)))
-    weights = np.linalg.solve(design.T @ design + _RIDGE * np.eye(design.shape[1]), design.T @ errors)
-    scale = weight * np.vecdot(offsets, offsets).mean() / np.trace(shape)
-    return DegradationModel(centre, directions.astype(np.float32), weights.astype(np.float32), np.array([scale]))
+    seconds = recordings.seconds[np.r_[degraded, degraded[firsts]]]
+    steps = np.clip(_EPOCHS * len(seconds) // BATCH, _LEAST_STEPS, _MOST_STEPS)
+    batches = rng.choice(len(seconds), (steps, BATCH), p=seconds / seconds.sum())
+    gains = np.float32(np.r_[np.full(size, np.sqrt(size)), _ERROR_WEIGHT])  # which give the shift's terms unit variance
+    inputs, targets = directions * gains[:-1], np.column_stack([shifts, np.vecdot(shifts, shifts)]) * gains
+    options = {"rate": _RATE, "decay": _DECAY, "noise": _NOISE}
+    fit = train_perceptron(inputs, targets, batches, rng, units=round(_UNITS_A_DIMENSION * size), **options)
+    scale = np.array([weight * np.vecdot(offsets, offsets).mean() / np.trace(shape)])
+    return DegradationModel(fit.hidden * gains[0], fit.biases, fit.output / gains, fit.offsets / gains, centre, scale)

@@ -5,9 +5,8 @@
     distance                     log |x − centre|, which grows in conditions that the extractor never saw
     degradation                  the error that `DegradationModel` predicts, or 0 if the back end has none
 
-That model's coordinates c are in order, from the direction that conditions move most to that which they move least,
-and they are cut into three bands. Two recordings that share a condition agree in the first band, and two of one speaker
-agree in the last as well.
+That model also gives two views of the embedding: the shift that its condition gave it, and its direction with that
+shift taken out. Two recordings that share a condition agree in the first, and two of one speaker agree in the second.
 
 All of this comes from what an embeddings file or a voiceprint holds, so stored embeddings are calibrated as audio is.
 """
@@ -21,8 +20,7 @@ import numpy as np
 from earwitness.backend.scoring import Pairs, Sides
 from earwitness.runtime.arrays import Fitted, Floats, Integers
 
-_BAND_EDGES = (0.25, 0.7)  # as shares of the coordinates
-DURATION_TERMS, MEASURES, BANDS = 2, 3, len(_BAND_EDGES) + 1
+DURATION_TERMS, MEASURES, VIEWS = 2, 3, 2
 SCALARS = DURATION_TERMS + MEASURES
 _LEAST_LIMIT = 3.5  # standard deviations
 _RAREST = 0.001  # the share of calibration's recordings that may lie beyond each limit
@@ -34,33 +32,32 @@ class Quality:
 
     Attributes:
         scalars: The duration terms and the three measures (N, 5).
-        bands: The coordinates (N, Kₖ) in each band, in float32. There are none without a degradation model.
+        views: The two views (N, K), in float32. K is 0 without a degradation model.
     """
 
     scalars: Floats
-    bands: Sequence[Floats]
+    views: Sequence[Floats]
 
     @classmethod
-    def of(cls, seconds: Floats, measures: Sequence[Floats], coordinates: Floats) -> Self:
-        """Gather one subsystem's three `measures` (N,) and its `coordinates` (N, K)."""
-        edges = np.round(np.multiply(_BAND_EDGES, coordinates.shape[1])).astype(int)
+    def of(cls, seconds: Floats, measures: Sequence[Floats], views: Sequence[Floats]) -> Self:
+        """Gather one subsystem's three `measures` (N,) and its `views` (N, K)."""
         scalars = np.column_stack([1 / (seconds + 1), 1 / (seconds + 4), *measures])
-        return cls(scalars, np.hsplit(coordinates.astype(np.float32, copy=False), edges))
+        return cls(scalars, [view.astype(np.float32, copy=False) for view in views])
 
     @classmethod
     def joint(cls, subsystems: Sequence[Self], shares: Floats) -> Self:
         """Average S subsystems, given each one's share (N, S) of each recording.
 
-        The coordinates are set side by side, and scaled so that their dot products are averaged too.
+        The views are set side by side, and scaled so that their dot products are averaged too.
         """
         parts = list(zip(subsystems, shares.T[..., None].astype(np.float32), strict=True))
         scalars = np.sum([np.where(share > 0, part.scalars * share, 0) for part, share in parts], axis=0)
         return cls(
-            scalars, [np.hstack([part.bands[k] * np.sqrt(share) for part, share in parts]) for k in range(BANDS)]
+            scalars, [np.hstack([part.views[k] * np.sqrt(share) for part, share in parts]) for k in range(VIEWS)]
         )
 
     def pooled(self, seconds: Floats, model_index: Integers, count: int) -> Self:
-        """Average the recordings of each of `count` models by their seconds of speech, keeping c at unit length."""
+        """Average each of `count` models' recordings by their seconds of speech. A view keeps its mean length."""
         order = np.argsort(model_index, kind="stable")
         weights = (seconds / np.bincount(model_index, seconds)[model_index])[order, None].astype(np.float32)
         models, firsts = np.unique(model_index[order], return_index=True)
@@ -70,15 +67,16 @@ class Quality:
             means[models] = rows[order] if len(models) == len(rows) else np.add.reduceat(rows[order] * weights, firsts)
             return means
 
-        bands = list(map(mean, self.bands))
-        lengths = np.sqrt(np.maximum(sum(np.vecdot(band, band) for band in bands), 1e-20))[:, None]
-        return type(self)(mean(self.scalars), [np.divide(band, lengths, out=band) for band in bands])
+        views = list(map(mean, self.views))
+        for view, given in zip(views, self.views, strict=True):
+            view *= mean(_lengths(given)) / np.maximum(_lengths(view), 1e-10)
+        return type(self)(mean(self.scalars), views)
 
     def agreement(self, tests: Self, pairs: Pairs) -> Floats:
-        """Return cₑ · cₜ (N, 3) within each band, for the trials of these models against the tests."""
-        products = np.zeros((BANDS, len(pairs.models)), np.float32)
-        for band, (enrolled, tested) in enumerate(zip(self.bands, tests.bands, strict=True)):
-            products[band] = Sides(enrolled, tested).pairs(pairs) if enrolled.size else 0
+        """Return the dot products (N, 2) of each view, for the trials of these models against the tests."""
+        products = np.zeros((VIEWS, len(pairs.models)), np.float32)
+        for view, (enrolled, tested) in enumerate(zip(self.views, tests.views, strict=True)):
+            products[view] = Sides(enrolled, tested).pairs(pairs) if enrolled.size else 0
         return products.T
 
     def of_trials(self, tests: Self, pairs: Pairs) -> Floats:
@@ -132,6 +130,10 @@ class QualityRange(Fitted):
     def _standardised(self, scalars: Floats) -> Floats:
         residuals = scalars[:, DURATION_TERMS:] - _duration_terms(scalars) @ self.trend
         return np.nan_to_num(residuals * self.precisions)
+
+
+def _lengths(rows: Floats) -> Floats:
+    return np.sqrt(np.vecdot(rows, rows))[:, None]
 
 
 def _duration_terms(scalars: Floats) -> Floats:
