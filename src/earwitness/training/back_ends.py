@@ -105,11 +105,15 @@ def _fold_trials(
     """Score trials among held-out speakers, as they are and in shared conditions. `scores` has a column a subsystem."""
     extractors, scoring, subsystems = [data.extractor for data in extractions], recipe.scoring, []
     shared = shared_condition_examples(extractors, recordings, clusters, recipe)
+    cluster_of = {person: place for place, cluster in enumerate(clusters, 1) for person in cluster}
     with stage(f"Trials for calibration, fold {number}", 1):
         for at, backend in enumerate(_train_back_ends(extractions, recipe, np.concatenate(clusters).tolist())):
             data = _for_back_end(extractions[at], recipe)
             parts = [held_out_trials(data.examples, data.posteriors, clusters, backend, scoring, recipe.seed)]
-            parts += [trials_among(rows[at], backend, scoring, 0) for rows in shared]
+            parts += [
+                trials_among(rows[at], backend, scoring, len(clusters) + cluster_of[rows[at].people[0]])
+                for rows in shared
+            ]
             subsystems.append(LabelledScores.joined(parts))
     scores = np.column_stack([trials.scores for trials in subsystems])
     return subsystems[0]._replace(scores=scores, quality=sum(trials.quality for trials in subsystems) / len(subsystems))
