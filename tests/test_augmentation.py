@@ -14,15 +14,7 @@ from scipy import signal
 import earwitness as ew
 from earwitness.augmentation import acoustics, attacks, channels, codecs, electronics
 from earwitness.augmentation.conditions import KINDS, Condition
-from earwitness.augmentation.corpus import (
-    AugmentationSettings,
-    augmented,
-    condition_of,
-    forged,
-    in_shared_condition,
-    shared_condition_of,
-    speed_of,
-)
+from earwitness.augmentation.corpus import AugmentationSettings, augmented, forged
 from earwitness.augmentation.denoising import Denoising
 from earwitness.augmentation.labels import class_of, session_of
 from earwitness.augmentation.library import Sound, SoundLibrary
@@ -327,13 +319,15 @@ def test_a_microphone_colours_and_a_simulated_room_reverberates():
     assert np.sum(microphone[800:] ** 2) < 1e-6 < 1e-3 < np.sum(room[800:] ** 2)
 
 
+def condition_of(recording):
+    return recording.audio.effect.channel
+
+
 def test_babble_is_the_other_speakers():
     pitches = {"a": 500, "b": 1100, "c": 1700}
     corpus = [ew.Recording(name, ew.Audio((tone(hertz), RATE)), name) for name, hertz in pitches.items()]
     settings = AugmentationSettings(channels=2, leave_out=[kind for kind in KINDS if kind != "babble"])
-    for recording in augmented(corpus, settings) + in_shared_condition(
-        corpus, 0, SoundLibrary.of("", corpus), ["babble"]
-    ):
+    for recording in augmented(corpus, settings):
         (step,), samples = condition_of(recording).steps, recording.audio.read(RATE)
         assert {sound.speaker for sound in step.sounds} == pitches.keys() - {recording.speaker}
         for sound in step.sounds:
@@ -342,26 +336,11 @@ def test_babble_is_the_other_speakers():
     assert Condition.draw(np.random.default_rng(0), SoundLibrary.of("", corpus[:1]), ["babble"]).steps == ()
 
 
-def test_different_speakers_share_a_numbered_condition(training):
-    first, last = training[0], training[-1]
-    together = in_shared_condition([first, last], 7)
-    assert first.speaker != last.speaker
-    assert [shared_condition_of(recording) for recording in (first, *together)] == [None, 7, 7]
-    assert list(map(session_of, together)) == [session_of(first), session_of(last)]
-    assert condition_of(together[0]) == condition_of(together[1]) == condition_of(in_shared_condition([last], 7)[0])
-    others = in_shared_condition([last], 8) + in_shared_condition([last], 7, seed=1)
-    assert len({condition_of(recording) for recording in (together[1], *others)}) == 3
-    np.testing.assert_array_equal(together[1].audio.read(RATE), in_shared_condition([last], 7)[0].audio.read(RATE))
-
-    (faster,) = augmented([first], AugmentationSettings(speeds=[1.1]))
-    assert (shared_condition_of(faster), speed_of(in_shared_condition([faster], 0)[0])) == (None, 1.1)
-
-
 def test_a_shared_background_is_one_sound_at_other_offsets():
-    steady = ew.Audio((tone(1000, 8), RATE))
-    pair = in_shared_condition([ew.Recording(name, steady) for name in "ab"], 0, kinds=["music"])
+    rng = np.random.default_rng(0)
+    condition = Condition.draw(rng, kinds=["music"])
     notch = np.arange(4 * RATE + 1) != 8000
-    first, second = (np.fft.rfft(recording.audio.read(RATE)) * notch for recording in pair)
+    first, second = (np.fft.rfft(condition(tone(1000, 8), RATE, rng)) * notch for _ in range(2))
     correlation = np.fft.irfft(first * second.conj()) / np.fft.irfft(abs(first) ** 2)[0]
     assert correlation.max() > 0.99
     assert correlation.argmax() != 0

@@ -5,7 +5,7 @@ A derived recording is its original with an effect attached, so its samples are 
 
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -57,7 +57,7 @@ class Augmentation:
     """This effect applies a spoofing attack, a change of speed and a channel, in that order.
 
     The channel is a given condition, or else a codec or `any_channel` drawn from `seed`, so that effects with the same
-    seed share it. `shared` is the number of the condition, if other speakers' recordings pass through it too.
+    seed share it.
     """
 
     seed: tuple[int, ...]
@@ -65,7 +65,6 @@ class Augmentation:
     channel: Condition | Literal["none", "codec", "any"]
     speed: float = 1
     attack: Literal["vocoded", "replayed"] | None = None
-    shared: int | None = None
 
     def __call__(self, original: Audio, rate: int) -> Floats:
         """Return the first `seconds` of the original at `rate`, with the effect applied."""
@@ -81,9 +80,6 @@ class Augmentation:
         if self.channel == "none":
             return samples
         return (channels.coded if self.channel == "codec" else channels.any_channel)(samples, rate, channel_rng)
-
-
-_CROP = Augmentation((), _CROP_SECONDS, "none")
 
 
 def augmented(
@@ -105,38 +101,6 @@ def augmented(
     return augmentations
 
 
-def in_shared_condition(
-    recordings: Sequence[Recording],
-    number: int,
-    library: SoundLibrary | None = None,
-    kinds: Collection[str] = KINDS,
-    seed: int = 0,
-) -> list[Recording]:
-    """Return the first 30 s of every recording, in order, passed through one and the same condition.
-
-    The condition depends on `number`, `library`, `kinds` and `seed`, and not on the recordings, so several calls can
-    fill one condition. Backgrounds start at an offset that depends on the recording's id. A recording that is already
-    an augmentation keeps its length, speed and attack, and this condition replaces its channel.
-
-    Args:
-        recordings: The recordings to degrade. They keep their speaker, session and gender.
-        number: Which shared condition to use, from 0 up. `shared_condition_of` reads it back.
-        library: The recorded sounds, such as `SoundLibrary.of(settings.sounds_from, training_recordings)`.
-        kinds: The kinds to draw from, such as `settings.kinds`, or `settings.leave_out` to test on the others.
-        seed: The recipe's seed.
-    """
-    condition, degraded = Condition.draw(np.random.default_rng((seed, number)), library, kinds), []
-    for recording in recordings:
-        effect = replace(
-            _augmentation_of(recording),
-            seed=(seed, zlib.crc32(recording.id.encode(errors="replace")), number),
-            channel=condition.for_speaker(recording.speaker),
-            shared=number,
-        )
-        degraded.append(_with_effect(recording, f"condition {number}", effect))
-    return degraded
-
-
 def forged(recordings: Sequence[Recording], settings: AugmentationSettings, seed: int = 0) -> list[Recording]:
     """Return spoofs, each after a bona fide twin of the same stretch of speech. Half of the pairs share a codec."""
     pairs = []
@@ -150,22 +114,7 @@ def forged(recordings: Sequence[Recording], settings: AugmentationSettings, seed
 
 def speed_of(recording: Recording) -> float:
     """Return the factor by which an augmentation changed the recording's speed, or 1 if none did."""
-    return _augmentation_of(recording).speed
-
-
-def shared_condition_of(recording: Recording) -> int | None:
-    """Return the number that `in_shared_condition` gave the recording's condition, or None if it is not shared."""
-    return _augmentation_of(recording).shared
-
-
-def condition_of(recording: Recording) -> Condition | None:
-    """Return the condition that the recording passes through, shared or not, or None if it has none."""
-    return channel if isinstance(channel := _augmentation_of(recording).channel, Condition) else None
-
-
-def _augmentation_of(recording: Recording) -> Augmentation:
-    """Return the recording's augmentation, or one that only crops if it has none."""
-    return effect if isinstance(effect := recording.audio.effect, Augmentation) else _CROP
+    return effect.speed if isinstance(effect := recording.audio.effect, Augmentation) else 1
 
 
 def _with_effect(recording: Recording, name: str, effect: Augmentation) -> Recording:
