@@ -174,7 +174,7 @@ def write_audio(speech: Path, work: Path) -> None:
     with soundfile.SoundFile(work / "hour.opus", "w", RATE, 1, "OPUS", format="OGG") as file:
         for part in np.split(hour, 360):
             file.write(part)
-    write_mp3(work / "hour.mp3", hour)
+    write_mp3(work / "hour.mp3", joined[3600 * RATE : 2 * 3600 * RATE])
 
 
 def write_mp3(path: Path, hour: np.ndarray) -> None:

@@ -77,9 +77,9 @@ def train_degradation_model(
     seconds = recordings.seconds[np.r_[degraded, degraded[firsts]]]
     steps = np.clip(_EPOCHS * len(seconds) // BATCH, _LEAST_STEPS, _MOST_STEPS)
     batches = rng.choice(len(seconds), (steps, BATCH), p=seconds / seconds.sum())
-    gains = np.float32(np.r_[np.full(size, np.sqrt(size)), _ERROR_WEIGHT])  # which give the shift's terms unit variance
+    gains = np.array([np.sqrt(size)] * size + [_ERROR_WEIGHT], np.float32)  # which give u's terms unit variance
     inputs, targets = directions * gains[:-1], np.column_stack([shifts, np.vecdot(shifts, shifts)]) * gains
-    options = {"rate": _RATE, "decay": _DECAY, "noise": _NOISE}
-    fit = train_perceptron(inputs, targets, batches, rng, units=round(_UNITS_A_DIMENSION * size), **options)
+    units = round(_UNITS_A_DIMENSION * size)
+    fit = train_perceptron(inputs, targets, batches, rng, units=units, rate=_RATE, decay=_DECAY, noise=_NOISE)
     scale = np.array([weight * np.vecdot(offsets, offsets).mean() / np.trace(shape)])
     return DegradationModel(fit.hidden * gains[0], fit.biases, fit.output / gains, fit.offsets / gains, centre, scale)

@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from earwitness.runtime.arrays import Fitted, Floats, Integers
+from earwitness.runtime.arrays import Fitted, Flags, Floats, Integers
 from earwitness.runtime.threads import check_not_cancelled
 
 BATCH = 512
@@ -47,7 +47,7 @@ class Perceptron(Fitted):
 
 def train_perceptron(
     inputs: Floats,
-    targets: Floats,
+    targets: Floats | Flags,
     batches: Integers,
     rng: np.random.Generator,
     *,

@@ -5,7 +5,6 @@ small. Results come in the order of the shards, so totals do not depend on the n
 """
 
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -114,46 +113,38 @@ def check_not_cancelled() -> None:
 
 
 @cache
-def _blas_libraries(has_scipy: bool) -> Any:
-    """Find the loaded BLAS libraries. The search is slow, so it is done once before SciPy is loaded and once after."""
-    import numpy  # noqa: F401  (its BLAS must be loaded to be found)
+def _blas_libraries() -> Any:
+    """Load and find NumPy's BLAS and SciPy's.
+
+    SciPy's cannot wait until a shard needs it, because threadpoolctl ignores a limit on OpenBLAS from any thread but
+    the first that set one.
+    """
+    import scipy.linalg  # noqa: F401
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
 
 
 class _BlasLimit:
-    """A limit of one thread on every loaded BLAS library.
-
-    The limit is global to the process, so the last of several concurrent holders lifts it. SciPy has its own BLAS,
-    which is slow to import and so is not loaded here. If it is loaded during a hold, the limit reaches it at the next
-    `hold` or `refresh`.
-    """
+    """A limit of one thread on BLAS. It is global to the process, so the last of its holders lifts it."""
 
     def __init__(self) -> None:
-        self._lock, self._limits = threading.Lock(), ExitStack()
-        self._holders = 0
-        self._limited: object = None
+        self._lock, self._limits, self._holders = threading.Lock(), ExitStack(), 0
 
     @contextmanager
     def hold(self) -> Iterator[None]:
         """Hold BLAS to one thread within the block."""
-        self.refresh(+1)
+        with self._lock:
+            if not self._holders:
+                self._limits.enter_context(_blas_libraries().limit(limits=1))
+            self._holders += 1
         try:
             yield
         finally:
-            self.refresh(-1)
-
-    def refresh(self, new_holders: int = 0) -> None:
-        """Limit every library that is now loaded if there is a holder, and otherwise restore their thread counts."""
-        with self._lock:
-            self._holders += new_holders
-            libraries = _blas_libraries("scipy.linalg.cython_lapack" in sys.modules) if self._holders else None
-            if libraries is None:
-                self._limits.close()
-            elif libraries is not self._limited:
-                self._limits.enter_context(libraries.limit(limits=1))
-            self._limited = libraries
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._limits.close()
 
 
 blas_limit = _BlasLimit()
