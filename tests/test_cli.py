@@ -136,4 +136,4 @@ def test_scoring_stored_embeddings_loads_no_heavy_library(system):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.split("|")[-1].strip() for line in imports.splitlines()}
     assert "polars" in loaded
-    assert not loaded & {"numba", "scipy.signal", "matplotlib", "av", "soundfile"}
+    assert not loaded & {"numba", "scipy", "matplotlib", "av", "soundfile"}

@@ -38,8 +38,10 @@ def test_blas_is_held_to_one_thread_and_released_even_after_a_failure():
     assert blas_threads() == before
 
 
-def test_scipys_blas_is_held_though_a_worker_thread_is_the_first_to_use_it():
+@pytest.mark.parametrize("shards", [1, 2])
+def test_scipy_is_not_imported_for_a_hold_but_is_held_once_it_is_loaded(shards):
     program = """if True:
+        import sys
         import numpy as np
         from threadpoolctl import threadpool_info
         from earwitness.runtime import packed
@@ -53,11 +55,13 @@ def test_scipys_blas_is_held_though_a_worker_thread_is_the_first_to_use_it():
             return blas_threads()
 
         before = blas_threads()
-        assert list(map_shards(factorise, [0, 1])) == [{1}, {1}]
+        assert list(map_shards(abs, [-2])) == [2] and "scipy" not in sys.modules
+        assert list(map_shards(factorise, sys.argv[1:])) == [{1}] * len(sys.argv[1:]) and "scipy.linalg" in sys.modules
         assert blas_threads() == before
+        assert list(map_shards(lambda _: blas_threads(), [0, 1])) == [{1}, {1}]
     """
     threads = {"OPENBLAS_NUM_THREADS": "2", "EARWITNESS_THREADS": "2"}
-    subprocess.run([sys.executable, "-c", program], env=os.environ | threads, check=True)
+    subprocess.run([sys.executable, "-c", program, *["shard"] * shards], env=os.environ | threads, check=True)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import numpy as np
 
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.devices import columns, is_tensor, namespace
+from earwitness.runtime.threads import blas_limit
 
 _LAYOUT = (b"T", b"L")  # LAPACK's TRANSR and UPLO
 
@@ -156,4 +157,6 @@ def _lapack(name: str) -> Callable[..., None]:
     """Return a routine of SciPy's LAPACK as a C function, which runs without the GIL."""
     from numba.extending import get_cython_function_address
 
-    return ctypes.CFUNCTYPE(None)(get_cython_function_address("scipy.linalg.cython_lapack", name))
+    address = get_cython_function_address("scipy.linalg.cython_lapack", name)
+    blas_limit.refresh()  # that may have been the first import of SciPy's BLAS
+    return ctypes.CFUNCTYPE(None)(address)

@@ -5,6 +5,7 @@ small. Results come in the order of the shards, so totals do not depend on the n
 """
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -52,8 +53,9 @@ def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
 def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2) -> Iterator[Result]:
     """Yield `function(shard)` for each shard in order, with at most `ahead` results waiting for each thread."""
     threads = thread_count()
-    with blas_limit.hold():
-        if threads == 1 or (isinstance(shards, Sized) and len(shards) == 1):  # a thread costs as much as a short clip
+    is_inline = threads == 1 or (isinstance(shards, Sized) and len(shards) == 1)  # a thread costs as much as a clip
+    with blas_limit.hold(for_other_threads=not is_inline):
+        if is_inline:
             yield from map(function, shards)
             return
         pool, stop, pending = ThreadPoolExecutor(threads), threading.Event(), deque[Future[Result]]()
@@ -89,7 +91,7 @@ def run_task(threads: int, stop: Callable[[], bool], function: Callable[..., Res
     """
     tokens = _threads.set(threads), _stop_conditions.set((*_stop_conditions.get(), stop))
     try:
-        with blas_limit.hold():
+        with blas_limit.hold(for_other_threads=True):
             return function(*arguments)
     finally:
         _threads.reset(tokens[0])
@@ -113,38 +115,52 @@ def check_not_cancelled() -> None:
 
 
 @cache
-def _blas_libraries() -> Any:
-    """Load and find NumPy's BLAS and SciPy's.
-
-    SciPy's cannot wait until a shard needs it, because threadpoolctl ignores a limit on OpenBLAS from any thread but
-    the first that set one.
-    """
-    import scipy.linalg  # noqa: F401
+def _blas_libraries(has_scipy: bool) -> Any:
+    """Find the loaded BLAS libraries. The search is slow, so it is done once before SciPy is loaded and once after."""
+    import numpy  # noqa: F401  (its BLAS must be loaded to be found)
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
 
 
 class _BlasLimit:
-    """A limit of one thread on BLAS. It is global to the process, so the last of its holders lifts it."""
+    """A limit of one thread on every loaded BLAS library.
+
+    The limit is global to the process, so the last of several concurrent holders lifts it. SciPy has its own BLAS,
+    which is slow to import and so is seldom loaded here. If it is loaded during a hold, the limit reaches it at the next
+    `hold` or `refresh`.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._limits, self._holders = threading.Lock(), ExitStack(), 0
+        self._lock, self._limits = threading.Lock(), ExitStack()
+        self._holders = 0
+        self._limited: object = None
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
-        """Hold BLAS to one thread within the block."""
-        with self._lock:
-            if not self._holders:
-                self._limits.enter_context(_blas_libraries().limit(limits=1))
-            self._holders += 1
+    def hold(self, for_other_threads: bool = False) -> Iterator[None]:
+        """Hold BLAS to one thread within the block.
+
+        If other threads will work under the hold, SciPy's BLAS is loaded first. They could not limit it themselves,
+        since threadpoolctl heeds only the first thread that set a limit on OpenBLAS.
+        """
+        if for_other_threads:
+            import scipy.linalg.cython_lapack  # noqa: F401
+        self.refresh(+1)
         try:
             yield
         finally:
-            with self._lock:
-                self._holders -= 1
-                if not self._holders:
-                    self._limits.close()
+            self.refresh(-1)
+
+    def refresh(self, new_holders: int = 0) -> None:
+        """Limit every library that is now loaded if there is a holder, and otherwise restore their thread counts."""
+        with self._lock:
+            self._holders += new_holders
+            libraries = _blas_libraries("scipy.linalg.cython_lapack" in sys.modules) if self._holders else None
+            if libraries is None:
+                self._limits.close()
+            elif libraries is not self._limited:
+                self._limits.enter_context(libraries.limit(limits=1))
+            self._limited = libraries
 
 
 blas_limit = _BlasLimit()
