@@ -127,8 +127,8 @@ class _BlasLimit:
     """A limit of one thread on every loaded BLAS library.
 
     The limit is global to the process, so the last of several concurrent holders lifts it. SciPy has its own BLAS,
-    which is slow to import and so is seldom loaded here. If it is loaded during a hold, the limit reaches it at the next
-    `hold` or `refresh`.
+    which is slow to import and so is seldom loaded here. If it is loaded during a hold, the limit reaches it at the
+    next `hold` or `refresh`.
     """
 
     def __init__(self) -> None:
