@@ -80,13 +80,13 @@ def test_sounds_are_no_speech_even_against_themselves(bundled, name):
     )
 
 
-def test_the_bundled_model_is_small_complete_and_not_fooled_by_a_simulated_voice(bundled, speech):
+def test_the_bundled_model_is_small_complete_and_refuses_simulated_impostors(bundled, testing, speech):
     assert BUNDLED.stat().st_size < 40e6
     assert bundled.recipe == ew.load_recipe(Path(__file__).parents[1] / "benchmarks/bundled.toml")
     assert bundled.model.checks_spoofs and bundled.model.calibration.network
-    verdict = bundled.compare((speech[: 3 * RATE], RATE), (speech[3 * RATE :], RATE))
-    assert (verdict.decision, verdict.reason) in (SYNTHETIC, UNFAMILIAR)
-    assert verdict.llr < 0 and verdict.spoof_llr < 0
+    assert not bundled.compare((speech, RATE), (speech, RATE))
+    others = [recording for recording in testing[::4] if recording.speaker != testing[0].speaker]
+    assert others and not any(bundled.compare(testing[0].audio, recording.audio) for recording in others)
 
 
 def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):

@@ -44,6 +44,7 @@ class Entry(NamedTuple):
         length: Its number of kept frames, which is 0 if it has no speech or could not be read.
         grid_start: The number of frames before this recording's in the file of speech activity.
         grid_length: Its number of frames in that file.
+        is_narrow_band: Whether its speech is narrow-band.
         checksum: A checksum that is equal for recordings of the very same speech.
         error: Why it could not be read, if it could not.
     """
@@ -52,6 +53,7 @@ class Entry(NamedTuple):
     length: int = 0
     grid_start: int = 0
     grid_length: int = 0
+    is_narrow_band: bool = False
     checksum: int = 0
     error: str | None = None
 
@@ -205,7 +207,7 @@ def _compute(shard: Shard, advance: Advance) -> tuple[str, list[Entry]]:
                     for file, front_end in zip(frame_files, front_ends, strict=True):
                         file.write(np.ascontiguousarray(segment.frames[front_end].values).data)
                     place = start, len(frames), grid_start, len(frames.kept)
-                    entries[row] = Entry(*place, zlib.crc32(frames.values[::8].tobytes()))
+                    entries[row] = Entry(*place, segment.is_narrow_band, zlib.crc32(frames.values[::8].tobytes()))
                     start, grid_start = start + len(frames), grid_start + len(frames.kept)
             advance(len(rows))
         index.write(json.dumps(entries).encode())

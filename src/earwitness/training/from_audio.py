@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from earwitness.audio.source import Audio
 from earwitness.augmentation.corpus import augmented, forged
 from earwitness.augmentation.labels import is_original
 from earwitness.data.recording import Recording
@@ -15,7 +14,7 @@ from earwitness.extractors.base import Extractor, TrainingSet
 from earwitness.extractors.crops import lay_out
 from earwitness.extractors.registry import EXTRACTORS
 from earwitness.features.front_end import FrontEnd
-from earwitness.features.segments import Segment, note_no_speech
+from earwitness.features.segments import note_no_speech
 from earwitness.features.shards import Entry, FeatureShard, feature_shards, note_unreadable
 from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.cache import Cache
@@ -25,8 +24,6 @@ from earwitness.spoofing.base import SpoofLabels, SpoofTrainingSet
 from earwitness.training import corpus
 from earwitness.training.examples import Extraction
 from earwitness.training.pipeline import TrainingData, do_without_detector
-
-_BANDWIDTH_SAMPLE, _BANDWIDTH_SECONDS = 100, 10
 
 
 def audio_training_data(
@@ -64,7 +61,8 @@ def audio_training_data(
     for_detector = SpoofTrainingSet(both_classes, partial(_features, both_classes, cache=cache))
     facts, needs_detector = _facts(shards, recordings), verifier != "bona-fide"
     usable = [recording for shard in shards for recording in shard.usable if is_original(recording)]
-    narrow = _narrow_band_share([recording for shard in shards for recording in shard.usable], recipe.features)
+    flags = [entry.is_narrow_band for shard in shards for entry in shard.entries if entry.length]
+    narrow = sum(flags) / max(len(flags), 1)
     return TrainingData(recipe, where, groups, facts, attacks, needs_detector, for_detector, narrow, usable, held_out)
 
 
@@ -130,15 +128,6 @@ def _features(recordings: Sequence[Recording], front_ends: list[FrontEnd], cache
     note_unreadable([entry.error for _, entry in given if entry.error], len(given))
     note_no_speech([recording for recording, entry in given if not (entry.length or entry.error)], "skipped")
     return [[shard for shard in shards[front_end] if shard.usable] for front_end in front_ends]
-
-
-def _narrow_band_share(recordings: Sequence[Recording], front_end: FrontEnd) -> float:
-    """Estimate the share of narrow-band recordings from the openings of a sample of them."""
-    if front_end.columns or not recordings:
-        return 0
-    rate, sample = front_end.sample_rate, np.random.default_rng(0).permutation(len(recordings))[:_BANDWIDTH_SAMPLE]
-    openings = (Audio((recordings[row].audio.head(rate, _BANDWIDTH_SECONDS), rate)) for row in sample)
-    return float(np.mean([Segment.of(audio, front_end).is_narrow_band for audio in openings]))
 
 
 def _given(shards: Sequence[FeatureShard]) -> list[tuple[Recording, Entry]]:
