@@ -14,7 +14,7 @@ from earwitness.audio.htk import read_htk
 from earwitness.cli.verdicts import _audio
 from earwitness.data.kaldi.archives import entries_of
 from earwitness.data.kaldi.matrices import encoded
-from earwitness.data.labels import read_labels
+from earwitness.data.spoof_keys import read_labels
 from earwitness.data.trials import read_enrolment, read_protocol
 
 MATRIX = np.arange(30.0).reshape(10, 3)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from earwitness.data.labels import read_labels
 from earwitness.data.scores import Scores, read_scores
+from earwitness.data.spoof_keys import read_labels
 from earwitness.data.trials import TrialsLike, read_trials
 from earwitness.evaluation.attacks import UnderAttack, detector_under_attack, scores_with_key, verifier_under_attack
 from earwitness.evaluation.metrics import DEFAULT_COSTS, ChosenThreshold, Costs, EerConvention, OperatingPoint, Roc

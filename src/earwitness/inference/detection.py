@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from earwitness.data.corpus import CorpusLike, read_corpus
 from earwitness.data.embeddings import Embeddings, as_embeddings
-from earwitness.data.labels import spoof_key_table
 from earwitness.data.recording import Recording
 from earwitness.data.scores import Scores
+from earwitness.data.spoof_keys import spoof_key_table
 from earwitness.features.segments import check_some_speech
 from earwitness.inference.embedding import Embedder
 from earwitness.inference.preparation import prepare
