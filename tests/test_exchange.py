@@ -179,7 +179,7 @@ def test_scores_in_the_challenges_layouts(tmp_path):
 def test_ids_stay_text_in_a_csv_file_and_a_report(tmp_path):
     table = pl.DataFrame({"model": ["=1+1", "@a"], "test": ["<script>", "b"], "score": [-1.0, 2.0]})
     ew.Scores(table).save(tmp_path / "s.csv")
-    assert (tmp_path / "s.csv").read_text() == "'=1+1 <script> -1.0\n'@a b 2.0\n"
+    assert (tmp_path / "s.csv").read_text() == "'=1+1,<script>,-1.0\n'@a,b,2.0\n"
     assert ew.read_scores(tmp_path / "s.csv").table.equals(table)
     key = [("=1+1", "<script>", "spoof", "<script>"), ("@a", "b", "target", "-")]
     ew.write_report(tmp_path / "r.html", {"<script>": ew.evaluate(tmp_path / "s.csv", key)})

@@ -59,7 +59,7 @@ def test_channels_attacks_and_default_ids(write):
         ("path\tstart\n\na.wav\tsoon\n", "line 3: the start 'soon' is not a number"),
         ("path\tstart\tend\na.wav\t3\t2\n", "line 2: the end .* is not after"),
         ("path\tend\na.wav\t1,500\n", "decimals or thousands"),
-        ("path\tStart (ms)\na.wav\t500\n", "not in seconds"),
+        ("path\tStart (samples)\na.wav\t500\n", "not in seconds"),
         ("path\tchannel\na.wav\t0\n", "count from 1"),
         ("path,speaker\na,b.wav,c\n", "line 2: has more than 2 fields"),
         ("path\tpath\na.wav\tb.wav\n", "two columns named path"),

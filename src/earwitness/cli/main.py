@@ -14,6 +14,7 @@ import earwitness as ew
 from earwitness.cli import exchange, options, scoring, spoofing, studies, training, verdicts
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.progress import log
+from earwitness.runtime.terminal import PrintableOutput, printable
 
 app = options.command_group()
 app.add_typer(verdicts.app)
@@ -40,6 +41,8 @@ def global_options(
 def main() -> NoReturn:
     """Run a command. An error prints one line and exits 2, unless `EARWITNESS_TRACEBACK=1` asks for a traceback."""
     log.addHandler(_StandardError())
+    if sys.stdout and not isinstance(sys.stdout, PrintableOutput):
+        sys.stdout = PrintableOutput(sys.stdout)
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # exit in order, so that temporary files are removed
         if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
@@ -51,7 +54,7 @@ def main() -> NoReturn:
     except Exception as error:
         if os.environ.get("EARWITNESS_TRACEBACK"):
             raise
-        print("earwitness: error:", *_explain(error).splitlines(), file=sys.stderr)
+        print("earwitness: error:", *printable(_explain(error)).splitlines(), file=sys.stderr)
         sys.exit(2)
     finally:
         gc.freeze()  # skip the collection at exit, for the same reason

@@ -27,7 +27,11 @@ Channel = Annotated[int | None, Option(min=1, metavar="N", help="The channel to 
 Prior = Annotated[float, Option(help="The prior of a target, which with the costs sets the threshold.")]
 Resamples = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Bootstrap draws for the intervals.")]
 Layout = Annotated[Literal["plain", "voxsrc", "asvspoof5"], Option(help="The layout of the score file.")]
-AllowCommands = Annotated[bool, Option("--allow-commands", help="Let a wav.scp that you trust run programs.")]
+Subset = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The subset of an ASVspoof 2021 key: eval, progress, hidden or all. [default: eval]"),
+]
+AllowCommands = Annotated[bool, Option("--allow-commands", help="Let a list that you trust run programs.")]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Report unreadable files and treat them as silent, instead of stopping.")
 ]

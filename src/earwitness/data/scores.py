@@ -8,8 +8,17 @@ import numpy as np
 import polars as pl
 
 from earwitness.data.manifest import ID_HEADINGS
-from earwitness.data.tables import FORMULA, Table, escape_formulas, plain_heading, read_table
-from earwitness.data.trials import KEY, KEY_HEADINGS, MODEL_HEADINGS, TEST_HEADINGS, Trials, split_labels, with_side
+from earwitness.data.tables import Table, escape_formulas, format_suffix, plain_heading, read_table, unescape_formulas
+from earwitness.data.trials import (
+    KEY,
+    KEY_HEADINGS,
+    MODEL_HEADINGS,
+    TEST_HEADINGS,
+    Trials,
+    named_pair,
+    split_labels,
+    with_side,
+)
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import ListError, first_few
 from earwitness.runtime.files import PathLike, atomic_write
@@ -19,6 +28,7 @@ Layout: TypeAlias = Literal["plain", "voxsrc", "asvspoof5"]
 
 SCORE_HEADINGS = ("score", "llr", "sasvscore", "cmscore")
 _PAIR = ["model", "test"]
+_SPREADSHEET_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SASV_HEADINGS = {
     "model": "spk",
     "test": "filename",
@@ -58,8 +68,9 @@ class Scores:
     def save(self, path: PathLike, layout: Layout = "plain") -> None:
         """Write the scores to a text file, rounded to six decimals.
 
-        Fields are separated by tabs if an id has a blank, comma, semicolon or quotation mark in it. In a .csv file,
-        an id that a spreadsheet would run as a formula gets an apostrophe in front.
+        Fields are separated by commas in a .csv file, and by tabs in a .tsv file. In both, an id that a spreadsheet
+        would run as a formula gets an apostrophe in front, which `read_scores` removes. Other files have blanks, or
+        tabs if an id has a blank, comma, semicolon or quotation mark in it.
 
         Args:
             path: The file to write. It is compressed if its name ends in `.gz`.
@@ -70,14 +81,21 @@ class Scores:
             ListError: If the scores lack the ids that the layout needs.
             EarwitnessError: If the file cannot be written.
         """
-        awkward = self.table.select(pl.col(self.ids).unique().str.contains(r'[\s,;"]').any()).row(0)
+        names = [pl.Series(dtype=pl.String), *(self.table[side].unique() for side in self.ids)]
+        distinct_ids = pl.concat(names).to_frame("id")
+        is_awkward = distinct_ids["id"].str.contains(r'[\s,;"]').any()
         table = self._in_layout(layout, path).with_columns(pl.col(pl.Float64).round(6))
+        separator = _SPREADSHEET_SEPARATORS.get(format_suffix(path))
+        if separator and not escape_formulas(distinct_ids).equals(distinct_ids):
+            table = escape_formulas(table)
+        # Some spreadsheets split a .csv file at semicolons too, and would then run what follows one.
+        quoting: Literal["non_numeric", "necessary"] = "non_numeric" if separator == "," else "necessary"
         with atomic_write(path) as file:
-            (escape_formulas(table) if Path(path).suffix.lower() == ".csv" else table).write_csv(
+            table.write_csv(
                 file,
                 include_header=layout == "asvspoof5",
-                separator="\t" if any(awkward) or layout == "asvspoof5" else " ",
-                quote_style="necessary" if any(awkward) else "never",
+                separator=separator or ("\t" if is_awkward or layout == "asvspoof5" else " "),
+                quote_style=quoting if is_awkward else "never",
                 null_value="-",
                 compression="gzip" if Path(path).suffix.lower() == ".gz" else "uncompressed",
                 check_extension=False,
@@ -123,16 +141,14 @@ class Scores:
         kept = [*scored, self.table["score"]]
         key_columns = pl.DataFrame([column for column in labels if column.name not in ids])
         if all(map(pl.Series.equals, scored, listed)):
-            return Scores(pl.DataFrame([*kept, *key_columns]), self.origin)
+            joined = Scores(pl.DataFrame([*kept, *key_columns]), self.origin)
+            check_repeated_trials(joined, key.origin)
+            return joined
 
         # Joining on integers takes a fraction of the memory that joining on millions of names does.
         (score_codes, score_order), (key_codes, key_order) = _sorted_codes(scored, listed)
-        first, second = _repeats(key_codes, key_order)
-        differs = (key_columns[first].hash_rows() != key_columns[second].hash_rows()).to_numpy()
-        raise_for_rows(_rows(listed, first[differs]), f"{key.origin}: has two different keys for")
-        first, second = _repeats(score_codes, score_order)
-        differs = ~np.isclose(self.values[first], self.values[second], atol=1e-3)
-        raise_for_rows(_rows(scored, first[differs]), f"{self.origin}: has two different scores for")
+        _check_same_keys(listed, key_columns, _repeats(key_codes, key_order), key.origin)
+        _check_same_scores(scored, self.table["score"], _repeats(score_codes, score_order), self.origin)
         places = key_codes.searchsorted(score_codes).clip(max=len(key_codes) - 1).astype(np.uint32)
         unlisted = np.sort(score_order[key_codes[places] != score_codes])
         raise_for_rows(_rows(scored, unlisted), f"{key.origin}: lacks trials scored in {self.origin}:")
@@ -144,6 +160,40 @@ class Scores:
         rows = np.empty_like(score_order)
         rows[score_order] = key_order[places]
         return Scores(pl.DataFrame([*kept, *key_columns[rows]]), self.origin)
+
+
+def check_repeated_trials(scores: Scores, key_origin: str) -> None:
+    """Raise a `ListError` if a trial stands twice among labelled scores with different scores or labels.
+
+    Hashes of the ids single out the few rows that may be repeats, and only those are compared.
+    """
+    if not (ids := [scores.table[name] for name in scores.ids]):
+        return
+    hashes = ids[0].hash(0).to_numpy(writable=True)
+    for column in ids[1:]:
+        hashes ^= column.hash(1).to_numpy() * np.uint64(0x9E3779B97F4A7C15)  # so that `a b` and `b a` differ
+    ordered = np.sort(hashes)
+    if not len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+        return
+    suspects = scores.table.filter(pl.Series(hashes).is_in(pl.Series(repeated).unique().implode()))
+    ids = [suspects[name] for name in scores.ids]
+    repeats = _repeats(*_sorted_codes(ids)[0])
+    _check_same_keys(ids, suspects.select(pl.col("^key|attack$")), repeats, key_origin)
+    _check_same_scores(ids, suspects["score"], repeats, scores.origin)
+
+
+def _check_same_keys(ids: list[pl.Series], keys: pl.DataFrame, pairs: tuple[Integers, Integers], origin: str) -> None:
+    """Raise a `ListError` unless the two rows of each pair have the same labels."""
+    first, second = pairs
+    differs = (keys[first].hash_rows() != keys[second].hash_rows()).to_numpy()
+    raise_for_rows(_rows(ids, first[differs]), f"{origin}: has two different keys for")
+
+
+def _check_same_scores(ids: list[pl.Series], scores: pl.Series, pairs: tuple[Integers, Integers], origin: str) -> None:
+    """Raise a `ListError` unless the two rows of each pair have the same score, but for rounding."""
+    first, second = pairs
+    differs = ~np.isclose(scores.gather(first).to_numpy(), scores.gather(second).to_numpy(), atol=1e-3)
+    raise_for_rows(_rows(ids, first[differs]), f"{origin}: has two different scores for")
 
 
 def _rows(columns: list[pl.Series], rows: Integers) -> pl.DataFrame:
@@ -213,8 +263,9 @@ def read_scores(path: PathLike, column: str | None = None) -> Scores:
         score = _guess_score(table, others)
     columns = {"score": table.numbers(table.required(score, "score"), "score")}
 
-    model, test = table.named(*MODEL_HEADINGS), table.named(*TEST_HEADINGS)
-    ids = [other for other in others if other.name != score.name] if model is None or test is None else [model, test]
+    others = [other for other in others if other.name != score.name]
+    model, test = named_pair(table, others)
+    ids = others if model is None or test is None else [model, test]
     if model is None and (alone := table.named(*ID_HEADINGS, *TEST_HEADINGS)) is not None:
         ids = [alone] if table.named(*TEST_HEADINGS) is None or len(ids) < 2 else ids
     if len(ids) >= 2:
@@ -225,9 +276,7 @@ def read_scores(path: PathLike, column: str | None = None) -> Scores:
     elif ids:
         columns = {"test": table.required(ids[0], "id"), **columns}
     scores = pl.DataFrame(columns | labels)
-    if Path(path).suffix.lower() == ".csv":
-        scores = scores.with_columns(pl.col(pl.String).str.replace(f"^'({FORMULA})", "$1"))
-    return Scores(scores, str(path))
+    return Scores(unescape_formulas(scores) if format_suffix(path) in _SPREADSHEET_SEPARATORS else scores, str(path))
 
 
 def _is_numeric(column: pl.Series) -> bool:

@@ -6,12 +6,14 @@ Every field stays text until the caller asks for numbers.
 import codecs
 import csv
 import gzip
+import io
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -22,34 +24,66 @@ from earwitness.runtime.threads import map_shards
 
 MAX_BYTES = 8 << 30
 MAX_COLUMNS = 10_000
+MAX_PACKING, ANY_PACKING_BYTES = 200, 256 << 20  # gzip packs more tightly only what repeats itself line after line
 SEPARATORS = "\t;, "
 COMMENT = r"#+(\s|$)"  # an id may start with the mark, so a blank must follow it
 LINE = "line"  # the column that holds each row's line number
-FORMULA = r"[=+\-@\t\r]"  # a spreadsheet runs a cell that starts with one of these
+# A spreadsheet runs a cell that starts with one of these signs, and reading would drop a blank or a comment.
+_UNSAFE_START = rf"'*(?:[=+\-@＝＋－＠\s]|{COMMENT})"
+_QUOTED_FIELD = re.compile(r'(?<![^\t;,\n])"(?:[^"]|"")*+"(?![^\t;,\r\n])')
 _MALFORMED = "is not a well-formed table; look for a stray quotation mark"
 _CHUNK_BYTES = 1 << 24
 _SAMPLED_BYTES, _SAMPLED_LINES = 1 << 16, 50
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """Return the content of a file, decompressed if its name ends in `.gz`."""
-    return b"".join(_blocks(path))
+    """Return the content of a list, decompressed if its name ends in `.gz`, within the limits on size and lines."""
+    return b"".join(_chunks(path))
+
+
+def numbered_lines(path: PathLike) -> Iterator[tuple[int, str]]:
+    """Yield each line of a list, with its line break, after its number."""
+    for first, chunk in _numbered(_chunks(path)):
+        yield from enumerate(io.StringIO(decode(chunk, path, first), newline=None), first)
+
+
+def format_suffix(path: PathLike) -> str:
+    """Return the suffix that tells a list's format, such as `.csv` for `scores.CSV.gz`."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
 def _blocks(path: PathLike) -> Iterator[bytes]:
-    """Yield a file's content in blocks that usually end at a line break, up to the size limit."""
+    """Yield a file's content in blocks that usually end at a line break, up to the size limit.
+
+    As soon as a gzip file looks as if it will pass a limit, it is measured, before more of it fills the memory.
+    """
     try:
-        size = Path(path).stat().st_size
-        with (gzip.open if Path(path).suffix.lower() == ".gz" else open)(path, "rb") as file:
-            read = 0
+        size, is_packed = Path(path).stat().st_size, Path(path).suffix.lower() == ".gz"
+        with Path(path).open("rb") as stored:
+            file = gzip.GzipFile(fileobj=stored) if is_packed else stored
+            read, position, may_measure = 0, 0, is_packed and stored.seekable()
             while max(size, read) <= MAX_BYTES and (block := file.read(_CHUNK_BYTES)):
+                block += file.readline(_SAMPLED_BYTES)  # finish the line, to save a second cut
                 read += len(block)
-                yield block + (tail := file.readline(_SAMPLED_BYTES))  # finish the line, to save a second cut
-                read += len(tail)
+                if may_measure and len(block) >= _CHUNK_BYTES:
+                    packing, position = len(block) / max(stored.tell() - position, 1), stored.tell()
+                    if packing > MAX_PACKING / 2 or read + packing * (size - position) > MAX_BYTES:
+                        _check_unpacked_size(path)
+                        may_measure = False
+                yield block
     except (OSError, EOFError, zlib.error) as error:
         raise ListError(f"{path}: {str(getattr(error, 'strerror', None) or error).lower()}") from error
     if max(size, read) > MAX_BYTES:
         raise ListError(f"{path}: is larger than the limit of {MAX_BYTES >> 30} GB")
+
+
+def _check_unpacked_size(path: PathLike) -> None:
+    """Unpack a gzip file without keeping its content, and raise a `ListError` once it passes a limit."""
+    with Path(path).open("rb") as stored, gzip.GzipFile(fileobj=stored) as file:
+        while file.read(1 << 20):
+            if file.tell() > min(MAX_BYTES, max(ANY_PACKING_BYTES, MAX_PACKING * stored.tell())):
+                limit = f"{MAX_BYTES >> 30} GB, or {MAX_PACKING} times the packed size if that is less"
+                raise ListError(f"{path}: is larger when unpacked than the limit of {limit}")
 
 
 def _chunks(path: PathLike) -> Iterator[bytes]:
@@ -80,7 +114,18 @@ def decode(content: bytes, path: PathLike, first_line: int = 1) -> str:
 
 def escape_formulas(table: pl.DataFrame) -> pl.DataFrame:
     """Put an apostrophe in front of any text that a spreadsheet would run as a formula."""
-    return table.with_columns(pl.col(pl.String).str.replace(f"^{FORMULA}", "'$0"))
+    return _replace_in_text(table, f"^{_UNSAFE_START}", "'$0")
+
+
+def unescape_formulas(table: pl.DataFrame) -> pl.DataFrame:
+    """Remove the apostrophes that `escape_formulas` added, and no others."""
+    if not any(column.str.starts_with("'").any() for column in table if column.dtype == pl.String):
+        return table
+    return _replace_in_text(table, f"^'({_UNSAFE_START})", "$1")
+
+
+def _replace_in_text(table: pl.DataFrame, pattern: str, replacement: str) -> pl.DataFrame:
+    return table.with_columns(pl.col(pl.String).str.replace(pattern, replacement))
 
 
 def plain_heading(heading: str) -> str:
@@ -92,13 +137,21 @@ def plain_heading(heading: str) -> str:
 class Table:
     """A table holds rows of text, with null for an empty field, and each row's line number.
 
-    `names` has the normalised headings, or is None if the file has no header.
+    `names` has the normalised headings, or is None if the file has no header. `headings` has them as written.
     """
 
     path: PathLike
     rows: pl.DataFrame
     names: list[str] | None
     separator: str
+    headings: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, path: PathLike, lines: Sequence[int], columns: Mapping[str, Sequence[str | None]]) -> "Table":
+        """Build a table from columns of text under their headings, and each row's line number."""
+        series = (pl.Series(str(at), column, pl.String) for at, column in enumerate(columns.values()))
+        rows = pl.DataFrame([pl.Series(LINE, lines, pl.UInt32), *series])
+        return cls(path, rows, list(map(plain_heading, columns)), "\t", list(columns))
 
     @property
     def columns(self) -> list[pl.Series]:
@@ -146,26 +199,10 @@ def read_table(path: PathLike, headings: Collection[str], min_headings: int = 1)
     """
     chunks = _chunks(path)
     content = next(chunks, b"")
-    head = content[:_SAMPLED_BYTES]
-    if len(content) > len(head):
-        head = head[: head.rfind(b"\n") + 1]
-    lines = decode(head, path).split("\n")
-    sample = [
-        (at, line) for at, line in enumerate(lines) if line.strip(SEPARATORS + '"\r') and not re.match(COMMENT, line)
-    ]
-    sample = sample[:_SAMPLED_LINES]
-    if not sample:
-        raise ListError(f"{path}: is empty")
-    if b"\0" in head:
-        raise ListError(f"{path}: is not UTF-8 text; save the file as UTF-8")
-
-    try:
-        names, separator, first = _layout(sample, headings, min_headings)
-        width = len(names) if names else len(_split(sample[0][1], separator))
-    except csv.Error as error:
-        raise ListError(f"{path}: {_MALFORMED}") from error
+    header, separator, first, width = _layout_of(content, path, headings, min_headings)
+    names = header and list(map(plain_heading, header))
     if width > MAX_COLUMNS:
-        raise ListError(f"{path}: has {width:,} columns; the limit is {MAX_COLUMNS:,}")
+        raise ListError(f"{path}: has more columns than the limit of {MAX_COLUMNS:,}")
 
     def rows_of(numbered: tuple[int, bytes]) -> pl.DataFrame:
         line, chunk = numbered
@@ -184,7 +221,32 @@ def read_table(path: PathLike, headings: Collection[str], min_headings: int = 1)
     rows = pl.concat(map_shards(rows_of, numbered, ahead=1) if is_long else map(rows_of, numbered))
     if rows.is_empty():
         raise ListError(f"{path}: has a header but no rows")
-    return Table(path, rows, names, separator)
+    return Table(path, rows, names, separator, header or ())
+
+
+class RaggedTable(NamedTuple):
+    """A ragged table has normalised headings, and rows of any length, each after its line number."""
+
+    names: list[str]
+    separator: str
+    rows: list[tuple[int, list[str]]]
+
+
+def read_ragged(lines: Sequence[str], path: PathLike, headings: Collection[str]) -> RaggedTable | None:
+    """Parse lines as `read_table` does, but let rows be longer than the header. Return None if there is no header."""
+    try:
+        header, separator, first = _layout(_sample("".join(lines[: 20 * _SAMPLED_LINES]), path), headings, 2)
+        if header is None:
+            return None
+        if separator == " ":
+            rows = list(enumerate(map(str.split, lines[first:]), first + 1))
+        else:
+            reader = csv.reader(lines[first:], delimiter=separator, skipinitialspace=True)
+            rows = [(first + reader.line_num, [field.strip() for field in row]) for row in reader]
+    except csv.Error as error:
+        raise ListError(f"{path}: {_MALFORMED}") from error
+    kept = [(line, row) for line, row in rows if any(row) and not re.match(COMMENT, row[0])]
+    return RaggedTable(list(map(plain_heading, header)), separator, kept)
 
 
 def _numbered(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
@@ -208,20 +270,51 @@ def _interned(column: pl.Series) -> pl.Series:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return line.split() if separator == " " else next(csv.reader([line.rstrip("\r")], delimiter=separator))
+    """Split a line into fields. It stops just past the limit on columns, so that an endless line costs little."""
+    if line.count(separator) > MAX_COLUMNS or separator == " ":
+        return line.split(None if separator == " " else separator, MAX_COLUMNS)
+    return next(csv.reader([line.rstrip("\r\n")], delimiter=separator))
+
+
+def _sample(text: str, path: PathLike) -> list[tuple[int, str]]:
+    """Return the first rows that are neither empty nor comments, each after the index of its first line."""
+    rows = [match[0] for match in re.finditer(rf"(?m)^(?:{_QUOTED_FIELD.pattern}|[^\n\"]++|\")*+", text)]
+    starts = accumulate((1 + row.count("\n") for row in rows), initial=0)
+    numbered = zip(starts, rows, strict=False)
+    filled = ((at, row) for at, row in numbered if row.strip(SEPARATORS + '"\r\n') and not re.match(COMMENT, row))
+    if not (sample := list(islice(filled, _SAMPLED_LINES))):
+        raise ListError(f"{path}: is empty")
+    return sample
+
+
+def _layout_of(
+    content: bytes, path: PathLike, headings: Collection[str], min_headings: int
+) -> tuple[list[str] | None, str, int, int]:
+    """Return the `_layout` of a file's first chunk, and its number of columns."""
+    head = content[: content.find(b"\n", _SAMPLED_BYTES) + 1 or None]
+    sample = _sample(decode(head, path), path)
+    if b"\0" in head:
+        raise ListError(f"{path}: is not UTF-8 text; save the file as UTF-8")
+    try:
+        header, separator, first = _layout(sample, headings, min_headings)
+        return header, separator, first, len(header or _split(sample[0][1], separator))
+    except csv.Error as error:
+        raise ListError(f"{path}: {_MALFORMED}") from error
 
 
 def _layout(
     sample: list[tuple[int, str]], headings: Collection[str], min_headings: int
 ) -> tuple[list[str] | None, str, int]:
-    """Return the normalised headings (None without a header), the separator, and the index of the first data line."""
-    for at, line in sample:
-        separator = next((mark for mark in SEPARATORS if mark in line.strip(" \r")), "\t")
-        names = [plain_heading(field) for field in _split(line, separator)]
-        if sum(name in headings for name in names) >= min_headings:
-            return names, separator, at + 1
+    """Return the headings (None without a header), the separator, and the index of the first data line."""
+    unquoted = [_QUOTED_FIELD.sub("_", line) for _, line in sample]
+    for (at, line), bare in zip(sample, unquoted, strict=True):
+        separator = next((mark for mark in SEPARATORS if mark in bare.strip(" \r\n")), "\t")
+        fields = _split(line, separator)
+        has_score = min_headings > 1 and any(re.fullmatch(r"-?\d+\.\d+", field) for field in fields)
+        if sum(plain_heading(field) in headings for field in fields) >= min_headings and not has_score:
+            return fields, separator, at + 1 + line.count("\n")
     # With no header, the separator is the first that every line has, decimal commas in a last field aside.
-    lines = [re.sub(r" -?\d+,\d+$", " ", line.strip()) for _, line in sample]
+    lines = [re.sub(r" -?\d+,\d+$", " ", line.strip()) for line in unquoted]
     separator = next((mark for mark in SEPARATORS if all(mark in line for line in lines)), " ")
     return None, separator, sample[0][0]
 

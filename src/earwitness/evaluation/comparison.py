@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import polars as pl
 
-from earwitness.data.scores import Scores
-from earwitness.data.trials import Trials, TrialsLike, distinct
+from earwitness.data.scores import Scores, read_scores
+from earwitness.data.trials import Trials, TrialsLike, distinct, read_trials
+from earwitness.evaluation.labelling import labelled_scores
 from earwitness.evaluation.metrics import DEFAULT_COSTS, Costs, EerConvention
 from earwitness.evaluation.resampling import Resampling, interval
-from earwitness.evaluation.summary import Evaluation, evaluate, labelled_scores
+from earwitness.evaluation.summary import Evaluation, evaluate
 from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
 from earwitness.runtime.errors import ListError
@@ -82,6 +83,7 @@ def compare_scores(
     resamples: int = 1000,
     false_accept_rate: float | None = None,
     threshold: float | None = None,
+    subset: str | None = None,
 ) -> Comparison:
     """Evaluate two systems on the same trials, and give a 95% interval for each difference.
 
@@ -98,6 +100,7 @@ def compare_scores(
         resamples: The number of bootstrap draws, from 10 to 100,000.
         false_accept_rate: As for `evaluate`. Each system gets a threshold of its own.
         threshold: As for `evaluate`.
+        subset: As for `evaluate`.
 
     Returns:
         Both evaluations and the differences between them.
@@ -107,10 +110,12 @@ def compare_scores(
         DataError: If there are no target or no non-target trials, or a score is not finite.
         EarwitnessError: If `resamples` is out of range.
     """
-    first = labelled_scores(first, key, column)
+    first = first if isinstance(first, Scores) else read_scores(first, column)
     if "model" not in first.table.columns:
         raise ListError(f"{first.origin}: has no model and test ids, by which to pair its trials")
-    second = labelled_scores(second, Trials(first.table.drop("score"), first.origin), column)
+    listed = Trials(first.table.drop("score"), first.origin) if key is None else read_trials(key)
+    first = labelled_scores(first, None if key is None else listed, None, subset)
+    second = labelled_scores(second, listed, column, subset)
     names = [first.origin, second.origin] if first.origin != second.origin else ["First", "Second"]
     evaluations = {
         name: evaluate(

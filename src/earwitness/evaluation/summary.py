@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from earwitness.data.scores import Scores, read_scores
-from earwitness.data.spoof_keys import read_labels
-from earwitness.data.trials import TrialsLike, read_trials
+from earwitness.data.scores import Scores
 from earwitness.evaluation.attacks import UnderAttack, detector_under_attack, scores_with_key, verifier_under_attack
+from earwitness.evaluation.labelling import KeyLike, ScoresLike, labelled_scores
 from earwitness.evaluation.metrics import DEFAULT_COSTS, ChosenThreshold, Costs, EerConvention, OperatingPoint, Roc
 from earwitness.evaluation.tandem import ASVSPOOF_COSTS, SpoofCosts
 from earwitness.evaluation.text import text_table
@@ -106,17 +105,18 @@ class Evaluation:
 
 
 def evaluate(
-    scores: Scores | PathLike,
-    key: TrialsLike | None = None,
+    scores: ScoresLike,
+    key: KeyLike | None = None,
     *,
     costs: Costs = DEFAULT_COSTS,
     eer: EerConvention | None = None,
     column: str | None = None,
     spoof_costs: SpoofCosts = ASVSPOOF_COSTS,
     verifier: Scores | PathLike | None = None,
-    verifier_key: TrialsLike | None = None,
+    verifier_key: KeyLike | None = None,
     false_accept_rate: float | None = None,
     threshold: float | None = None,
+    subset: str | None = None,
 ) -> Evaluation:
     """Compute EER, minDCF, actDCF, Cllr and minCllr from scores and their labels.
 
@@ -124,9 +124,10 @@ def evaluate(
     fide recordings are measured against the spoofs.
 
     Args:
-        scores: The scores, or the path of a score file.
+        scores: The scores, the path of a score file, or an array of shape (N,).
         key: The labels, as a trial list or, for a detector, also a corpus that names attacks. It is needed unless
-            the scores have labels.
+            the scores have labels. It may also be an array (N,) in the scores' order, with True or 1 for a target and
+            False, 0 or −1 for a non-target, or with words such as `target`, `bonafide` and `spoof`.
         costs: The prior and costs for minDCF and actDCF.
         eer: The convention for every EER: `"hull"`, `"nearest"` or `"interpolated"`. The default is the convex
             hull, except that the SASV challenge's three EERs are interpolated, as it defines them.
@@ -136,6 +137,8 @@ def evaluate(
         verifier_key: The labels for `verifier`, unless it has them.
         false_accept_rate: A fraction of the non-targets. This adds the lowest threshold that accepts no more.
         threshold: A score. This adds the error rates of accepting the trials at or above it.
+        subset: The subset of an ASVspoof 2021 key to evaluate, such as `"progress"`, or `"all"` to pool them. The
+            default is `"eval"`.
 
     Returns:
         The metrics, with those that involve spoofs in `under_attack`.
@@ -145,7 +148,7 @@ def evaluate(
         DataError: If one kind of trial is absent, or a score is not finite.
         EarwitnessError: If the false-accept rate is not between 0 and 1, or the threshold is not finite.
     """
-    scores = labelled_scores(scores, key, column)
+    scores = labelled_scores(scores, key, column, subset)
     keys = set(scores.table["key"].unique())
     is_detector = not keys & {"target", "nontarget"}
     negative = "spoof" if is_detector or keys == {"target", "spoof"} else "nontarget"
@@ -154,7 +157,7 @@ def evaluate(
         log.warning(f"{scores.origin}: trials marked bonafide, and neither target nor non-target, are left out")
     if verifier is not None and not is_detector:
         raise ListError(f"{scores.origin}: holds a verifier's scores, but t-DCF is a figure for a detector's")
-    verifier_scores = None if verifier is None else labelled_scores(verifier, verifier_key, None)
+    verifier_scores = None if verifier is None else labelled_scores(verifier, verifier_key, None, subset)
     try:
         roc, under_attack = Roc(*(scores_with_key(scores, side) for side in sides)), None
         if is_detector:
@@ -170,14 +173,3 @@ def evaluate(
     given = None if threshold is None else roc.at_threshold(threshold)
     counts = len(roc.targets), len(roc.nontargets)
     return Evaluation(*figures, *counts, eer or "hull", costs, roc, under_attack, kinds, chosen, given)
-
-
-def labelled_scores(scores: Scores | PathLike, key: TrialsLike | None, column: str | None) -> Scores:
-    """Read the scores if necessary, join them to any key, and check that they then have labels."""
-    if not isinstance(scores, Scores):
-        scores = read_scores(scores, column)
-    if key is not None:
-        scores = scores.with_key(read_labels(key) if scores.ids == ["test"] else read_trials(key))
-    if "key" not in scores.table.columns:
-        raise ListError(f"{scores.origin}: nothing says which trials are targets; give a trial list as the key")
-    return scores

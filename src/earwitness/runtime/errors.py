@@ -3,12 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from earwitness.runtime.terminal import printable
+
 
 class EarwitnessError(ValueError):
     """This is the base class of every error that earwitness raises for bad input.
 
-    It is a `ValueError`. Its message is one line that names the file, if there is one, and the cause.
+    It is a `ValueError`. Its message is one line that names the file, if there is one, and the cause. Any control
+    characters in it are written out, so that it is safe to print.
     """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class AudioError(EarwitnessError):

@@ -11,7 +11,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from earwitness.runtime.terminal import printable
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    """Write out the control characters in a message, whichever handler is to show it."""
+    record.msg, record.args = printable(record.getMessage(), one_line=True), ()
+    return True
+
+
 log = logging.getLogger("earwitness")
+log.addFilter(_make_printable)
 
 Advance: TypeAlias = Callable[[int], object]
 
@@ -49,10 +59,11 @@ def stage(label: str, steps: int) -> Iterator[Advance]:
     start = time.perf_counter()
     if (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules:
         from rich.console import Console
+        from rich.markup import escape
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(label, total=steps)
+            task = bar.add_task(escape(printable(label, one_line=True)), total=steps)
             yield lambda done: bar.advance(task, done)
     else:
         yield no_progress

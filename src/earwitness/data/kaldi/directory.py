@@ -9,6 +9,7 @@ from earwitness.audio.stored_features import StoredFeatures, source_of
 from earwitness.data.kaldi import LISTS, find_recording_list
 from earwitness.data.kaldi.archives import entries_of, holds_arrays, keyed_lines, locator
 from earwitness.data.kaldi.pipes import audio_from_command
+from earwitness.data.labels import canonical_name
 from earwitness.data.recording import Recording
 from earwitness.runtime.errors import ListError
 
@@ -36,7 +37,7 @@ def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
         if listing.name == "wav.scp":
             sources = [(key, _segment(whole, fields, where)) for key, fields, where in rows]
 
-    speakers, genders = speakers_in(folder), read_mapping(folder / "spk2gender")
+    speakers, genders = speakers_in(folder), genders_in(folder)
     gender_of = {key: genders.get(speaker, "").lower()[:1] or None for key, speaker in speakers.items()}
     return [Recording(key, audio, speakers.get(key), sessions.get(key), gender_of.get(key)) for key, audio in sources]
 
@@ -44,7 +45,13 @@ def read_kaldi(path: Path, allow_commands: bool = False) -> list[Recording]:
 def speakers_in(folder: Path) -> dict[str, str]:
     """Return each utterance's speaker, from `utt2spk` or else `spk2utt`."""
     by_speaker = () if (folder / "utt2spk").is_file() else read_mapping(folder / "spk2utt").items()
-    return read_mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
+    speakers = read_mapping(folder / "utt2spk") | {key: speaker for speaker, keys in by_speaker for key in keys.split()}
+    return {key: canonical_name(speaker) for key, speaker in speakers.items()}
+
+
+def genders_in(folder: Path) -> dict[str, str]:
+    """Return each speaker's gender, from `spk2gender`."""
+    return {canonical_name(speaker): gender for speaker, gender in read_mapping(folder / "spk2gender").items()}
 
 
 def read_mapping(path: Path) -> dict[str, str]:
