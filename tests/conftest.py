@@ -113,6 +113,18 @@ def trainings():
     register_extractor(IvectorExtractor)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_user_default(tmp_path_factory):
+    """Hide the user's default model and setup's downloads from every test, fixture and child process."""
+    folder = tmp_path_factory.mktemp("user")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("EARWITNESS_MODEL", raising=False)
+        patch.delenv("EARWITNESS_MIRROR", raising=False)
+        patch.setenv("EARWITNESS_MODEL_FOLDER", str(folder / "models"))
+        patch.setenv("EARWITNESS_SETUP_CACHE", str(folder / "cache"))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def temporary_store(tmp_path, monkeypatch):
     monkeypatch.setenv("EARWITNESS_STORE", str(tmp_path / "voiceprints.sqlite"))

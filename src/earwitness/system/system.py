@@ -16,11 +16,12 @@ from earwitness.features.segments import check_some_speech
 from earwitness.inference.embedding import embed_recordings
 from earwitness.inference.sources import SpeechLike, StoredEmbedding, one_source
 from earwitness.inference.verdicts import Verdict, compare, decision_threshold
-from earwitness.model.bundled import EarlierModel, choose_model, earlier_bundled_models
+from earwitness.model.bundled import EarlierModel, choose_model
+from earwitness.model.default import load_default, load_named
 from earwitness.model.encoders import ExtractorLike
 from earwitness.model.model import Model, Provenance
 from earwitness.model.recipe import Recipe
-from earwitness.model.storage import load_model, save_model
+from earwitness.model.storage import save_model
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.files import PathLike
 from earwitness.runtime.workers import ClusterLike, running_on
@@ -39,11 +40,13 @@ class System:
     Attributes:
         model: The fitted parts, as plain data.
         earlier: The models that take its place for embeddings and voiceprints that they made. `load()` with no path
-            gives it those that earlier releases bundled, and any other system has none.
+            gives it every model that was bundled or that `setup` fitted, and any other system has none.
+        reason: Which model `load()` with no path chose, and why. It is None for any other system.
     """
 
     model: Model
     earlier: tuple[EarlierModel, ...] = field(default=(), repr=False)
+    reason: str | None = field(default=None, repr=False)
 
     @property
     def recipe(self) -> Recipe:
@@ -286,9 +289,10 @@ class System:
         """Describe the model, as `earwitness info` does.
 
         Returns:
-            Its sizes and training data as comments, and then its recipe. It is valid TOML to train from again.
+            Why it is in use if it is the default, its sizes and its training data as comments, and then its recipe.
+            It is valid TOML to train from again.
         """
-        return self.model.describe()
+        return (f"# {self.reason}\n" if self.reason else "") + self.model.describe()
 
     def _model_for(self, *inputs: object) -> Model:
         """Return the model for these inputs, which is an earlier one if it made the embeddings among them."""
@@ -305,8 +309,9 @@ def load(path: PathLike | None = None, extractor: ExtractorLike | None = None) -
     """Open a model.
 
     Args:
-        path: A model file. With none, the bundled model is opened, and embeddings or voiceprints that an earlier
-            release's bundled model made are scored with that model, with a note.
+        path: A model file, or `"bundled"` for the bundled model. With none, the default model is opened: the one that
+            `EARWITNESS_MODEL` names, or else the one that `setup` fitted, or else the bundled one. Embeddings or
+            voiceprints that an earlier default made are then scored with that model, with a note.
         extractor: The Python callable that the model was trained with, or its ONNX file in another place. For a model
             with several encoders, give a mapping from subsystem to either.
 
@@ -314,6 +319,9 @@ def load(path: PathLike | None = None, extractor: ExtractorLike | None = None) -
         The system.
 
     Raises:
-        ModelError: The file is missing, damaged, or from a newer earwitness.
+        ModelError: The file is missing, damaged, or from a newer earwitness. No other model takes its place.
     """
-    return System(load_model(path, extractor), earlier_bundled_models() if path is None else ())
+    if path is not None:
+        return System(load_named(path, extractor))
+    default = load_default(extractor)
+    return System(default.model, default.earlier, default.reason)
