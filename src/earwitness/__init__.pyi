@@ -34,6 +34,8 @@ from .studies.spoofing import study_spoofing as study_spoofing
 from .studies.spoofing_results import SpoofingStudy as SpoofingStudy
 from .studies.uncertainty import study_duration as study_duration
 from .studies.uncertainty import study_noise as study_noise
+from .system.setup import setup as setup
+from .system.setup import undo_setup as undo_setup
 from .system.system import System as System
 from .system.system import load as load
 from .system.training import import_plda as import_plda

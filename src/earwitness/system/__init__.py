@@ -1,1 +1,1 @@
-"""What Python users call: `train`, `load` and the `System` that they return."""
+"""What Python users call: `setup`, `train`, `load` and the `System` that they return."""
