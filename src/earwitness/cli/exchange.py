@@ -8,8 +8,10 @@ from typer import Argument, Exit, Option
 
 import earwitness as ew
 from earwitness.cli import options
-from earwitness.data.destinations import check_destination
-from earwitness.data.kaldi import archive_of
+from earwitness.cli.outputs import Force
+from earwitness.data.destinations import check_archive_destination, check_destination
+from earwitness.data.file_kinds import FEATURES, MODEL
+from earwitness.data.kaldi import is_kaldi
 
 app = options.command_group()
 
@@ -42,13 +44,13 @@ def features(
     encoding: Encoding = "binary",
     channel: options.Channel = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Write a recipe's features for other tools."""
-    if not out.is_dir():
-        for path in {out, archive_of(out)}:
-            check_destination(path, [data, recipe])
+    if is_kaldi(out):
+        check_archive_destination(out, [data, recipe], kind=FEATURES, force=force)
     front_end = ew.load_recipe(recipe, options.settings(changes)).features
-    ew.write_features(options.corpus(data, allow_commands), out, front_end, encoding, channel)
+    ew.write_features(options.corpus(data, allow_commands), out, front_end, encoding, channel, force=force)
 
 
 @app.command()
@@ -56,12 +58,13 @@ def convert(
     source: options.Embeddings,
     out: Annotated[Path, Option(metavar="FILE", help="The file to write. Its suffix chooses the format.")],
     encoding: Encoding = "binary",
+    force: Force = False,
 ) -> None:
     """Write embeddings in another format."""
     from earwitness.data.embeddings import check_embeddings_destination
 
-    check_embeddings_destination(out, [source])
-    ew.read_embeddings(source).save(out, encoding)
+    check_embeddings_destination(out, [source], force)
+    ew.read_embeddings(source).save(out, encoding, force=force)
 
 
 @app.command("import-plda")
@@ -74,7 +77,8 @@ def import_plda(
         bool | None,
         Option("--normalise-length/--no-normalise-length", help="The default is on with --mean or --transform."),
     ] = None,
+    force: Force = False,
 ) -> None:
     """Make a model that scores embeddings as Kaldi's ivector-plda-scoring does."""
-    check_destination(out, [plda, mean, transform])
-    ew.import_plda(plda, mean, transform, normalise_length).save(out)
+    check_destination(out, [plda, mean, transform], kind=MODEL, force=force)
+    ew.import_plda(plda, mean, transform, normalise_length).save(out, force=force)

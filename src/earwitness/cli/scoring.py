@@ -8,7 +8,9 @@ from typer import Argument, Option
 
 import earwitness as ew
 from earwitness.cli import options
+from earwitness.cli.outputs import Force
 from earwitness.data.destinations import check_destination
+from earwitness.data.file_kinds import REPORT, SCORES
 
 app = options.command_group()
 
@@ -24,11 +26,12 @@ def embed(
     cluster: options.Cluster = None,
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Turn recordings into embeddings."""
     from earwitness.data.embeddings import check_embeddings_destination
 
-    check_embeddings_destination(out, [data, model])
+    check_embeddings_destination(out, [data, model], force)
     system, source = ew.load(model), options.corpus(data, allow_commands)
     embeddings = system.embed(
         source,
@@ -38,7 +41,7 @@ def embed(
         cluster=cluster,
         device=device,
     )
-    embeddings.save(out)
+    embeddings.save(out, force=force)
 
 
 @app.command()
@@ -58,9 +61,10 @@ def score(
     cluster: options.Cluster = None,
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Score trials, as natural-log likelihood ratios."""
-    check_destination(out, [data, trials, model, enroll])
+    check_destination(out, [data, trials, model, enroll], kind=SCORES, force=force)
     changed = options.settings(changes)
     scores = ew.load(model).score(
         options.corpus(data, allow_commands),
@@ -75,7 +79,7 @@ def score(
         cluster=cluster,
         device=device,
     )
-    scores.save(out, layout)
+    scores.save(out, layout, force=force)
 
 
 @app.command()
@@ -113,10 +117,11 @@ def evaluate(
     threshold: Annotated[
         float | None, Option(metavar="SCORE", help="Also give the error rates at this threshold.")
     ] = None,
+    force: Force = False,
 ) -> None:
     """Measure EER, minDCF, actDCF and Cllr, and under attack SASV-EER, a-DCF and t-DCF."""
     if report:
-        check_destination(report, [scores, key, against, verifier, verifier_key])
+        check_destination(report, [scores, key, against, verifier, verifier_key], kind=REPORT, force=force)
     costs = ew.Costs(prior, miss_cost, false_alarm_cost)
     priors = options.numbers(spoof_priors, "--spoof-priors", 3)
     attack_costs = ew.SpoofCosts(*priors, *options.numbers(spoof_costs, "--spoof-costs", 3))
@@ -148,5 +153,5 @@ def evaluate(
             threshold=threshold,
         )
     if report:
-        ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result)
+        ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result, force=force)
     print(json.dumps(result.as_dict()) if as_json else result)

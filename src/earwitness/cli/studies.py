@@ -8,7 +8,9 @@ from typer import Option
 
 import earwitness as ew
 from earwitness.cli import options
-from earwitness.data.destinations import check_destination
+from earwitness.cli.outputs import Force
+from earwitness.data.destinations import prepare_folder
+from earwitness.data.file_kinds import MODEL
 from earwitness.runtime.errors import EarwitnessError
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 app = options.command_group(help="Run an experiment from the papers on your own corpus.")
 
 _PAPER = "saeidi-alku"
+_MODEL_FILE = "model.safetensors"
 
 Test = Annotated[str, Option(metavar="DATA", help=f"{options.AUDIO}, or embeddings, to enrol and test.")]
 Out = Annotated[Path, Option(metavar="FOLDER", help="Where to write the tables, the CSV, the report and the model.")]
@@ -41,13 +44,14 @@ def duration(
     cluster: options.Cluster = None,
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Evaluate every scorer on truncated tests, as in Saeidi and Alku's Tables 2 and 3."""
     from earwitness.studies.conditions import truncations
 
     source = _Source(train or [], model, recipe, options.settings(changes), cache, allow_commands)
     conditions = truncations(options.numbers(durations, "--durations"))
-    _run(source, conditions, _Paths(test, trials, enroll, out), ew.Costs(prior), resamples, cluster, device)
+    _run(source, conditions, _Paths(test, trials, enroll, out, force), ew.Costs(prior), resamples, cluster, device)
 
 
 @app.command()
@@ -68,13 +72,14 @@ def noise(
     cluster: options.Cluster = None,
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Evaluate every scorer on noisy tests, with the clean recording as the oracle."""
     from earwitness.studies.conditions import noise_levels
 
     source = _Source(train or [], model, recipe, options.settings(changes), cache, allow_commands)
     conditions = noise_levels(options.numbers(snrs, "--snrs"), noise, source.recipe.features.sample_rate)
-    _run(source, conditions, _Paths(test, trials, enroll, out), ew.Costs(prior), resamples, cluster, device)
+    _run(source, conditions, _Paths(test, trials, enroll, out, force), ew.Costs(prior), resamples, cluster, device)
 
 
 @app.command()
@@ -89,11 +94,12 @@ def spoofing(
     cluster: options.Cluster = None,
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Evaluate detectors and verifiers under attack, as in Dhanush and others' Tables 2 and 3 and Figure 2."""
     from earwitness.studies.spoofing_results import FILES
 
-    _prepare_folder(out, FILES, [test, trials, enroll, *train])
+    prepare_folder(out, FILES, [test, trials, enroll, *train], force)
     tests, *sources = (options.corpus(name, allow_commands) for name in (test, *train))
     study = ew.study_spoofing(
         *sources,
@@ -105,17 +111,18 @@ def spoofing(
         cluster=cluster,
         device=device,
     )
-    study.save(out)
+    study.save(out, force=force)
     print(study)
 
 
 class _Paths(NamedTuple):
-    """These are the inputs and the output folder of a duration or noise study."""
+    """These are the inputs and the output folder of a duration or noise study, and the `--force` option."""
 
     test: str
     trials: Path
     enroll: Path | None
     out: Path
+    force: bool
 
 
 @dataclass
@@ -139,13 +146,13 @@ class _Source:
         self._loaded = ew.load(self.model) if self.model else None
         self.recipe = self._loaded.recipe if self._loaded else ew.load_recipe(self.recipe_name, self.changes)
 
-    def system(self, out: Path) -> "ew.System":
+    def system(self, out: Path, force: bool) -> "ew.System":
         """Return the system. A newly trained one is saved in `out` at once, in case the study then fails."""
         if self._loaded:
             return self._loaded
         corpora = [options.corpus(name, self.allow_commands) for name in self.data]
         system = ew.train(*corpora, recipe=self.recipe, cache=self.cache)
-        system.save(out / "model.safetensors")
+        system.save(out / _MODEL_FILE, force=force)
         return system
 
 
@@ -164,15 +171,9 @@ def _run(
     from earwitness.studies.uncertainty import run_study
 
     protocol = ew.Protocol.read(options.corpus(paths.test, source.allow_commands), paths.trials, paths.enroll)
-    _prepare_folder(paths.out, FILES, [paths.test, paths.trials, paths.enroll, *source.data])
+    files = FILES | ({} if source.model else {_MODEL_FILE: MODEL})
+    prepare_folder(paths.out, files, [paths.test, paths.trials, paths.enroll, source.model, *source.data], paths.force)
     with running_on(cluster, device):
-        study = run_study(source.system(paths.out), protocol, conditions, costs, resamples)
-    study.save(paths.out)
+        study = run_study(source.system(paths.out, paths.force), protocol, conditions, costs, resamples)
+    study.save(paths.out, force=paths.force)
     print(study)
-
-
-def _prepare_folder(out: Path, names: tuple[str, ...], inputs: list[str | Path | None]) -> None:
-    """Create the output folder, and check that the named files can be written without destroying an input."""
-    out.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        check_destination(out / name, inputs)

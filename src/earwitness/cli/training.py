@@ -7,7 +7,9 @@ from typer import Argument, Option
 
 import earwitness as ew
 from earwitness.cli import options
+from earwitness.cli.outputs import Force
 from earwitness.data.destinations import check_destination
+from earwitness.data.file_kinds import MODEL
 
 app = options.command_group()
 
@@ -29,11 +31,12 @@ def train(
     cluster: options.Cluster = None,
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Train and calibrate a model on recordings with known speakers. If interrupted, run it again to resume."""
     from earwitness.runtime.cache import discard_checkpoints
 
-    check_destination(out, [*data, *(held_out or []), recipe])
+    check_destination(out, [*data, *(held_out or []), recipe], kind=MODEL, force=force)
     resume = None if cache else out.with_name(f"{out.name}.resume")
     sources, changed = [options.corpus(source, allow_commands) for source in data], options.settings(changes)
     system = ew.train(
@@ -47,7 +50,7 @@ def train(
         cluster=cluster,
         device=device,
     )
-    system.save(out)
+    system.save(out, force=force)
     if resume:
         discard_checkpoints(resume)
 
@@ -64,14 +67,15 @@ def calibrate(
     channel: options.Channel = None,
     skip_unreadable: options.SkipUnreadable = False,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Refit a model's calibration on your own labelled trials."""
-    check_destination(out, [data, trials, model, enroll])
+    check_destination(out, [data, trials, model, enroll], kind=MODEL, force=force)
     source, system, changed = options.corpus(data, allow_commands), ew.load(model), options.settings(changes)
     calibrated = system.calibrate(
         source, trials, enroll, method=method, settings=changed, channel=channel, skip_unreadable=skip_unreadable
     )
-    calibrated.save(out)
+    calibrated.save(out, force=force)
 
 
 @app.command()
@@ -92,9 +96,10 @@ def adapt(
     cluster: options.Cluster = None,
     device: options.Device = None,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Adapt a model to your own domain, from unlabelled speech, a few labelled speakers, or both."""
-    check_destination(out, [data, labelled, model])
+    check_destination(out, [data, labelled, model], kind=MODEL, force=force)
     unlabelled, known = (None if name is None else options.corpus(name, allow_commands) for name in (data, labelled))
     adapted = ew.load(model).adapt(
         unlabelled,
@@ -105,7 +110,7 @@ def adapt(
         cluster=cluster,
         device=device,
     )
-    adapted.save(out)
+    adapted.save(out, force=force)
 
 
 @app.command()

@@ -63,7 +63,7 @@ def write_npz(path: PathLike, arrays: Mapping[str, Any]) -> None:
     """Write the arrays to an .npz file, in which nothing is pickled."""
     if (hashes := arrays.get("hashes")) is not None:
         arrays = {**arrays, "hashes": np.concatenate(hashes), "hash_counts": [len(row) for row in hashes]}
-    with atomic_write(path) as file:
+    with atomic_write(path, private=True) as file:
         np.savez(file, **arrays)
 
 
@@ -115,7 +115,7 @@ def write_parquet(path: PathLike, arrays: Mapping[str, Any]) -> None:
     )
     whole = io.BytesIO()  # writing to a full disk, Polars would blame the format
     table.write_parquet(whole, metadata={name: str(arrays[name]) for name in _SCALARS if name in arrays})
-    with atomic_write(path) as file:
+    with atomic_write(path, private=True) as file:
         file.write(whole.getbuffer())
 
 

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from earwitness.data import embedding_files, kaldi
-from earwitness.data.destinations import check_destination
+from earwitness.data.destinations import check_archive_destination
+from earwitness.data.file_kinds import EMBEDDINGS
+from earwitness.data.labels import canonical_name
 from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.errors import ModelError, first_few
 from earwitness.runtime.files import PathLike
@@ -115,18 +117,19 @@ class Embeddings:
         shared = {name: np.concatenate(rows) for name, rows in columns.items() if all(r is not None for r in rows)}
         return parts[0].replace(**dict.fromkeys(columns) | shared)
 
-    def save(self, path: PathLike, encoding: "Encoding" = "binary") -> None:
-        """Write the table, whole or not at all.
+    def save(self, path: PathLike, encoding: "Encoding" = "binary", *, force: bool = False) -> None:
+        """Write the table, whole or not at all, to a file that only its owner can read.
 
         Args:
             path: A file whose name ends in `.npz`, `.parquet`, `.ark` or `.scp`. Kaldi's formats keep only the ids
                 and the vectors.
             encoding: For Kaldi's formats, `binary`, `text` or `compressed`.
+            force: Whether to replace a file that holds something other than embeddings.
 
         Raises:
-            EarwitnessError: The name has another ending, or the file cannot be written.
+            EarwitnessError: The name has another ending, or the file cannot be written or is of another kind.
         """
-        check_embeddings_destination(path)
+        check_embeddings_destination(path, force=force)
         arrays = {"ids": self.ids, **self.arrays, "format_version": FORMAT_VERSION, "embeddings": self.vectors}
         arrays |= {"extractor": self.extractor} if self.extractor else {}
         if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
@@ -153,7 +156,10 @@ def _checked_hashes(rows: Any, origin: str) -> NDArray[np.object_]:
 
 
 def _checked(arrays: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Validate a table's arrays. Labels become text, and one variance for a row serves all its dimensions."""
+    """Validate a table's arrays.
+
+    Labels become text, speakers' names get their canonical spelling, and one variance serves all of a row's dimensions.
+    """
     for name, given in arrays.items():
         arrays[name] = array = _checked_hashes(given, origin) if name == "hashes" else np.asarray(given)
         if name == "hashes":
@@ -164,6 +170,8 @@ def _checked(arrays: dict[str, Any], origin: str) -> dict[str, Any]:
             raise ModelError(f"{origin}: the {name} hold values that are not finite numbers")
         elif name in ("seconds", "counts", "variances") and (array < 0).any():
             raise ModelError(f"{origin}: some {name} are below zero")
+    if "speakers" in arrays and not "".join(speakers := arrays["speakers"].ravel().tolist()).isascii():
+        arrays["speakers"] = np.array(list(map(canonical_name, speakers))).reshape(arrays["speakers"].shape)
     if arrays["vectors"].ndim != 2 or not arrays["vectors"].size:
         raise ModelError(f"{origin}: the vectors have shape {arrays['vectors'].shape}, not (recordings, size)")
     count, size = arrays["vectors"].shape
@@ -194,11 +202,11 @@ def is_embeddings_file(data: object) -> TypeGuard[PathLike]:
     return suffix in _SUFFIXES
 
 
-def check_embeddings_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
+def check_embeddings_destination(path: PathLike, inputs: Iterable[PathLike | None] = (), force: bool = False) -> None:
+    """Raise `EarwitnessError` unless `path` has the ending of a format, and embeddings may be written there."""
     if Path(path).suffix.lower() not in _SUFFIXES + kaldi.SUFFIXES:
         raise ModelError(f"{path}: the name of an embeddings file must end in .npz, .parquet, .ark or .scp")
-    for destination in {Path(path), kaldi.archive_of(path)}:
-        check_destination(destination, list(inputs))
+    check_archive_destination(path, inputs, kind=EMBEDDINGS, force=force)
 
 
 def read_embeddings(path: PathLike | Embeddings) -> Embeddings:

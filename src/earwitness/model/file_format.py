@@ -10,12 +10,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from earwitness.data.file_kinds import MODEL_FORMAT
 from earwitness.model.version1 import migrate
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import ModelError
 from earwitness.runtime.files import PathLike, atomic_write
 
-FORMAT = "earwitness-model"
 FORMAT_VERSION = 2
 
 
@@ -23,7 +23,7 @@ def write_model(path: PathLike, arrays: Mapping[str, Floats], description: Mappi
     """Write a model file, whole or not at all, with a checksum of its content."""
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     text = json.dumps(description)
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "description": text}
+    metadata = {"format": MODEL_FORMAT, "format_version": str(FORMAT_VERSION), "description": text}
     metadata["crc32"] = _checksum(contiguous, text)
     with atomic_write(path) as file:
         file.write(safetensors.numpy.save(contiguous, metadata))
@@ -36,7 +36,7 @@ def read_model(path: PathLike) -> tuple[dict[str, Floats], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
+            if metadata.get("format") != MODEL_FORMAT:
                 raise ModelError(f"{path}: is a safetensors file, but not an earwitness model")
             if (version := metadata.get("format_version")) not in ("1", str(FORMAT_VERSION)):
                 raise ModelError(f"{path}: is in model format {version}, which needs a newer earwitness")

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
+from earwitness.data.destinations import prepare_folder
+from earwitness.data.file_kinds import REPORT, STUDY_RESULTS, STUDY_TABLES
 from earwitness.evaluation import page, plots
 from earwitness.evaluation.metrics import Costs
 from earwitness.evaluation.resampling import interval
@@ -22,7 +23,7 @@ _GROUPS = {"pooled": "All speakers", "f": "Female speakers", "m": "Male speakers
 _AVERAGE = "average"
 _VALUE_AND_INTERVAL = ("", "_low", "_high")  # suffixes of a metric's columns
 
-FILES = ("tables.txt", "results.csv", "report.html")
+FILES = {"tables.txt": STUDY_TABLES, "results.csv": STUDY_RESULTS, "report.html": REPORT}
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,17 +101,17 @@ class Study:
             ]
         return "\n\n".join(parts)
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: PathLike, *, force: bool = False) -> None:
         """Write `tables.txt`, `results.csv` and `report.html`.
 
         Args:
             folder: The folder to write them in. It is created if necessary.
+            force: Whether to replace files of those names that no study wrote.
 
         Raises:
-            EarwitnessError: If a file cannot be written.
+            EarwitnessError: If a file cannot be written, or is of another kind.
         """
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        text, results, report = (Path(folder, name) for name in FILES)
+        text, results, report = prepare_folder(folder, FILES, force=force)
         with atomic_write(text) as file:
             file.write(f"{self}\n".encode())
         with atomic_write(results) as file:

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from pathlib import Path
 from typing import Self
 
 import polars as pl
 
+from earwitness.data.destinations import prepare_folder
+from earwitness.data.file_kinds import REPORT, STUDY_POINTS, STUDY_RESULTS, STUDY_TABLES
 from earwitness.data.recording import BONA_FIDE
 from earwitness.evaluation import page, plots
 from earwitness.evaluation.text import text_table, write_csv
@@ -20,7 +21,7 @@ VERIFIERS = {"dhanush-plda": "Stand-alone\nPLDA", "dhanush-fusion": "Score\nfusi
 SCATTERS = {"dhanush-plda": VERIFIERS["dhanush-plda"]} | _JOINT
 FOR_EMBEDDINGS = ("dhanush-svm", "dhanush-ivector", "dhanush-plda", "dhanush-fusion")
 NON_TARGETS = None  # stands for the non-target trials where an attack is expected
-FILES = ("tables.txt", "results.csv", "scatter.csv", "report.html")
+FILES = {"tables.txt": STUDY_TABLES, "results.csv": STUDY_RESULTS, "scatter.csv": STUDY_POINTS, "report.html": REPORT}
 
 _TITLE = "Spoofing study"
 _TABLES = {
@@ -80,17 +81,17 @@ class SpoofingStudy:
         tables = (f"{caption}\n{text_table(self._cells(task))}" for task, (caption, _) in _TABLES.items())
         return "\n\n".join([_TITLE, _LEGEND, *tables])
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: PathLike, *, force: bool = False) -> None:
         """Write `tables.txt`, `results.csv`, `scatter.csv` and `report.html`.
 
         Args:
             folder: The folder to write them in. It is created if necessary.
+            force: Whether to replace files of those names that no study wrote.
 
         Raises:
-            EarwitnessError: If a file cannot be written.
+            EarwitnessError: If a file cannot be written, or is of another kind.
         """
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        text, results, points, report = (Path(folder, name) for name in FILES)
+        text, results, points, report = prepare_folder(folder, FILES, force=force)
         with atomic_write(text) as file:
             file.write(f"{self}\n".encode())
         write_csv(results, self.table)

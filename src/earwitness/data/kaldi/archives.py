@@ -19,6 +19,7 @@ from earwitness.data.tables import decode, read_bytes
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import FormatError, ListError
 from earwitness.runtime.files import PathLike, atomic_write
+from earwitness.runtime.progress import log
 
 _RANGE = r"(?:(\d{1,10}):(\d{1,10})|:?)"
 _PLACE = re.compile(rf"(.+?)(?::([0-9]{{1,18}}))?(?:\[{_RANGE}(?:,{_RANGE})?\])?", re.ASCII)
@@ -128,11 +129,15 @@ def locator(listing: PathLike) -> Callable[[str], Path]:
 
 
 def write_archive(path: PathLike, arrays: Iterable[tuple[str, Floats]], encoding: Encoding = "binary") -> None:
-    """Write arrays to an ark. If `path` ends in `.scp`, write both that list and the ark beside it."""
+    """Write arrays to an ark that only its owner can read. An `.scp` path gets that list and the ark beside it."""
     archive = archive_of(path)
+    if archive == Path(path) and archive.exists() and (stale := archive.with_suffix(".scp")).exists():
+        log.warning(
+            f"{stale}: any offsets that it has into {archive} no longer hold; writing {stale} renews both files"
+        )
     with ExitStack() as stack:
-        listing = None if archive == Path(path) else stack.enter_context(atomic_write(path))
-        file = stack.enter_context(atomic_write(archive))
+        listing = None if archive == Path(path) else stack.enter_context(atomic_write(path, private=True))
+        file = stack.enter_context(atomic_write(archive, private=True))
         for key, array in arrays:
             if key.split() != [key] or not key.isprintable():
                 raise FormatError(f"{path}: the id {key!r} has a blank in it, which a Kaldi key cannot")
