@@ -1,9 +1,11 @@
 """A trained model as plain, immutable data."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from pydantic import Field
 
@@ -20,6 +22,16 @@ from earwitness.spoofing.detector import Detector
 
 _MARGIN = 1.5  # by which the upper bound must pass a threshold for ratios to reach that easily
 _BACKEND_PARTS = ("projection", "plda", "residual", "duration", "cohort", "drift", "degradation")
+# The fingerprint covers every setting and fact but these. They only make training data, whose effect is in the arrays,
+# or say where an encoder is, or are history. Further subsystems' settings are covered by their whole recipes.
+_UNSCORED_SETTINGS: dict[str, Any] = {
+    "seed": True,
+    "augmentation": True,
+    "copies": True,
+    "streams": True,
+    "encoder": {"source", "file", "revision", "thread_safe"},
+}
+_UNSCORED_FACTS = {"version", "speakers", "skipped", "calibration", "attacks", "adaptations", "ancestors"}
 
 
 class Provenance(Settings):
@@ -37,7 +49,7 @@ class Provenance(Settings):
         variance: The median total variance of the training embeddings, if they had variances and no durations.
         attacks: The attacks that its spoof detector has seen.
         adaptations: The data to which it has since been adapted, in words.
-        ancestors: The fingerprints of the models from which it was recalibrated or adapted, oldest first.
+        ancestors: The parameter fingerprints of the models from which it was recalibrated or adapted, oldest first.
     """
 
     version: str
@@ -74,7 +86,7 @@ class Model:
         calibration: What turns raw scores into log-likelihood ratios, if the model is calibrated.
         provenance: What it was trained on.
         detector: The spoof detector, if it has one.
-        retired: Arrays of an earlier format that nothing uses any longer. Its voiceprints' fingerprint covers them.
+        retired: Arrays of an earlier format that nothing uses any longer. The parameter fingerprint covers them.
         origin: What to call it in messages.
         sha256: The hash of the file that it was loaded from, if any.
     """
@@ -112,7 +124,7 @@ class Model:
             raise ModelError(f"{self.origin}: only detects spoofs, since its recipe has no verifier")
 
     def arrays(self) -> dict[str, Floats]:
-        """Return every fitted array under its name in the model file. The `fingerprint` depends on their order."""
+        """Return every fitted array under its name in the model file. The fingerprints depend on their order."""
         arrays = dict(self.calibration.arrays()) if self.calibration else {}
         for name, subsystem in self.subsystems.items():
             arrays |= named_arrays({f"{name}/{part}": getattr(subsystem.backend, part) for part in _BACKEND_PARTS})
@@ -121,9 +133,37 @@ class Model:
             arrays |= {f"detector/{key}": array for key, array in self.detector.arrays().items()}
         return {**arrays, **self.retired}
 
+    def description(self) -> dict[str, Any]:
+        """Return everything but the arrays that the model file holds, as data for JSON."""
+        return {
+            "extractors": {name: subsystem.extractor.kind for name, subsystem in self.subsystems.items()},
+            "shares": self.shares,
+            "recipe": self.recipe.model_dump(),
+            "provenance": self.provenance.model_dump(),
+        } | ({"sum_scale": float(self.detector.sum_scale)} if self.detector else {})
+
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of what a score depends on. The extractor's fingerprint stands in for the large subspaces."""
+        """A digest of all that a score or a verdict depends on.
+
+        It covers whatever the model file holds, except what is listed as having no effect, so a new setting is covered
+        without a change here. Values at their defaults are left out, so that adding a setting changes no fingerprint.
+        """
+        recipes = {
+            name: recipe.model_dump(exclude=_UNSCORED_SETTINGS, exclude_defaults=True)
+            for name, recipe in self.recipe.by_subsystem().items()
+        }
+        facts = self.provenance.model_dump(exclude=_UNSCORED_FACTS, exclude_defaults=True)
+        description = self.description() | {"recipe": recipes, "provenance": facts}
+        return fingerprint(self.parameter_fingerprint, json.dumps(description, sort_keys=True))
+
+    @cached_property
+    def parameter_fingerprint(self) -> str:
+        """A digest of the fitted arrays and the scoring method, by which stores and descendants name this model.
+
+        Files hold it, so its definition must never change. The extractor's fingerprint stands in for the large
+        subspaces.
+        """
         arrays = [array for name, array in self.arrays().items() if "/subspace/" not in name]
         scoring = self.recipe.scoring.model_dump(exclude_defaults=True)
         return fingerprint(self.provenance.extractor, scoring, *self.shares.values(), arrays=arrays)
@@ -149,8 +189,8 @@ class Model:
 
     @property
     def lineage(self) -> list[str]:
-        """The fingerprints of its ancestors, oldest first, and then its own."""
-        return [*self.provenance.ancestors, self.fingerprint]
+        """The parameter fingerprints of its ancestors, oldest first, and then of this model."""
+        return [*self.provenance.ancestors, self.parameter_fingerprint]
 
     def describe(self) -> str:
         """Return the recipe as TOML, under comments that give the sizes and the training data."""
@@ -162,6 +202,7 @@ class Model:
             f"on {facts.recordings:,} recordings of {facts.speakers:,} speakers{speech}",
             f"Recordings skipped: {facts.skipped:,}",
             f"Model fingerprint: {self.fingerprint}",
+            f"Parameter fingerprint: {self.parameter_fingerprint}",
             f"Extractor fingerprint: {facts.extractor or 'unknown'}",
             f"Calibrated on {facts.calibration}" if self.calibration else "Not calibrated: its scores are raw",
             *self.describe_bounds(),

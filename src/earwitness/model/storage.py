@@ -12,6 +12,8 @@ from earwitness.backend.duration import Drift, DurationModel
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import Projection
 from earwitness.backend.svm import Svm
+from earwitness.data.destinations import check_destination
+from earwitness.data.file_kinds import MODEL
 from earwitness.extractors.registry import EXTRACTORS
 from earwitness.model.encoders import ExtractorLike, encoders_by_subsystem
 from earwitness.model.file_format import read_model, write_model
@@ -27,20 +29,17 @@ from earwitness.spoofing.registry import COUNTERMEASURES
 BUNDLED = Path(__file__).parents[1] / "models" / "default.safetensors"
 
 
-def save_model(model: Model, path: PathLike) -> None:
-    """Write a model file. A float32 array that float16 holds exactly is stored so, in half the room."""
+def save_model(model: Model, path: PathLike, force: bool = False) -> None:
+    """Write a model file, over a file of another kind only if `force` is set.
+
+    A float32 array that float16 holds exactly is stored so, in half the room.
+    """
+    check_destination(path, kind=MODEL, force=force)
     arrays = model.arrays()
     with np.errstate(over="ignore"):
         halves = {name: array.astype(np.float16) for name, array in arrays.items() if array.dtype == np.float32}
-    description = {
-        "extractors": {name: subsystem.extractor.kind for name, subsystem in model.subsystems.items()},
-        "shares": model.shares,
-        "recipe": model.recipe.model_dump(),
-        "provenance": model.provenance.model_dump(),
-    } | ({"sum_scale": model.detector.sum_scale} if model.detector else {})
-    write_model(
-        path, arrays | {name: half for name, half in halves.items() if (half == arrays[name]).all()}, description
-    )
+    arrays |= {name: half for name, half in halves.items() if (half == arrays[name]).all()}
+    write_model(path, arrays, model.description())
 
 
 def load_model(path: PathLike | None = None, extractor: ExtractorLike | None = None) -> Model:
