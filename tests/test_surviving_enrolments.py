@@ -48,7 +48,7 @@ def version_1(tmp_path):
 @pytest.fixture
 def today(old):
     """A system as `load()` gives it once another extractor is bundled."""
-    earlier = EarlierModel("0.1", MODEL, old.provenance.extractor, old.fingerprint)
+    earlier = EarlierModel("0.1", MODEL, old.provenance.extractor, old.model.parameter_fingerprint)
     return ew.System(load_model("baseline").model, (earlier,))
 
 
@@ -83,9 +83,10 @@ def test_the_first_write_migrates_and_each_model_uses_only_its_moments(version_1
     store.enroll("eve", stored["eve1"])
     assert query(version_1, "PRAGMA user_version") == [(2,)]
     assert [speaker for speaker in store.speakers() if speaker.name != "eve"] == speakers
-    assert {writer for (writer,) in query(version_1, "SELECT model FROM speakers")} == set(
-        descendant.model.lineage[::2]
-    )
+    assert {writer for (writer,) in query(version_1, "SELECT model FROM speakers")} == {
+        old.model.parameter_fingerprint,
+        descendant.fingerprint,
+    }
     for system in (old, descendant, load_model("adapted")):
         assert_scores_as(ew.Voiceprints(version_1, system), system, stored, ENROLMENT | {"eve": ["eve1"]})
     with pytest.raises(StoreError, match="has another extractor"):
@@ -112,9 +113,9 @@ def test_a_store_of_foreign_embeddings_opens_only_under_related_models(domain, t
     table = ew.Embeddings(domain.ids, domain.vectors[:, :8], domain.seconds, domain.speakers)
     trained = ew.train(table, recipe="baseline", settings={"calibration.folds": 0})
     unrelated = ew.train(table.replace(vectors=table.vectors[:, ::-1]), recipe="baseline")
-    ew.Voiceprints(tmp_path / "store", trained.adapt(table)).enroll_embeddings(table.take(slice(4)))
+    ew.Voiceprints(tmp_path / "store", trained.adapt(table)).enroll_embeddings(table.take(slice(4)), force=True)
     for system in (trained, trained.adapt(table.take(slice(40)))):
-        ew.Voiceprints(tmp_path / "store", system).enroll_embeddings(table.take(slice(4, 8)))
+        ew.Voiceprints(tmp_path / "store", system).enroll_embeddings(table.take(slice(4, 8)), force=True)
     with pytest.raises(StoreError, match="is not known to descend from it"):
         ew.Voiceprints(tmp_path / "store", unrelated).enroll_embeddings(table)
 

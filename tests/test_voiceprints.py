@@ -100,7 +100,7 @@ def test_forgetting_leaves_no_trace_in_any_file(store, testing):
 def test_another_model_is_refused_until_the_store_is_empty(store, system, testing):
     other = ew.Voiceprints(store.path, system)
     for use in (lambda a: other.verify("Zoë", a), lambda a: other.enroll("new", a), other.identify):
-        with pytest.raises(StoreError, match=f"made by the model {store.system.fingerprint}"):
+        with pytest.raises(StoreError, match=f"made by the model {store.system.model.parameter_fingerprint}"):
             use(testing[2].audio)
     for speaker in other.speakers():
         other.forget(speaker.name)
@@ -109,7 +109,7 @@ def test_another_model_is_refused_until_the_store_is_empty(store, system, testin
 
 def test_foreign_and_newer_files_are_refused_untouched(tmp_path, store, guarded, testing):
     (tmp_path / "text").write_text("not a database at all, but long enough to look into" * 9)
-    for path, statement in ((tmp_path / "other", "CREATE TABLE t (x)"), (store.path, "PRAGMA user_version = 3")):
+    for path, statement in ((tmp_path / "other", "CREATE TABLE t (x)"), (store.path, "PRAGMA user_version = 4")):
         with closing(sqlite3.connect(path)) as connection:
             connection.execute(statement)
     for path, cause in (

@@ -1,8 +1,9 @@
-"""These commands compare recordings, and enrol, verify, identify, forget, export and import speakers."""
+"""These commands compare recordings, and enrol, verify, identify, forget, migrate, export and import speakers."""
 
 import json
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -10,6 +11,9 @@ from typer import Argument, Exit, Option
 
 import earwitness as ew
 from earwitness.cli import options
+from earwitness.cli.outputs import Force
+from earwitness.data.destinations import check_destination
+from earwitness.data.file_kinds import EXPORT
 from earwitness.evaluation.text import text_table
 
 if TYPE_CHECKING:
@@ -36,6 +40,9 @@ Prior = Annotated[
 ]
 MissCost = Annotated[float | None, Option(help="The cost of a miss. [default: 1]")]
 FalseAlarmCost = Annotated[float | None, Option(help="The cost of a false alarm. [default: 1]")]
+Replace = Annotated[bool, Option("--replace", help="Start a voiceprint afresh, instead of adding to it.")]
+Sure = Annotated[bool, Option("--force", help="Enrol speech that seems synthetic, or may be of someone else.")]
+KeepAudio = Annotated[bool, Option("--keep-audio", help="Keep the recordings in the store, for migrate.")]
 
 
 @app.command()
@@ -64,22 +71,45 @@ def enroll(
     store: Store = None,
     model: options.Model = None,
     as_json: options.Json = False,
-    replace: Annotated[bool, Option("--replace", help="Start the voiceprint afresh, instead of adding to it.")] = False,
-    force: Annotated[bool, Option("--force", help="Enrol speech that seems synthetic, or of several people.")] = False,
+    replace: Replace = False,
+    force: Sure = False,
+    keep_audio: KeepAudio = False,
     channel: options.Channel = None,
 ) -> None:
     """Make a speaker's voiceprint, or add to it."""
     sources = [_audio(text, channel) for text in audio]
-    speaker = ew.Voiceprints(store, ew.load(model)).enroll(name, *sources, replace=replace, force=force)
+    voiceprints = ew.Voiceprints(store, ew.load(model))
+    speaker = voiceprints.enroll(name, *sources, replace=replace, force=force, keep_audio=keep_audio)
     recordings = f"{speaker.recordings:,} recording{'s' * (speaker.recordings > 1)}"
     summary = f"enrolled {speaker.name}: {recordings}, {speaker.speech_seconds:.1f} s of speech"
     print(json.dumps(speaker._asdict()) if as_json else summary)
 
 
 @app.command("enroll-all")
-def enroll_all(embeddings: options.Embeddings, store: Store = None, model: options.Model = None) -> None:
-    """Make a voiceprint for every speaker in a file of embeddings, replacing any that has the same name."""
-    ew.Voiceprints(store, ew.load(model)).enroll_embeddings(embeddings)
+def enroll_all(
+    data: options.Scored,
+    store: Store = None,
+    model: options.Model = None,
+    as_json: options.Json = False,
+    replace: Replace = False,
+    force: Sure = False,
+    keep_audio: KeepAudio = False,
+    skip_refused: Annotated[
+        bool, Option("--skip-refused", help="If some speakers are refused, enrol the rest.")
+    ] = False,
+    channel: options.Channel = None,
+    allow_commands: options.AllowCommands = False,
+) -> None:
+    """Enrol every speaker of a corpus or a file of embeddings, as enroll would."""
+    speakers = ew.Voiceprints(store, ew.load(model)).enroll_all(
+        options.corpus(data, allow_commands),
+        replace=replace,
+        force=force,
+        keep_audio=keep_audio,
+        skip_refused=skip_refused,
+        channel=channel,
+    )
+    _print_speakers("enrolled", speakers, as_json)
 
 
 @app.command()
@@ -130,20 +160,39 @@ def forget(
     model: Annotated[Path | None, Option("--model", metavar="MODEL", help="Ignored; no model is needed.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Erase a speaker's voiceprint."""
+    """Erase a speaker's voiceprint, and any audio that was kept."""
     ew.Voiceprints(store).forget(name)
     print(json.dumps({"forgotten": name}) if as_json else f"forgot {name}")
 
 
 @app.command("list")
 def list_speakers(store: Store = None, as_json: options.Json = False) -> None:
-    """List the enrolled speakers."""
-    speakers = ew.Voiceprints(store).speakers()
+    """List the enrolled speakers, with how many of their recordings are kept as audio."""
+    voiceprints = ew.Voiceprints(store)
+    speakers, kept = voiceprints.speakers(), Counter(voiceprints.kept_audio())
     if as_json:
-        print(json.dumps([speaker._asdict() for speaker in speakers]))
+        print(json.dumps([speaker._asdict() | {"kept_audio": kept[speaker.name]} for speaker in speakers]))
     else:
-        rows = [[name, f"{count:,}", f"{seconds:.1f} s", changed] for name, count, seconds, changed in speakers]
-        print(text_table([["Name", "Recordings", "Speech", "Changed"], *rows]) if rows else "nobody is enrolled")
+        header = ["Name", "Recordings", "Speech", "Changed", "Audio kept"]
+        rows = [
+            [name, f"{count:,}", f"{seconds:.1f} s", changed, f"{kept[name]:,}" if kept[name] else "none"]
+            for name, count, seconds, changed in speakers
+        ]
+        print(text_table([header, *rows]) if rows else "nobody is enrolled")
+
+
+@app.command()
+def migrate(
+    store: Store = None,
+    model: Annotated[Path | None, Option("--model", metavar="MODEL", help="The new model, if not the default.")] = None,
+    as_json: options.Json = False,
+    drop_missing: Annotated[
+        bool, Option("--drop-missing", help="Erase recordings with no kept audio, and speakers who have no others.")
+    ] = False,
+) -> None:
+    """Enrol everyone again under another model, from the audio that enroll --keep-audio kept."""
+    migration = ew.Voiceprints(store, ew.load(model)).migrate(drop_missing=drop_missing)
+    print(json.dumps(migration.as_dict()) if as_json else migration)
 
 
 @app.command()
@@ -153,10 +202,14 @@ def export(
     store: Store = None,
     model: Annotated[Path | None, Option("--model", metavar="MODEL", help="The store's model; it is optional.")] = None,
     as_json: options.Json = False,
+    keep_audio: Annotated[bool, Option("--keep-audio", help="Include the audio that the store keeps.")] = False,
+    force: Force = False,
 ) -> None:
     """Write voiceprints to one file, as a backup or for another store."""
-    speakers = ew.Voiceprints(store, ew.load(model) if model else None).export(out, *names or [])
-    _print_transferred("exported", speakers, as_json)
+    check_destination(out, [model], kind=EXPORT, force=force)
+    voiceprints = ew.Voiceprints(store, ew.load(model) if model else None)
+    speakers = voiceprints.export(out, *names or [], keep_audio=keep_audio, force=force)
+    _print_speakers("exported", speakers, as_json)
 
 
 @app.command("import")
@@ -168,11 +221,11 @@ def import_(
     replace: Annotated[bool, Option("--replace", help="Replace voiceprints that have the same names.")] = False,
 ) -> None:
     """Add exported voiceprints to a store, all of them or none."""
-    _print_transferred("imported", ew.Voiceprints(store, ew.load(model)).import_(file, replace=replace), as_json)
+    _print_speakers("imported", ew.Voiceprints(store, ew.load(model)).import_(file, replace=replace), as_json)
 
 
-def _print_transferred(verb: str, speakers: "list[Speaker]", as_json: bool) -> None:
-    """Print how many speakers were exported or imported or, as JSON, their lines of the listing."""
+def _print_speakers(verb: str, speakers: "list[Speaker]", as_json: bool) -> None:
+    """Print how many speakers were enrolled, exported or imported or, as JSON, their lines of the listing."""
     summary = f"{verb} {len(speakers):,} voiceprint{'s' * (len(speakers) > 1)}"
     print(json.dumps([speaker._asdict() for speaker in speakers]) if as_json else summary)
 

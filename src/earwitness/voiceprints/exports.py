@@ -1,24 +1,23 @@
 """Write and read exported voiceprints: one `.npz` file with a store's rows, and with nothing pickled."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from earwitness.data.embedding_files import read_npz
+from earwitness.data.file_kinds import EXPORT_FORMAT
 from earwitness.model.model import Model
-from earwitness.runtime.errors import ModelError, StoreError
-from earwitness.runtime.files import PathLike, atomic_write, check_writable
-from earwitness.voiceprints.enrolment import check_enough, plain_name
+from earwitness.runtime.errors import DataError, StoreError
+from earwitness.runtime.files import PathLike, atomic_write
+from earwitness.voiceprints.enrolment import shortfall
+from earwitness.voiceprints.names import plain_name
 from earwitness.voiceprints.rows import Fingerprints, Row, hashes_from, speakers_of, table_of
 
-FORMAT = "earwitness-voiceprints"
 FORMAT_VERSION = 1
-_BLOBS = ("vector", "fit", "counts", "variances", "hashes")
+_BLOBS = ("vector", "fit", "counts", "variances", "hashes", "audio")
 # Each array's kind of data type, and its number of dimensions.
 _ARRAYS = (
     dict.fromkeys(("format", "extractor", "model"), ("U", 0))
@@ -38,14 +37,11 @@ class Export(NamedTuple):
 
 
 def write_export(path: PathLike, export: Export) -> None:
-    """Write a file that only its owner can read. It may replace an earlier export, but no file of another kind."""
-    check_writable(path)
-    if Path(path).exists() and Path(path).stat().st_size and not _is_export(path):
-        raise StoreError(f"{path}: is not an export of voiceprints, and writing would destroy it")
+    """Write a file that only its owner can read."""
     (extractor, model), changed, rows = export
     names, model_index = speakers_of(rows)
     arrays: dict[str, Any] = {
-        "format": FORMAT,
+        "format": EXPORT_FORMAT,
         "format_version": FORMAT_VERSION,
         "extractor": extractor or "",
         "model": model,
@@ -67,10 +63,12 @@ def write_export(path: PathLike, export: Export) -> None:
 def read_export(path: PathLike) -> Export:
     """Read an export and check its layout. `check_rows` checks the numbers, once the model is known."""
     arrays = read_npz(path, _ARRAYS)
-    if str(arrays.get("format")) != FORMAT:
+    if str(arrays.get("format")) != EXPORT_FORMAT:
         raise StoreError(f"{path}: is not an export of voiceprints")
     if (version := str(arrays.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise StoreError(f"{path}: is in format {version:.20}, which needs a newer earwitness")
+    if not arrays.keys() & {"audio", "audio_bytes"}:  # as in the exports of earlier releases
+        arrays |= {"audio": np.zeros(0, np.uint8), "audio_bytes": np.full(np.size(arrays.get("speaker", ())), -1)}
     try:
         for name, layout in _ARRAYS.items():
             if not isinstance(array := arrays.get(name), np.ndarray) or (array.dtype.kind, array.ndim) != layout:
@@ -104,13 +102,8 @@ def check_rows(rows: list[Row], model: Model, origin: str) -> None:
     if not table.has_speech.all() or (is_misshapen and all(extractor.takes_audio for extractor in model.extractors)):
         raise StoreError(f"{origin}: a voiceprint is damaged")
     for name, seconds in zip(names, np.bincount(model_index, table.seconds), strict=True):
-        check_enough(f"{origin}: {name}", seconds, model.recipe.decision)
-
-
-def _is_export(path: PathLike) -> bool:
-    with suppress(ModelError):
-        return str(read_npz(path, ["format"]).get("format")) == FORMAT
-    return False
+        if cause := shortfall(f"{origin}: {name}", seconds, model.recipe.decision):
+            raise DataError(cause)
 
 
 def _split(data: bytes, sizes: list[int]) -> list[bytes | None]:

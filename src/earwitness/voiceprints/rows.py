@@ -19,7 +19,7 @@ class Fingerprints(NamedTuple):
 
     Attributes:
         extractor: The extractor's fingerprint. It is None for foreign embeddings, and in a version 1 store.
-        model: The fingerprint of the model as it was trained, before any recalibration or adaptation.
+        model: The parameter fingerprint of the model as it was trained, before any recalibration or adaptation.
     """
 
     extractor: str | None
@@ -42,7 +42,7 @@ class Fingerprints(NamedTuple):
             fault = "has another extractor" if self.extractor else "is not known to descend from it"
             raise StoreError(
                 f"{origin}: its voiceprints were made by the model {self.model}, and {model.origin} {fault}; use that "
-                "model or one calibrated or adapted from it, or enrol again into another store"
+                "model or one calibrated or adapted from it, or run migrate, or enrol again into another store"
             )
 
 
@@ -50,6 +50,7 @@ class Row(NamedTuple):
     """A row is one enrolled recording of the speaker `name`.
 
     The arrays are those of `Embeddings`, as little-endian float32. `hashes` are unsigned 32-bit integers, likewise.
+    `audio` is the recording as a WavPack file, if it is kept.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Row(NamedTuple):
     counts: bytes | None
     variances: bytes | None
     hashes: bytes | None = None
+    audio: bytes | None = None
 
 
 def rows_of(names: Iterable[str], table: Embeddings) -> Iterator[Row]:
@@ -79,7 +81,7 @@ def rows_of(names: Iterable[str], table: Embeddings) -> Iterator[Row]:
 
 def table_of(rows: Sequence[Row], origin: str) -> Embeddings:
     """Return the rows as embeddings, with the optional arrays that all of them have, but without hashes."""
-    _, seconds, narrow, genuine, vectors, fit, counts, variances, _ = zip(*rows, strict=True)
+    _, seconds, narrow, genuine, vectors, fit, counts, variances, *_ = zip(*rows, strict=True)
     return Embeddings(
         np.arange(len(rows)).astype(str),
         from_blobs(vectors, origin),

@@ -1,32 +1,39 @@
-"""Enrolling, verifying, identifying and forgetting speakers."""
+"""Enrolling, verifying, identifying, migrating and forgetting speakers."""
 
 from __future__ import annotations
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from earwitness.data.embeddings import Embeddings, read_embeddings
+from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.destinations import check_destination
+from earwitness.data.embeddings import Embeddings, as_embeddings, read_embeddings
+from earwitness.data.file_kinds import EXPORT
 from earwitness.evaluation.metrics import Costs
+from earwitness.inference.embedding import embed_recordings
 from earwitness.inference.gallery import Gallery
-from earwitness.inference.sources import SpeechLike, completed, embed_sources, one_source, sources_for
+from earwitness.inference.sources import Source, SpeechLike, completed, embed_sources, one_source, sources_for
 from earwitness.inference.verdicts import Verdict, decision_threshold, search
 from earwitness.model.bundled import choose_model, released_extractor
 from earwitness.model.model import Model
-from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import DataError, StoreError, first_few
 from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import log
+from earwitness.runtime.threads import map_shards
 from earwitness.system.system import System, extractors_of, load
-from earwitness.voiceprints.enrolment import MOST_RECORDINGS, check_enough, check_one_person, check_speech, plain_name
+from earwitness.voiceprints.enrolment import MOST_RECORDINGS, Entry, Refusals, admitted, check_speech
 from earwitness.voiceprints.exports import Export, check_rows, read_export, write_export
 from earwitness.voiceprints.galleries import for_storage, gallery_of, read_enrolments
-from earwitness.voiceprints.rows import Fingerprints, rows_of, speakers_of, table_of
+from earwitness.voiceprints.kept_audio import audio_to_keep
+from earwitness.voiceprints.migration import Migration, enrol_again, refresh
+from earwitness.voiceprints.names import new_spelling, plain_name
+from earwitness.voiceprints.rows import Fingerprints, Row, rows_of, speakers_of, table_of
 from earwitness.voiceprints.store import Speaker, Transaction, transaction
 
 
@@ -68,8 +75,8 @@ class Voiceprints:
 
     Args:
         path: The SQLite file. By default it is `EARWITNESS_STORE`, or else a file in the user's data folder.
-        system: The system that makes and scores the voiceprints. By default it is the bundled model, which is loaded
-            only when it is needed. A store that an earlier release's bundled model made is then used with that model.
+        system: The system that makes and scores the voiceprints. By default it is the user's default model, which is
+            loaded only when it is needed. A store that an earlier default made is then used with that model.
     """
 
     def __init__(self, path: PathLike | None = None, system: System | None = None) -> None:
@@ -98,14 +105,31 @@ class Voiceprints:
         with transaction(self.path) as store:
             return store.listing()
 
-    def enroll(self, name: str, *audio: SpeechLike, replace: bool = False, force: bool = False) -> Speaker:
+    def kept_audio(self) -> dict[str, int]:
+        """Say whose audio the store keeps.
+
+        Returns:
+            The number of recordings with audio, for each speaker who has any.
+
+        Raises:
+            StoreError: The file is not a voiceprint store.
+        """
+        with transaction(self.path) as store:
+            return store.kept_audio()
+
+    def enroll(
+        self, name: str, *audio: SpeechLike, replace: bool = False, force: bool = False, keep_audio: bool = False
+    ) -> Speaker:
         """Make a speaker's voiceprint, or add to it. A recording that it has already counts once.
+
+        A further recording joins only if the model finds evidence that it is of the same person.
 
         Args:
             name: The speaker's name.
             *audio: Recordings of the speaker, in any form that `System.compare` takes.
-            replace: Whether to start the voiceprint afresh.
-            force: Whether to take recordings that seem synthetic, or of different people.
+            replace: Whether to start the voiceprint afresh, erasing the old one and its audio.
+            force: Whether to enrol recordings that seem synthetic, or that are not shown to be of this person.
+            keep_audio: Whether to keep the recordings in the store, so that `migrate` can enrol them again.
 
         Returns:
             The speaker's line of the listing.
@@ -113,51 +137,84 @@ class Voiceprints:
         Raises:
             EarwitnessError: A recording is unreadable, has too little speech, or is refused. Nothing is then changed.
         """
-        name = plain_name(name)
-        sources = [source for speech in audio for source in sources_for(name, speech, MOST_RECORDINGS)]
+        label = new_spelling(name := plain_name(name))
+        sources = [source for speech in audio for source in sources_for(label, speech, MOST_RECORDINGS)]
         if not 0 < len(sources) <= MOST_RECORDINGS:
             raise DataError(f"a voiceprint takes 1 to {MOST_RECORDINGS:,} recordings, not {len(sources):,}")
         with transaction(self.path) as store:
             model = self._model_for(store, sources)
         table, labels = embed_sources(model, sources, spoof_check=True), list(map(str, sources))
-        check_speech(table, labels, model.recipe.decision, force)
-        rows = list(rows_of([name] * len(table), for_storage(model, table)))
-        with transaction(self.path, writes=True) as store:
-            self._check(store, model)
-            earlier = [] if replace else store.read(name)
-            labels = [f"enrolled recording {at + 1}" for at in range(len(earlier))] + labels
-            table = table_of(rows := earlier + rows, str(self.path))
-            if len(kept := _distinct_rows(table.vectors)) > MOST_RECORDINGS:
-                raise DataError(f"a voiceprint takes at most {MOST_RECORDINGS:,} recordings; start {name}'s afresh")
-            moments = gallery_of(model, table := table.take(kept), np.zeros(len(kept), np.intp)).moments
-            check_one_person(model, name, table, [labels[at] for at in kept], force)
-            store.write([name], [rows[at] for at in kept], moments, model)
-            return store.listing(name)[0]
+        kept = sources if keep_audio else None
+        return self._enroll(model, [name] * len(table), table, labels, kept, replace, Refusals(force))[0]
 
-    def enroll_embeddings(self, embeddings: Embeddings | PathLike) -> None:
-        """Enrol many speakers at once, each in place of any voiceprint of the same name.
-
-        That a speaker's recordings are of one person is taken on trust.
+    def enroll_all(
+        self,
+        data: CorpusLike | Embeddings,
+        *,
+        replace: bool = False,
+        force: bool = False,
+        keep_audio: bool = False,
+        skip_refused: bool = False,
+        channel: int | None = None,
+    ) -> list[Speaker]:
+        """Enrol many speakers in one transaction, each as `enroll` would.
 
         Args:
-            embeddings: Stored embeddings. They are enrolled under their `speakers`, or else under their ids.
+            data: Stored embeddings, or recordings as for `System.embed`. They are enrolled under their speakers' names
+                or, if none has a speaker, under their ids.
+            replace: As for `enroll`.
+            force: As for `enroll`.
+            keep_audio: As for `enroll`. It needs recordings, which are all held in memory, compressed.
+            skip_refused: Whether to enrol the others if some speakers are refused. A note names each of those.
+            channel: The channel, from 1, of recordings that name none.
+
+        Returns:
+            The enrolled speakers' lines of the listing.
 
         Raises:
-            EarwitnessError: The embeddings are another model's, or some are spoofs or have too little speech.
+            EarwitnessError: The data are unreadable or another model's, or a speaker is refused. Nothing is then
+                changed.
         """
-        table = read_embeddings(embeddings)
+        table, kept = as_embeddings(data), None
         with transaction(self.path) as store:
             model = self._model_for(store, [table])
-        table, policy = completed(model, table, spoof_check=True), model.recipe.decision
-        check_speech(table, table.ids.tolist(), policy, force=False)
-        labels = table.arrays.get("speakers", table.ids).tolist()
-        names, model_index = np.unique(list(map(plain_name, labels)), return_inverse=True)
-        for name, seconds in zip(names, np.bincount(model_index, table.seconds), strict=True):
-            check_enough(f"{table.origin}: {name}", seconds, policy)
-        moments = gallery_of(model, table := for_storage(model, table), model_index).moments
-        with transaction(self.path, writes=True) as store:
-            self._check(store, model)
-            store.write(names.tolist(), rows_of(names[model_index].tolist(), table), moments, model)
+        if table is not None and keep_audio:
+            raise DataError(f"{table.origin}: holds embeddings, so there is no audio to keep; give the recordings")
+        if table is None:
+            assert not isinstance(data, Embeddings)
+            recordings = read_corpus(data, channel)
+            table = embed_recordings(model, recordings, detects=True, finds_repeats=True)
+            kept = [recording.audio for recording in recordings] if keep_audio else None
+        else:
+            table = completed(model, table, spoof_check=True)
+        if len(unnamed := table.ids[table.labels("speakers") == ""]) not in (0, len(table)):
+            raise DataError(f"{table.origin}: names no speaker for {first_few(unnamed.tolist())}")
+        names = list(map(plain_name, (table.ids if len(unnamed) else table.speakers).tolist()))
+        return self._enroll(model, names, table, table.ids.tolist(), kept, replace, Refusals(force, skip_refused))
+
+    def enroll_embeddings(
+        self,
+        embeddings: Embeddings | PathLike,
+        *,
+        replace: bool = False,
+        force: bool = False,
+        skip_refused: bool = False,
+    ) -> list[Speaker]:
+        """Enrol many speakers from stored embeddings. This is `enroll_all`, for a file of any name.
+
+        Args:
+            embeddings: The embeddings, or their file.
+            replace: As for `enroll`.
+            force: As for `enroll`.
+            skip_refused: As for `enroll_all`.
+
+        Returns:
+            The enrolled speakers' lines of the listing.
+
+        Raises:
+            EarwitnessError: As for `enroll_all`.
+        """
+        return self.enroll_all(read_embeddings(embeddings), replace=replace, force=force, skip_refused=skip_refused)
 
     def verify(
         self,
@@ -187,6 +244,7 @@ class Voiceprints:
         name, source, threshold = plain_name(name), one_source(audio), decision_threshold(costs, threshold)
         with transaction(self.path) as store:
             model = self._model_for(store, [source])
+            name = store.spellings([name])[name]
             enrolments, hashes = read_enrolments(store, model, name), store.hashes(name)
         gallery, table = enrolments.gallery(model), embed_sources(model, [source], spoof_check)
         return search(gallery, source, table, lambda _: hashes, threshold, spoof_check)[0]
@@ -226,7 +284,7 @@ class Voiceprints:
         return Identification(**vars(verdict), name=name, candidates=candidates, enrolled=len(names))
 
     def forget(self, name: str) -> None:
-        """Erase a speaker from the file, leaving no trace. This needs no model.
+        """Erase a speaker from the file, with any audio, leaving no trace. This needs no model.
 
         Args:
             name: The speaker's name.
@@ -238,17 +296,46 @@ class Voiceprints:
         missing = StoreError(f"{self.path}: nobody is enrolled as {name}")
         if not self.path.exists():
             raise missing
-        with transaction(self.path, writes=True, rebuilds=True) as store:
-            if not store.delete(name):
+        with transaction(self.path, writes=True) as store:
+            if not store.delete(store.spellings([name])[name]):
                 raise missing
+            if alike := [other.name for other in store.listing() if new_spelling(other.name) == new_spelling(name)]:
+                log.warning(f"{self.path}: still has names that read as {name}: {first_few(list(map(ascii, alike)))}")
         self._everyone = None
 
-    def export(self, path: PathLike, *names: str) -> list[Speaker]:
-        """Write voiceprints to one file, which only its owner can read and which holds no audio. This needs no model.
+    def migrate(self, *, drop_missing: bool = False) -> Migration:
+        """Move the store to this object's `system`, by enrolling every speaker again from the kept audio.
+
+        Everyone is moved in one transaction, or nobody is. If the system can score the voiceprints as they are, no
+        audio is needed, and only their cohort moments are computed again.
 
         Args:
-            path: The file, which by convention ends in `.voiceprints`. If it exists, it must be an earlier export.
+            drop_missing: Whether to erase recordings that have no usable audio, and speakers who have no others.
+
+        Returns:
+            The speakers, and what was erased.
+
+        Raises:
+            EarwitnessError: Nobody is enrolled, some recordings have no usable audio and `drop_missing` is not set, or
+                the store was changed meanwhile. Nothing is then changed.
+        """
+        with transaction(self.path) as store:
+            if (made_by := store.fingerprints()) is None:
+                raise StoreError(f"{self.path}: nobody is enrolled")
+        if not self._with_extractor(made_by).fit(model := self.system.model):
+            return enrol_again(self.path, model, drop_missing)
+        with transaction(self.path, writes=True) as store:
+            self._check(store, model)
+            return refresh(store, model)
+
+    def export(self, path: PathLike, *names: str, keep_audio: bool = False, force: bool = False) -> list[Speaker]:
+        """Write voiceprints to one file, which only its owner can read. This needs no model.
+
+        Args:
+            path: The file, which by convention ends in `.voiceprints`.
             *names: The speakers to export. With none, everyone is exported.
+            keep_audio: Whether to include the audio that the store keeps. Otherwise the file holds none.
+            force: Whether to replace a file that is not an earlier export.
 
         Returns:
             The exported speakers' lines of the listing.
@@ -256,15 +343,18 @@ class Voiceprints:
         Raises:
             EarwitnessError: A name or anyone at all is missing, or the file cannot be written or is of another kind.
         """
-        chosen: Sequence[str | None] = sorted(set(map(plain_name, names))) or [None]
+        check_destination(path, kind=EXPORT, force=force)
         with transaction(self.path) as store:
+            chosen: Sequence[str | None] = sorted(set(store.spellings(map(plain_name, names)).values())) or [None]
             speakers = [speaker for name in chosen for speaker in store.listing(name)]
             changed = {speaker.name: speaker.changed for speaker in speakers}
             if missing := [name for name in chosen if name and name not in changed]:
                 raise StoreError(f"{self.path}: nobody is enrolled as {first_few(missing)}")
             if (made_by := store.fingerprints()) is None:
                 raise StoreError(f"{self.path}: nobody is enrolled")
-            rows = [row for name in chosen for row in store.read(name)]
+            rows = [row for name in chosen for row in store.read(name, audio=keep_audio)]
+            if not keep_audio and any(map(store.kept_audio, chosen)):
+                log.warning(f"{path}: leaves out the audio that the store keeps; --keep-audio would include it")
         made_by = self._with_extractor(made_by)
         if self._given and made_by.fit(self._given.model):  # the model may know the extractor of a version 1 store
             made_by = Fingerprints.of(self._given.model)
@@ -272,7 +362,7 @@ class Voiceprints:
         return speakers
 
     def import_(self, path: PathLike, *, replace: bool = False) -> list[Speaker]:
-        """Add the voiceprints of an export to this store, all of them or none.
+        """Add the voiceprints of an export to this store, all of them or none, with any audio that it holds.
 
         Args:
             path: A file that `export` wrote.
@@ -294,11 +384,47 @@ class Voiceprints:
         moments = gallery_of(model, table_of(rows, origin), model_index).moments
         with transaction(self.path, writes=True) as store:
             self._check(store, model)
-            if not replace and (taken := [name for name in names if store.listing(name)]):
+            spellings = store.spellings(names)
+            if not replace and (taken := list(filter(store.has, spellings.values()))):
                 raise StoreError(
                     f"{self.path}: already has {first_few(taken)}; nothing was imported; --replace would replace them"
                 )
-            store.write(names, rows, moments, model, changed)
+            counts = Counter(spellings.values())  # names that read the same may be different people, so they stay apart
+            spellings = {name: spelling if counts[spelling] == 1 else name for name, spelling in spellings.items()}
+            rows, names = [row._replace(name=spellings[row.name]) for row in rows], list(spellings.values())
+            _note_lost_audio(store, rows)
+            store.put(names, rows, {spellings[name]: time for name, time in changed.items()})
+            store.write_moments(names, moments, model)
+            return [store.listing(name)[0] for name in sorted(names)]
+
+    def _enroll(
+        self,
+        model: Model,
+        names: Sequence[str],
+        table: Embeddings,
+        labels: Sequence[str],
+        kept: Sequence[Source] | None,
+        replace: bool,
+        refusals: Refusals,
+    ) -> list[Speaker]:
+        """Enrol each row of the table, for the speaker that `names` gives it. Every enrolment ends here.
+
+        `labels` are what to call the rows in messages, and `kept` are their recordings if the audio is to be kept.
+        """
+        audio = [None] * len(table) if kept is None else list(map_shards(audio_to_keep, kept))
+        with transaction(self.path, writes=True) as store:
+            self._check(store, model)
+            spellings, origin = store.spellings(names), str(self.path)
+            names = [spellings[name] for name in names]
+            check_speech(names, table, labels, model.recipe.decision, refusals)
+            enrolled = [] if replace else list(filter(store.has, dict.fromkeys(names)))
+            entries = [Entry(row, None) for name in enrolled for row in store.read(name, audio=True)]
+            new = zip(rows_of(names, for_storage(model, table)), audio, labels, strict=True)
+            entries += [Entry(row._replace(audio=content), label) for row, content, label in new]
+            names, model_index = speakers_of(rows := admitted(model, entries, refusals, origin))
+            _note_lost_audio(store, rows)
+            store.put(names, rows, is_addition=not replace)
+            store.write_moments(names, gallery_of(model, table_of(rows, origin), model_index).moments, model)
             return [store.listing(name)[0] for name in sorted(names)]
 
     def _model_for(self, store: Transaction, inputs: Sequence[object], *more: tuple[str, str | None]) -> Model:
@@ -306,7 +432,8 @@ class Voiceprints:
         extractors = [*extractors_of(inputs), *more]
         if made_by := store.fingerprints():
             extractors.append((str(self.path), self._with_extractor(made_by).extractor))
-        self._check(store, model := choose_model(self.system.model, self.system.earlier, extractors))
+        model = choose_model(self.system.model, self.system.earlier, extractors, made_by.model if made_by else None)
+        self._check(store, model)
         return model
 
     def _check(self, store: Transaction, model: Model) -> None:
@@ -320,8 +447,7 @@ class Voiceprints:
         return made_by._replace(extractor=made_by.extractor or released_extractor(made_by.model, earlier))
 
 
-def _distinct_rows(vectors: Floats) -> Integers:
-    """Return the rows that do not repeat an earlier one, to within rounding."""
-    products = vectors.astype(np.float64) @ vectors.T
-    lengths = products.diagonal()
-    return np.flatnonzero(~np.tril(lengths + lengths[:, None] - 2 * products < 1e-6 * lengths, -1).any(axis=1))
+def _note_lost_audio(store: Transaction, rows: Sequence[Row]) -> None:
+    """Name the speakers who have kept audio now, and whom `migrate` could not move whole once these rows are stored."""
+    if names := list(filter(store.kept_audio, dict.fromkeys(row.name for row in rows if not row.audio))):
+        log.warning(f"{store.path}: will lack audio of {first_few(names)}, which migrate needs; see --keep-audio")
