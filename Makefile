@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test lowest lint docs
 
 demo: .venv/package
 	$(BIN)/earwitness demo
 
 test: .venv/tools
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+lowest: .venv/tools
+	PYTHON=$(PYTHON) .ci/lowest
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -56,7 +56,8 @@ def test_history_and_the_place_of_an_encoder_change_no_fingerprint(model):
         replace(model, provenance=model.provenance.model_copy(update={"version": "9"})).fingerprint == model.fingerprint
     )
     neural = load_model("onnx").model
-    assert with_settings(neural, {"encoder.source": "moved.onnx"}).fingerprint == neural.fingerprint
+    moved = neural.recipe.encoder.model_copy(update={"source": "moved.onnx"})
+    assert replace(neural, recipe=neural.recipe.model_copy(update={"encoder": moved})).fingerprint == neural.fingerprint
 
 
 @pytest.mark.parametrize("version", [1, 2])
