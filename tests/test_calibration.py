@@ -14,6 +14,7 @@ from earwitness.backend.scoring import Pairs
 from earwitness.runtime.cache import Cache
 from earwitness.training.back_ends import train_group
 from earwitness.training.from_audio import audio_training_data
+from earwitness.training.shared_conditions import CalibrationSpeech
 
 
 def extraction_of(recordings, recipe, folder, held_out=()):
@@ -25,7 +26,9 @@ def folds_of(extraction, recipe, moved=False):
     """Return each fold's calibration trials, after moving the embeddings in the rows that `moved` flags."""
     vectors = extraction.examples.vectors
     examples = replace(extraction.examples, vectors=np.where(np.c_[moved], vectors[:, ::-1], vectors))
-    return train_group(lambda _, fold=False: [extraction._replace(examples=examples)], recipe, [], []).folds
+    return train_group(
+        lambda _, fold=False: [extraction._replace(examples=examples)], recipe, CalibrationSpeech()
+    ).folds
 
 
 def apply(calibrator, scores, enrolled, tested):

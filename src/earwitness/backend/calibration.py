@@ -39,7 +39,10 @@ class CalibrationSettings(Settings):
     retrain: bool = False
     iterations: int = Field(default=0, ge=0, le=1000)
     strangers: bool = False
+    by_corpus: bool = False
     conditions: int = Field(default=0, ge=0, le=10_000)
+    side_seconds: float = Field(default=20, ge=2, le=600)
+    crops: int = Field(default=3, ge=0, le=20)
     weigh_streams: bool = False
     prior: float = Field(default=0.5, gt=0, lt=1)
 

@@ -1,7 +1,7 @@
 """Make trials for calibration, scored by back ends that were trained without their speakers."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -70,6 +70,21 @@ def out_of_domain_clusters(examples: TrainingExamples, folds: Sequence[Names], s
             clusters.append(cluster)
             room -= len(cluster)
     return clusters
+
+
+def corpus_clusters(
+    examples: TrainingExamples, folds: Sequence[Names], corpora: Sequence[Collection[str]]
+) -> list[Names]:
+    """Return each corpus's speakers who are not in the `folds` or an earlier corpus, the largest cluster first.
+
+    Dealt to the folds in turn, they are then each scored by a back end that never met their corpus.
+    """
+    remaining, clusters = np.setdiff1d(examples.people, np.concatenate(folds)), []
+    for corpus in corpora:
+        is_member = np.isin(remaining, list(corpus))
+        clusters.append(remaining[is_member])
+        remaining = remaining[~is_member]
+    return sorted((cluster for cluster in clusters if len(cluster) >= _LEAST_SPEAKERS_A_FOLD), key=len, reverse=True)
 
 
 def held_out_trials(

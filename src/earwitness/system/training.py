@@ -67,12 +67,13 @@ def train(
             )
         with running_on(device=None if cluster else device):
             return System(train_model(embedding_training_data(tables, chosen)))
-    corpora = [read_corpus(source, channel) for source in held_out]
+    corpora = [read_corpus(source, channel) for source in (*data, *held_out)]
     speakers = [{str(recording.speaker) for recording in corpus} for corpus in corpora]
-    recordings = read_training_corpora([*data, *corpora], channel)
+    recordings = read_training_corpora(corpora, channel)
     where, (chosen, encoders) = ", ".join(dict.fromkeys(map(describe_source, data))), open_encoders(chosen, extractor)
     with running_on(cluster, device), open_cache(cache, resume) as folder:
-        return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders, speakers)))
+        absent, present = speakers[len(data) :], speakers[: len(data)]
+        return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders, absent, present)))
 
 
 def import_plda(

@@ -10,6 +10,7 @@ from earwitness.backend.back_end import Backend
 from earwitness.backend.calibration import LabelledScores, subsystem_shares
 from earwitness.backend.cross_validation import (
     Names,
+    corpus_clusters,
     held_out_trials,
     out_of_domain_clusters,
     speaker_folds,
@@ -17,13 +18,12 @@ from earwitness.backend.cross_validation import (
 )
 from earwitness.backend.examples import TrainingExamples
 from earwitness.backend.training import train_backend
-from earwitness.data.recording import Recording
 from earwitness.model.model import Subsystem
 from earwitness.model.recipe import Recipe
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.progress import captured_notes, stage
 from earwitness.training.examples import Extraction
-from earwitness.training.shared_conditions import shared_condition_examples
+from earwitness.training.shared_conditions import CalibrationSpeech, shared_condition_examples
 
 _LEAST_SPEAKERS = 20  # that a fold must leave to train on, or its scores would say nothing of the whole model's
 
@@ -44,26 +44,25 @@ class TrainedGroup(NamedTuple):
     folds: list[LabelledScores]
 
 
-def train_group(
-    extract: Extract, recipe: Recipe, recordings: Sequence[Recording], held_out: Sequence[Collection[str]]
-) -> TrainedGroup:
+def train_group(extract: Extract, recipe: Recipe, speech: CalibrationSpeech) -> TrainedGroup:
     """Train the extractors and the back ends, and score held-out trials. A fold with too little data is passed over.
 
-    If any corpora are `held_out`, they are the one fold, and the extractors never learn from them.
+    If any corpora are held out, they are the one fold, and the extractors never learn from them.
     """
-    extractions, calibration = extract(set().union(*held_out)), recipe.calibration
+    held_out, calibration = speech.held_out, recipe.calibration
+    extractions = extract(set().union(*held_out))
     with stage("Back end", 1):
         backends = _train_back_ends(extractions, recipe)
 
     examples, folds = extractions[0].examples, []
     speakers = len(np.unique(examples.people))
-    for number, clusters in enumerate(_splits(examples, recipe, held_out), 1):
+    for number, clusters in enumerate(_splits(examples, recipe, speech), 1):
         absent = set(np.concatenate(clusters).tolist())
         if speakers - len(absent) < _LEAST_SPEAKERS:
             continue
         with captured_notes(), suppress(DataError):
             unacquainted = extract(absent, fold=True) if calibration.retrain and not held_out else extractions
-            folds.append(_fold_trials(unacquainted, clusters, recordings, recipe, number))
+            folds.append(_fold_trials(unacquainted, clusters, speech, recipe, number))
 
     learns_shares = calibration.weigh_streams and len(backends) > 1
     shares = np.full(len(backends), 1 / len(backends))
@@ -76,13 +75,16 @@ def train_group(
     )
 
 
-def _splits(examples: TrainingExamples, recipe: Recipe, held_out: Sequence[Collection[str]]) -> list[list[Names]]:
+def _splits(examples: TrainingExamples, recipe: Recipe, speech: CalibrationSpeech) -> list[list[Names]]:
     """Return the clusters of speakers that each fold holds out. The first of a fold gives most of its targets."""
-    if held_out:
-        clusters = [np.intersect1d(list(corpus), examples.people) for corpus in held_out]
+    if speech.held_out:
+        clusters = [np.intersect1d(list(corpus), examples.people) for corpus in speech.held_out]
         return [present] if (present := [cluster for cluster in clusters if len(cluster) > 1]) else []
-    folds = speaker_folds(examples, recipe.calibration.folds, recipe.seed)
-    clusters = out_of_domain_clusters(examples, folds, recipe.seed) if folds and recipe.calibration.strangers else []
+    folds, clusters = speaker_folds(examples, recipe.calibration.folds, recipe.seed), []
+    if folds and recipe.calibration.by_corpus and len(speech.corpora) > 1:
+        clusters = corpus_clusters(examples, folds, speech.corpora)
+    elif folds and recipe.calibration.strangers:
+        clusters = out_of_domain_clusters(examples, folds, recipe.seed)
     return [[fold, *clusters[number :: len(folds)]] for number, fold in enumerate(folds)]
 
 
@@ -96,15 +98,11 @@ def _train_back_ends(extractions: Sequence[Extraction], recipe: Recipe, without:
 
 
 def _fold_trials(
-    extractions: Sequence[Extraction],
-    clusters: list[Names],
-    recordings: Sequence[Recording],
-    recipe: Recipe,
-    number: int,
+    extractions: Sequence[Extraction], clusters: list[Names], speech: CalibrationSpeech, recipe: Recipe, number: int
 ) -> LabelledScores:
     """Score trials among held-out speakers, as they are and in shared conditions. `scores` has a column a subsystem."""
     extractors, scoring, subsystems = [data.extractor for data in extractions], recipe.scoring, []
-    shared = shared_condition_examples(extractors, recordings, clusters, recipe)
+    shared = shared_condition_examples(extractors, speech, clusters, recipe)
     cluster_of = {person: place for place, cluster in enumerate(clusters, 1) for person in cluster}
     with stage(f"Trials for calibration, fold {number}", 1):
         for at, backend in enumerate(_train_back_ends(extractions, recipe, np.concatenate(clusters).tolist())):

@@ -19,11 +19,13 @@ from earwitness.features.shards import Entry, FeatureShard, feature_shards, note
 from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.cache import Cache
 from earwitness.runtime.errors import DataError
+from earwitness.runtime.parts import fingerprint
 from earwitness.runtime.progress import log
 from earwitness.spoofing.base import SpoofLabels, SpoofTrainingSet
 from earwitness.training import corpus
 from earwitness.training.examples import Extraction
 from earwitness.training.pipeline import TrainingData, do_without_detector
+from earwitness.training.shared_conditions import CalibrationSpeech
 
 
 def audio_training_data(
@@ -33,10 +35,12 @@ def audio_training_data(
     where: str,
     pretrained: Mapping[str, Extractor],
     held_out: Sequence[Collection[str]] = (),
+    corpora: Sequence[Collection[str]] = (),
 ) -> TrainingData:
     """Check the recordings, and compute their features. `pretrained` has the extractors that need no training.
 
-    `held_out` has the speakers of each corpus that is kept from the extractors, to calibrate on.
+    `held_out` has the speakers of each corpus that is kept from the extractors, to calibrate on. `corpora` has
+    those of each of the other corpora.
     """
     recipe = corpus.suited_to_features(recipe, recordings, where)
     verifier, forgeries = recipe.spoofing.verifier, forged(recordings, recipe.augmentation, recipe.seed)
@@ -63,7 +67,8 @@ def audio_training_data(
     usable = [recording for shard in shards for recording in shard.usable if is_original(recording)]
     flags = [entry.is_narrow_band for shard in shards for entry in shard.entries if entry.length]
     narrow = sum(flags) / max(len(flags), 1)
-    return TrainingData(recipe, where, groups, facts, attacks, needs_detector, for_detector, narrow, usable, held_out)
+    for_calibration = CalibrationSpeech(usable, held_out, corpora, cache, fingerprint([shard.key for shard in shards]))
+    return TrainingData(recipe, where, groups, facts, attacks, needs_detector, for_detector, narrow, for_calibration)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,13 @@
 """The one training pipeline, which audio and stored embeddings both go through."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from earwitness import __version__
 from earwitness.backend.calibration import LabelledScores
 from earwitness.backend.condition_calibration import train_calibration
-from earwitness.data.recording import Recording
 from earwitness.model.model import Model, Provenance, Subsystem, subsystem_name
 from earwitness.model.recipe import Recipe
 from earwitness.runtime.errors import DataError
@@ -19,6 +18,7 @@ from earwitness.spoofing.detector import Detector, calibrate_detector
 from earwitness.spoofing.registry import COUNTERMEASURES
 from earwitness.training.back_ends import Extract, train_group
 from earwitness.training.calibration import note_low_bound
+from earwitness.training.shared_conditions import CalibrationSpeech
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +34,7 @@ class TrainingData:
         needs_detector: Whether it is an error if that detector cannot be trained.
         spoofs: The audio for that detector, to which the pipeline adds the verifier's examples.
         narrow_band_share: The share of narrow-band recordings in the verifier's speech, with its augmentations.
-        recordings: The bona fide recordings that have speech, for calibration to put through shared conditions.
-        held_out: The speakers of each corpus that no extractor learns from, if any were given.
+        speech: The audio that calibration may put through shared conditions, and the corpora that it came from.
     """
 
     recipe: Recipe
@@ -46,22 +45,21 @@ class TrainingData:
     needs_detector: bool
     spoofs: SpoofTrainingSet
     narrow_band_share: float
-    recordings: Sequence[Recording] = ()
-    held_out: Sequence[Collection[str]] = ()
+    speech: CalibrationSpeech = field(default_factory=CalibrationSpeech)
 
 
 def train_model(data: TrainingData) -> Model:
     """Train each group of subsystems, then the spoof detector, and calibrate the verifier."""
     recipe, subsystems, verifier, folds = data.recipe, dict[str, Subsystem](), list[Any](), []
     for name, extract in data.groups.items():
-        group = train_group(extract, recipe, data.recordings, data.held_out)
+        group = train_group(extract, recipe, data.speech)
         subsystems |= zip((subsystem_name(name, key) for key in recipe.by_subsystem()), group.subsystems, strict=True)
         verifier += zip(group.examples, (subsystem.backend for subsystem in group.subsystems), strict=True)
         folds += group.folds
     trials = LabelledScores.joined(folds) if folds else None
     detector = _train_detector(data, data.spoofs._replace(verifier=verifier), trials) if data.attacks else None
 
-    calibration, by_condition = None, bool(recipe.calibration.conditions and data.recordings)
+    calibration, by_condition = None, bool(recipe.calibration.conditions and data.speech.recordings)
     if trials:
         with suppress(DataError):
             calibration = train_calibration(trials, recipe.calibration.prior, by_condition)
@@ -76,6 +74,21 @@ def train_model(data: TrainingData) -> Model:
     )
     note_low_bound(model := Model(recipe, subsystems, calibration, provenance, detector))
     return model
+
+
+def with_detector_of(donor: Model, model: Model) -> Model:
+    """Return the model with the donor's spoof detector, which must read audio at the same rate and not embeddings."""
+    return replace(
+        model,
+        recipe=model.recipe.model_copy(update={"spoofing": donor.recipe.spoofing}),
+        provenance=model.provenance.model_copy(
+            update={
+                "attacks": donor.provenance.attacks,
+                "extractor": _extractor_fingerprint(model.subsystems, donor.detector),
+            }
+        ),
+        detector=donor.detector,
+    )
 
 
 def do_without_detector(cause: DataError, needs_detector: bool, where: str) -> None:
