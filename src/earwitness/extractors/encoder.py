@@ -15,7 +15,7 @@ from earwitness.augmentation.corpus import speed_of
 from earwitness.extractors.base import EmbeddingBatch, Encode, EncoderLike, Extractor
 from earwitness.extractors.crops import JoinedSegment
 from earwitness.extractors.onnx_graph import open_graph
-from earwitness.extractors.settings import EncoderSettings, ExtractorRecipe
+from earwitness.extractors.settings import EncoderSettings, ExtractorRecipe, Precision
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.pauses import Waveform, with_short_pauses
 from earwitness.features.segments import Segment
@@ -24,12 +24,13 @@ from earwitness.runtime.arrays import Floats
 from earwitness.runtime.devices import to_host
 from earwitness.runtime.errors import EarwitnessError, ModelError
 from earwitness.runtime.parts import NamedArrays
-from earwitness.runtime.progress import Advance
+from earwitness.runtime.progress import Advance, log
 from earwitness.runtime.threads import check_not_cancelled
 
 CALLABLE = "python"  # the source of an encoder that the caller hands over
 MOST_DIMENSIONS = 4096
-_TOLERANCE = 0.02  # of a vector's length, between two runs of one encoder
+# Two runs of one encoder may differ by this share of a vector's length. Unrelated encoders differ by about 1.4.
+_TOLERANCES = {"float32": 0.02, "int8": 0.5}
 
 _one_at_a_time = threading.RLock()
 
@@ -58,7 +59,7 @@ class Encoder(Extractor):
         """Wrap a function, once it has given the same vector twice for the same sound."""
         rate = front_end.sample_rate
         signature = _vector(function, _test_voice(rate), rate, settings)
-        if not _alike(signature, _vector(function, _test_voice(rate), rate, settings)):
+        if not _alike(signature, _vector(function, _test_voice(rate), rate, settings), "float32"):
             raise ModelError("the extractor gives different vectors for the same sound; is its dropout still on?")
         return cls(front_end, settings, signature, lambda: function)
 
@@ -83,9 +84,15 @@ class Encoder(Extractor):
     @cached_property
     def function(self) -> Encode:
         function, rate = self.find(), self.front_end.sample_rate
-        if not _alike(self.signature, _vector(function, _test_voice(rate), rate, self.settings)):
+        if not _alike(
+            self.signature, _vector(function, _test_voice(rate), rate, self.settings), self.settings.precision
+        ):
             raise ModelError("the extractor is not the one that the model was trained with: its vectors differ")
         return function
+
+    def prepare(self) -> None:
+        """Find the function, so that several threads do not each load or quantise its graph."""
+        _ = self.function
 
     def __reduce__(self) -> tuple[object, ...]:
         """Send the function itself, so that a worker needs neither its file nor a network."""
@@ -133,7 +140,11 @@ class Encoder(Extractor):
 
 
 def _find(settings: EncoderSettings, rate: int, given: EncoderLike | None, model: Path) -> Encode:
-    """Return a loaded model's function: the one that the caller gave, or else its ONNX graph."""
+    """Return a loaded model's function: the one that the caller gave, or else its ONNX graph.
+
+    A model that pins no `encoder.sample_rate` was trained on filter banks at its recipe's rate. Its back end and its
+    voiceprints fit no others, so it keeps them even if they are not the graph's.
+    """
     if callable(given):
         return given
     if settings.source == CALLABLE:
@@ -141,7 +152,14 @@ def _find(settings: EncoderSettings, rate: int, given: EncoderLike | None, model
             f"{model}: was trained with a Python callable, so it takes embeddings, "
             "or audio once loaded with ew.load(path, extractor=that_callable)"
         )
-    return open_graph(settings.model_copy(update={"source": str(given or settings.source)}), rate, [model.parent])[0]
+    changes = {"source": str(given or settings.source), "sample_rate": settings.sample_rate or rate}
+    graph, _ = open_graph(settings.model_copy(update=changes), rate, [model.parent])
+    if not settings.sample_rate and graph.trained_rate != rate:
+        log.warning(
+            f"{model}: was trained on filter banks at {rate:,} Hz, which makes it less accurate if its encoder "
+            f"expects {graph.trained_rate:,} Hz; train it again"
+        )
+    return graph
 
 
 def _opening(segments: Iterable[Segment], speech_samples: int) -> Waveform:
@@ -188,8 +206,9 @@ def _takes_rate(function: Encode) -> bool:
     return False
 
 
-def _alike(first: Floats, second: Floats) -> bool:
-    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= _TOLERANCE * np.linalg.norm(first))
+def _alike(first: Floats, second: Floats, precision: Precision) -> bool:
+    tolerance = _TOLERANCES[precision] * np.linalg.norm(first)
+    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= tolerance)
 
 
 def _test_voice(rate: int) -> Floats:

@@ -1,11 +1,14 @@
 """The groups of a recipe's settings that extractors read. The page on recipes explains each setting."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
+from earwitness.audio.source import HIGHEST_RATE
 from earwitness.features.front_end import FrontEnd
 from earwitness.runtime.settings import LISTED, Settings
+
+Precision: TypeAlias = Literal["float32", "int8"]
 
 
 class UbmSettings(Settings):
@@ -52,6 +55,8 @@ class EncoderSettings(Settings):
     revision: str = ""
     sha256: str = Field(default="", pattern=r"^([0-9a-f]{64})?$")
     convention: Literal["auto", "wespeaker", "3d-speaker"] = "auto"
+    sample_rate: int = Field(default=0, ge=0, le=HIGHEST_RATE)
+    precision: Precision = "float32"
     seconds: float = Field(default=30, ge=1, le=600)
     thread_safe: bool = False
 

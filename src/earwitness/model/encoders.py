@@ -23,8 +23,11 @@ def open_encoders(recipe: Recipe, extractor: ExtractorLike | None) -> tuple[Reci
     """Return the recipe with each encoder pinned to its file's hash, and the encoders by subsystem."""
     given, encoders = encoders_by_subsystem(extractor, recipe), dict[str, Extractor]()
     for key, source in given.items():
-        name = CALLABLE if callable(source) else str(source)
-        recipe = _with_encoder(recipe, key, {"source": name, "file": "", "revision": "", "sha256": ""})
+        changes: dict[str, object] = {"source": CALLABLE if callable(source) else str(source)}
+        if (part := recipe.by_subsystem().get(key)) and not part.encoder.sha256:  # chosen by the user, and not pinned
+            changes |= part.encoder.model_dump(include={"convention", "sample_rate"})
+        changes |= {"precision": "float32"} if callable(source) else {}
+        recipe = _with_encoder(recipe, key, changes | {"file": "", "revision": "", "sha256": ""})
     for key, part in recipe.by_subsystem().items():
         function, settings = given.get(key), part.encoder
         if settings.source == CALLABLE and not callable(function):

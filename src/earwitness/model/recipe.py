@@ -28,6 +28,13 @@ MOST_TRIANGLE_BYTES = 4 << 30
 _NAMED = Path(__file__).with_name("recipes")
 _SUBSYSTEM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encoder|backend)\.\w+)"
 
+# When one of these settings of an encoder changes, those beside it go back to their defaults.
+_DESCRIBED_BY: dict[str, tuple[str, ...]] = {
+    "source": ("file", "revision", "sha256", "convention", "sample_rate"),
+    "file": ("sha256", "convention", "sample_rate"),
+    "revision": ("sha256",),
+}
+
 # Subsystems share these, so that they find the same speech and their examples match row for row.
 _SHARED = {"ubm.per_gender"} | {
     f"features.{key}"
@@ -193,11 +200,28 @@ def _read(recipe: PathLike) -> dict[str, object]:
 
 
 def _changed(values: dict[str, object], changes: dict[str, object]) -> dict[str, object]:
-    """Apply changes to flat settings. `streams = "none"` drops the further subsystems that came before."""
+    """Apply changes to flat settings.
+
+    `streams = "none"` drops the further subsystems that came before, and naming another encoder drops the settings
+    that described the last one.
+    """
+    stale = {key for changed, value in changes.items() for key in _outdated_by(changed, value, values)}
+    values = {key: value for key, value in values.items() if key not in stale}
     if changes.get("streams") == "none":
         values = {key: value for key, value in values.items() if not key.startswith("streams.")}
         changes = {key: value for key, value in changes.items() if key != "streams"}
     return values | changes
+
+
+def _outdated_by(key: str, value: object, values: Mapping[str, object]) -> list[str]:
+    """List the settings that describe an encoder's file, if giving `key` this value makes it another file."""
+    group, _, name = key.rpartition(".")
+    if not group.endswith("encoder") or str(values.get(key) or value) == str(value):
+        return []
+    names = _DESCRIBED_BY.get(name, ())
+    if name == "source" and values.get(f"{group}.sha256"):
+        names = (*names, "thread_safe")  # pinning the graph set it, and a callable must not inherit it
+    return [f"{group}.{described}" for described in names]
 
 
 def _flat(tree: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
