@@ -300,11 +300,12 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def test_the_neural_recipe_fetches_its_encoder_once(files, tmp_path):
+def test_an_encoder_in_a_repository_is_fetched_once(files, tmp_path):
     program = """if True:
         import sys, earwitness as ew
         from earwitness.extractors.onnx_graph import open_graph
-        named = ew.load_recipe("neural").encoder
+        address = {"encoder.source": "maker/network", "encoder.file": "network.onnx", "encoder.precision": "float32"}
+        named = ew.load_recipe("neural", address).encoder
         pinned = open_graph(named, 16000)[1]
         print(pinned.sha256, open_graph(named.model_copy(update={"source": "a/b", "file": ""}), 16000)[1].file)
         open_graph(pinned, 16000)
@@ -332,4 +333,4 @@ def test_the_neural_recipe_fetches_its_encoder_once(files, tmp_path):
     found, refused = done.stdout.splitlines()
     assert found == f"{hashlib.sha256(graph()).hexdigest()} encoder.onnx"
     assert "nobody/nothing" in refused and "cannot be fetched" in refused
-    assert server.paths.count("/Wespeaker/wespeaker-voxceleb-resnet34-LM/resolve/main/voxceleb_resnet34_LM.onnx") == 2
+    assert server.paths.count("/maker/network/resolve/main/network.onnx") == 2

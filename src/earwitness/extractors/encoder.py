@@ -58,8 +58,9 @@ class Encoder(Extractor):
     def of(cls, function: Encode, settings: EncoderSettings, front_end: FrontEnd) -> Self:
         """Wrap a function, once it has given the same vector twice for the same sound."""
         rate = front_end.sample_rate
-        signature = _vector(function, _test_voice(rate), rate, settings)
-        if not _alike(signature, _vector(function, _test_voice(rate), rate, settings), "float32"):
+        call, voice = _at_rate(function, rate), _test_voice(rate)
+        signature = _vector(call, voice, rate, settings)
+        if not _alike(signature, _vector(call, voice, rate, settings), "float32"):
             raise ModelError("the extractor gives different vectors for the same sound; is its dropout still on?")
         return cls(front_end, settings, signature, lambda: function)
 
@@ -83,16 +84,20 @@ class Encoder(Extractor):
 
     @cached_property
     def function(self) -> Encode:
+        """The function, once it has been found and has given the signature."""
         function, rate = self.find(), self.front_end.sample_rate
-        if not _alike(
-            self.signature, _vector(function, _test_voice(rate), rate, self.settings), self.settings.precision
-        ):
+        vector = _vector(_at_rate(function, rate), _test_voice(rate), rate, self.settings)
+        if not _alike(self.signature, vector, self.settings.precision):
             raise ModelError("the extractor is not the one that the model was trained with: its vectors differ")
         return function
 
+    @cached_property
+    def _call(self) -> Callable[[Floats], object]:
+        return _at_rate(self.function, self.front_end.sample_rate)
+
     def prepare(self) -> None:
         """Find the function, so that several threads do not each load or quantise its graph."""
-        _ = self.function
+        _ = self._call
 
     def __reduce__(self) -> tuple[object, ...]:
         """Send the function itself, so that a worker needs neither its file nor a network."""
@@ -126,13 +131,15 @@ class Encoder(Extractor):
     def _encode_segment(self, segment: Segment) -> Floats:
         """Embed a long segment in pieces, and weight each by its amount of speech."""
         pieces = (piece for piece in with_short_pauses(segment, self.settings.seconds) if piece.speech.any())
-        return pooled((self._encode(samples, segment.name), float(speech.sum())) for samples, speech in pieces)
+        return pooled(
+            (self._encode(samples, segment.name), int(np.count_nonzero(speech))) for samples, speech in pieces
+        )
 
     def _encode(self, samples: Floats, name: str) -> Floats:
         check_not_cancelled()
-        function = self.function
+        call = self._call
         try:
-            if len(vector := _vector(function, samples, self.front_end.sample_rate, self.settings)) != self.size:
+            if len(vector := _vector(call, samples, self.front_end.sample_rate, self.settings)) != self.size:
                 raise ModelError(f"the extractor gave {len(vector)} numbers, and {self.size} before")
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from error.__cause__
@@ -179,12 +186,11 @@ def pooled(parts: Iterable[tuple[Floats, float]]) -> Floats:
     return (mean * (length / (np.linalg.norm(mean) or 1))).astype(np.float32)
 
 
-def _vector(function: Encode, samples: Floats, rate: int, settings: EncoderSettings) -> Floats:
+def _vector(call: Callable[[Floats], object], samples: Floats, rate: int, settings: EncoderSettings) -> Floats:
     """Call the function on a copy of the samples, which it may change, and check its result."""
-    arguments = (samples.copy(), rate) if _takes_rate(function) else (samples.copy(),)
     with nullcontext() if settings.thread_safe else _one_at_a_time:
         try:
-            vector = np.atleast_1d(np.array(to_host(function(*arguments)), np.float32).squeeze())
+            vector = np.atleast_1d(np.array(to_host(call(samples.copy())), np.float32).squeeze())
         except EarwitnessError:
             raise
         except Exception as error:
@@ -197,13 +203,14 @@ def _vector(function: Encode, samples: Floats, rate: int, settings: EncoderSetti
     return vector
 
 
-def _takes_rate(function: Encode) -> bool:
+def _at_rate(function: Encode, rate: int) -> Callable[[Floats], object]:
+    """Return a function of the samples alone, which passes the rate on if the encoder needs it."""
     with suppress(ValueError):  # a built-in may have no signature
         try:
             inspect.signature(function).bind("samples")
         except TypeError:
-            return True
-    return False
+            return lambda samples: function(samples, rate)
+    return function
 
 
 def _alike(first: Floats, second: Floats, precision: Precision) -> bool:

@@ -29,11 +29,10 @@ def read_encoder(settings: EncoderSettings, folders: Sequence[Path] = ()) -> tup
     is_local = not published and (source.lower().endswith(".onnx") or Path(source).is_file())
     pins: dict[str, str] = {}
     if published:
-        if settings.sha256 not in ("", published.sha256):
-            raise ModelError(
-                f"{source}: has the SHA-256 {published.sha256}, but the encoder is pinned to {settings.sha256}"
-            )
         pins = {"file": published.file, "revision": published.revision, "sha256": published.sha256}
+        for key in ["sha256"] if settings.sha256 else pins:  # a hash identifies the file, wherever it was fetched from
+            if (given := getattr(settings, key)) not in ("", pins[key]):
+                raise ModelError(f"{source}: its {key} is {pins[key]}, but the encoder is pinned to {given}")
     elif is_local:
         pins = {"source": str(Path(source).expanduser().absolute()), "file": "", "revision": ""}
     settings = settings.model_copy(update=pins)
@@ -67,7 +66,6 @@ def fetch_published(encoder: PublishedEncoder) -> Path:
 
         if HF_HUB_OFFLINE or not encoder.mirror:
             raise
-        pooch.get_logger().setLevel("WARNING")
         try:
             return Path(pooch.retrieve(encoder.mirror, f"sha256:{encoder.sha256}", mirrored.name, mirrored.parent))
         except (OSError, ValueError) as error:  # of the network or the disk, and of the hash

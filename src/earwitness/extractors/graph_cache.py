@@ -13,7 +13,7 @@ _DIGEST_BYTES = 32
 
 
 def graph_key(content: bytes, *settings: object) -> str:
-    """Return a digest of all that a quantised graph depends on: the original, its settings, the rules and the runtime."""
+    """Return a digest of what a quantised graph depends on: the original, its settings, the rules and the runtime."""
     import onnxruntime
 
     digest = hashlib.sha256(content)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from earwitness.extractors.calibration_sounds import calibration_sound
 from earwitness.extractors.encoder_files import read_encoder
 from earwitness.extractors.graph_cache import cached_graph, graph_key, keep_graph
 from earwitness.extractors.sessions import cpu_session, cuda_session
@@ -62,21 +63,24 @@ class OnnxGraph:
         self._arguments = content, name, convention, rate, graph_rate, precision
         self._content, self._name, self._rate, self.precision = content, name, rate, precision
         self._gpu_sessions, self._lock = dict[str, Any](), threading.Lock()
-        key = graph_key(content, convention, graph_rate) if precision == "int8" else ""
-        quantised = cached_graph(key) if key else None
+        is_settled = precision == "int8" and convention != "auto" and graph_rate  # so the original need not be loaded
+        quantised = cached_graph(graph_key(content, convention, graph_rate)) if is_settled else None
         try:
             self._session = cpu_session(quantised or content)
         except Exception as error:  # its errors share no other base
             raise ModelError(f"{name}: is not a whole ONNX graph ({' '.join(str(error).split()):.200})") from error
         self._read_interface(convention, graph_rate)
-        if key and not quantised:
-            self._quantise(key)
+        if precision == "int8" and not quantised:
+            self._quantise()
 
     def __reduce__(self) -> tuple[object, ...]:
         return OnnxGraph, self._arguments
 
     def filter_banks(self, samples: Floats, rate: int = 0) -> Floats:
-        """Return the graph's input, the mean-normalised log mel energies (frames, filters)."""
+        """Return the graph's input, the mean-normalised log mel energies (frames, filters).
+
+        The samples are at the rate given to the constructor, unless `rate` names another.
+        """
         logs = np.maximum(self._front_end.statics((samples * self._scale, rate or self._rate))[:, 1:], _FLOOR)
         return logs - logs.mean(axis=0, dtype=np.float64).astype(np.float32)
 
@@ -119,18 +123,19 @@ class OnnxGraph:
                 "set encoder.sample_rate to the rate that it was trained on"
             ) from error
 
-    def _quantise(self, key: str) -> None:
+    def _quantise(self) -> None:
         """Run in int8 from now on and cache that graph, or else say why the graph stays as it is."""
-        from earwitness.extractors.int8_graph import int8_graph
+        if not (quantised := cached_graph(key := graph_key(self._content, self.convention, self.graph_rate))):
+            from earwitness.extractors.int8_graph import int8_graph
 
-        try:
-            quantised = int8_graph(self._content, self._output, self.filter_banks, self.graph_rate)
-        except ModelError as error:
-            log.warning(f"{self._name}: runs in float32 and not int8, because {error}")
-            self.precision = "float32"
-        else:
-            self._session = cpu_session(quantised)
+            try:
+                quantised = int8_graph(self._content, self._output, self.filter_banks, self.graph_rate)
+            except ModelError as error:
+                log.warning(f"{self._name}: runs in float32 and not int8, because {error}")
+                self.precision = "float32"
+                return
             keep_graph(key, quantised)
+        self._session = cpu_session(quantised)
 
     def _session_on(self, device: str) -> Any:
         """Return the session for a device. A GPU runs the original graph, and if it cannot, the CPU stands in."""
@@ -138,8 +143,10 @@ class OnnxGraph:
             return self._session
         with self._lock:
             if device not in self._gpu_sessions:
+                index, sound = int(device.partition(":")[2] or 0), calibration_sound(0, self.graph_rate, 2.5)
+                inputs = {self._input: self.filter_banks(sound, self.graph_rate)[None]}
                 try:
-                    self._gpu_sessions[device] = cuda_session(self._content, int(device.partition(":")[2] or 0))
+                    self._gpu_sessions[device] = cuda_session(self._content, index, self._output, inputs)
                 except ModelError as error:
                     log.warning(f"{self._name}: runs on the CPU and not {device}, because {error}")
                     self._gpu_sessions[device] = self._session
@@ -151,9 +158,9 @@ def _stated_convention(metadata: Mapping[str, str], name: str) -> str:
 
     Its WeSpeaker files state no normalisation, but WeSpeaker trains on mean-normalised energies, so they get those.
     """
-    if "framework" not in metadata or not ("normalize_samples" in metadata or metadata["framework"] == "nemo"):
+    framework = metadata.get("framework", "")
+    if framework not in (*_CONVENTIONS, "nemo") and "normalize_samples" not in metadata:
         return ""
-    framework = metadata["framework"]
     within_one = str(int(framework == "3d-speaker"))
     allowed = {
         "framework": _CONVENTIONS,
@@ -161,7 +168,7 @@ def _stated_convention(metadata: Mapping[str, str], name: str) -> str:
         "feature_normalize_type": ["", "global-mean"],
     }
     for key, values in allowed.items():
-        if (value := metadata.get(key, "")) not in values:
+        if (value := metadata.get(key, within_one if key == "normalize_samples" else "")) not in values:
             raise ModelError(
                 f"{name}: its metadata say {key} = {value!r}, so it needs features other than WeSpeaker's or "
                 "3D-Speaker's; pass a Python callable that computes them"

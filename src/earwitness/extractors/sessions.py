@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
+from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import ModelError
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_TOLERANCE = 0.01  # of an embedding's length
 
 
 def cpu_session(content: bytes, optimised: bool = True) -> Any:
@@ -12,9 +16,10 @@ def cpu_session(content: bytes, optimised: bool = True) -> Any:
     return _session(content, [_CPU], optimised)
 
 
-def cuda_session(content: bytes, index: int) -> Any:
+def cuda_session(content: bytes, index: int, output: str, inputs: dict[str, Floats]) -> Any:
     """Load a graph onto the GPU of this index, or raise a `ModelError` that says why it cannot go there.
 
+    It must give the CPU's `output` for the `inputs`, as providers have differed over operators that CAM++ uses.
     Every recording has another length, for which cuDNN's default search would time every algorithm anew. TF32 is
     turned off so that embeddings agree with the CPU's.
     """
@@ -25,10 +30,14 @@ def cuda_session(content: bytes, index: int) -> Any:
     options = {"device_id": index, "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}
     try:
         session = _session(content, [(_CUDA, options), _CPU])
+        actual = session.run([output], inputs)[0]
     except Exception as error:  # its errors share no other base
         raise ModelError(f"its CUDA provider failed ({' '.join(str(error).split()):.200})") from error
     if _CUDA not in session.get_providers():
         raise ModelError("ONNX Runtime cannot load the CUDA and cuDNN libraries that it was built for")
+    expected = cpu_session(content).run([output], inputs)[0]
+    if not np.linalg.norm(actual - expected) <= _TOLERANCE * np.linalg.norm(expected):
+        raise ModelError("its embeddings there differ from the CPU's")
     return session
 
 

@@ -42,8 +42,10 @@ def with_short_pauses(segment: Segment, seconds: float) -> Iterator[Waveform]:
 
     waiting, position, size = Waveform(np.empty(0, np.float32), np.empty(0, bool)), 0, length // pieces
     for block in segment.audio.blocks(front_end.sample_rate):
-        frames = np.minimum(np.arange(position, position := position + len(block)) // hop, len(speech) - 1)
-        waiting = Waveform.joined([waiting, Waveform(block, speech[frames]).part(kept[frames])])
+        (first, offset), position = divmod(position, hop), position + len(block)
+        frames = np.minimum(np.arange(first, position // hop + 1), len(speech) - 1)
+        is_speech, is_kept = (flags[frames].repeat(hop)[offset : offset + len(block)] for flags in (speech, kept))
+        waiting = Waveform.joined([waiting, Waveform(block, is_speech).part(slice(None) if is_kept.all() else is_kept)])
         while pieces > 1 and len(waiting.samples) >= size:
             yield waiting.part(slice(size))
             waiting, pieces = waiting.part(slice(size, None)), pieces - 1

@@ -32,7 +32,6 @@ _SUBSYSTEM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encod
 _DESCRIBED_BY: dict[str, tuple[str, ...]] = {
     "source": ("file", "revision", "sha256", "convention", "sample_rate"),
     "file": ("sha256", "convention", "sample_rate"),
-    "revision": ("sha256",),
 }
 
 # Subsystems share these, so that they find the same speech and their examples match row for row.
