@@ -324,7 +324,7 @@ def test_an_encoder_in_a_repository_is_fetched_once(files, tmp_path):
         }
         done = subprocess.run(
             [sys.executable, "-c", program, files / "train"],
-            env={"PATH": os.environ["PATH"]} | hub_variables,
+            env={name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ} | hub_variables,
             capture_output=True,
             text=True,
         )
