@@ -167,7 +167,7 @@ def test_pieces_keep_all_the_speech_and_little_of_long_pauses(speech, stretches,
         for part in (speech[RATE : RATE + int(seconds * RATE)], np.zeros(int(pause * RATE), np.float32))
     ]
     audio = ew.Audio((samples := np.concatenate(parts), RATE))
-    pieces = list(with_short_pauses(Segment.of(audio, FRONT_END), longest))
+    pieces = list(with_short_pauses(Segment.of(audio, FRONT_END), longest, 1))
     kept, flags = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
     assert max(len(piece.samples) for piece in pieces) <= (longest + 0.05) * RATE
     if (found := FRONT_END.frames(audio).speech).any():

@@ -123,14 +123,16 @@ class Encoder(Extractor):
         for rows, crops in joined:
             further.append(pooled(zip(vectors[rows], shard.lengths[rows], strict=True)))
             if crops:
-                waveform = _opening(shard.segments(rows), hop * max(crop.stop for crop in crops))
+                speech_samples = hop * max(crop.stop for crop in crops)
+                waveform = _opening(shard.segments(rows), speech_samples, self.settings.pause_seconds)
                 spans = (waveform.speech_between(hop * crop.start, hop * crop.stop) for crop in crops)
                 further += [self._encode(samples, str(recordings[rows[0]].audio)) for samples in spans]
         return EmbeddingBatch.of(np.vstack([vectors, *further]))
 
     def _encode_segment(self, segment: Segment) -> Floats:
         """Embed a long segment in pieces, and weight each by its amount of speech."""
-        pieces = (piece for piece in with_short_pauses(segment, self.settings.seconds) if piece.speech.any())
+        parts = with_short_pauses(segment, self.settings.seconds, self.settings.pause_seconds)
+        pieces = (piece for piece in parts if piece.speech.any())
         return pooled(
             (self._encode(samples, segment.name), int(np.count_nonzero(speech))) for samples, speech in pieces
         )
@@ -169,10 +171,10 @@ def _find(settings: EncoderSettings, rate: int, given: EncoderLike | None, model
     return graph
 
 
-def _opening(segments: Iterable[Segment], speech_samples: int) -> Waveform:
+def _opening(segments: Iterable[Segment], speech_samples: int, pause_seconds: float) -> Waveform:
     """Join the segments' samples, with short pauses, until they hold this many samples of speech."""
     pieces = []
-    for piece in (piece for segment in segments for piece in with_short_pauses(segment, 60)):
+    for piece in (piece for segment in segments for piece in with_short_pauses(segment, 60, pause_seconds)):
         pieces.append(piece)
         if (speech_samples := speech_samples - int(piece.speech.sum())) <= 0:
             break

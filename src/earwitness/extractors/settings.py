@@ -58,6 +58,7 @@ class EncoderSettings(Settings):
     sample_rate: int = Field(default=0, ge=0, le=HIGHEST_RATE)
     precision: Precision = "float32"
     seconds: float = Field(default=30, ge=1, le=600)
+    pause_seconds: float = Field(default=1, ge=0, le=60)
     thread_safe: bool = False
 
 

@@ -8,8 +8,6 @@ import numpy as np
 from earwitness.features.segments import Segment
 from earwitness.runtime.arrays import Flags, Floats
 
-_KEPT_SECONDS = 0.5  # of a pause, at each end
-
 
 class Waveform(NamedTuple):
     """Some `samples` (n,), and which of them are `speech` (n,)."""
@@ -30,11 +28,11 @@ class Waveform(NamedTuple):
         return self.samples[places[min(start, len(places) - 1)] : places[min(stop, len(places)) - 1] + 1]
 
 
-def with_short_pauses(segment: Segment, seconds: float) -> Iterator[Waveform]:
-    """Yield the segment without the middle of its long pauses, in near-equal pieces of at most about `seconds`."""
+def with_short_pauses(segment: Segment, seconds: float, pause_seconds: float) -> Iterator[Waveform]:
+    """Yield the segment with its pauses cut to `pause_seconds`, in near-equal pieces of at most about `seconds`."""
     front_end, speech = segment.front_end, segment.speech.speech
     speech = speech if speech.any() else np.ones(len(speech) or 1, bool)
-    reach, hop = round(_KEPT_SECONDS / front_end.frame_seconds), front_end.hop
+    reach, hop = round(pause_seconds / 2 / front_end.frame_seconds), front_end.hop
     counts = np.cumsum(np.pad(speech, (reach + 1, reach)))
     kept = counts[2 * reach + 1 :] > counts[: len(speech)]
     length = np.count_nonzero(kept) * hop
