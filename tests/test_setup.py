@@ -10,6 +10,7 @@ import soundfile
 from archive_server import serving, tar_of
 from released.observations import AUDIO, FOLDER
 from test_encoders import graph
+from threadpoolctl import threadpool_limits
 
 import earwitness as ew
 from earwitness.augmentation.voices import RATE, simulate
@@ -158,6 +159,7 @@ def test_a_model_that_could_never_accept_is_not_made_the_default(fitted, set_up,
     assert default_file() is None
 
 
+@threadpool_limits.wrap(1)  # idle BLAS threads would spin through the bundled model's many small decompositions
 def test_every_store_keeps_the_model_that_made_it(fitted, set_up, bundled, tmp_path, caplog, run):
     first, second = fitted
     assert first.provenance.extractor == second.provenance.extractor

@@ -54,6 +54,11 @@ def fetch_encoder(encoder: PathLike) -> EncoderFile:
     source = name if (name := os.fspath(encoder)) in PUBLISHED else Path(encoder).expanduser().absolute()
     if isinstance(source, Path) and not source.is_file():
         raise ModelError(f"{encoder}: no such encoder file; give an ONNX file, or one of {', '.join(PUBLISHED)}")
-    content, settings = read_encoder(EncoderSettings(source=str(source)))
+    try:
+        content, settings = read_encoder(EncoderSettings(source=str(source)))
+    except ModelError as error:
+        if isinstance(source, Path):
+            raise
+        raise ModelError(f"{error}. To set up with a copy of the file, give --encoder FILE.onnx") from error
     open_encoders(load_recipe("neural"), source)
     return EncoderFile(source, Path(settings.file or settings.source).name, content)
