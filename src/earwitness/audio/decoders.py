@@ -1,15 +1,8 @@
-"""Decode a file or an array into blocks of samples, keeping every channel."""
+"""Define the decoder, which gives blocks of samples with every channel, and decode arrays."""
 
-import io
-import os
-import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from fractions import Fraction
-from itertools import chain
-from pathlib import Path
-from typing import Any, BinaryIO
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,25 +11,43 @@ from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import AudioError
 
 BLOCK = 1 << 20  # samples a channel: about a minute at 16 kHz
-
-# Only containers that hold their own audio. Playlists and scripts (hls, concat) would open other files.
-FFMPEG_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,nistsphere,ogg,shn,w64,wav,wv"
-INDEXED_FORMATS = ("mov", "matroska", "mp3")  # where a seek lands at a known time
-PRE_ROLL_SECONDS = 2  # decoded before a span, so that the codec has settled
+MOST_LOST_SECONDS = 0.5  # a few bad frames are common in broadcasts, and do not change a score
+LEAST_GAP_SECONDS = 0.2  # the timestamps of live recordings jitter by less
+LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
+MOST_CHANNELS = 32
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A decoder is an open source of audio.
+    """A decoder is an open track of audio.
 
     `read(first, stop)` yields that range of samples as float32 blocks of shape (n, channels). `seconds` is the length
-    that the header claims, or 0 if it gives none.
+    that the header claims, or 0 if it gives none. Reading adds to `notes` any loss that is not an error.
     """
 
     rate: int
     channels: int
     read: Callable[[int, int], Iterator[Floats]]
     seconds: float = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def check_layout(rate: int, channels: int) -> None:
+    """Raise `AudioError` if the sample rate or the number of channels is out of range."""
+    if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        raise AudioError(f"its rate of {rate} Hz is outside {LOWEST_RATE} to {HIGHEST_RATE} Hz")
+    if not 1 <= channels <= MOST_CHANNELS:
+        raise AudioError(f"has {channels} channels; the limit is {MOST_CHANNELS}")
+
+
+def report_loss(notes: list[str], at: float, seconds: float | None) -> None:
+    """Note that `seconds` of audio are lost from the time `at`. Raise `AudioError` if they are many, or unknown."""
+    if seconds is not None and seconds <= MOST_LOST_SECONDS:
+        notes.append(f"is damaged at {at:.1f} s, and about {seconds:.2f} s of audio are lost")
+        return
+    amount = "audio is" if seconds is None else f"about {seconds:.1f} s of audio are"
+    remedy = f"; FILE@0-{int(at - 0.1)} reads what comes before" if at >= 1.1 else ""
+    raise AudioError(f"is damaged at {at:.1f} s, and {amount} lost{remedy}")
 
 
 def to_float(samples: NDArray[Any]) -> Floats:
@@ -69,102 +80,13 @@ def array_decoder(samples: NDArray[Any], rate: int) -> Decoder:
     return Decoder(rate, columns.shape[1], read)
 
 
-@contextmanager
-def file_decoder(source: Path | bytes) -> Iterator[Decoder]:
-    """Open a file according to its content, with libsndfile if possible and otherwise with FFmpeg.
-
-    Both libraries get a bare descriptor, because from a file name they would guess at headerless formats.
-    """
-    import soundfile
-
-    sound = None
-    with suppress(soundfile.LibsndfileError):
-        sound = soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else _descriptor(source))
-    if sound is not None and sound.format == "MP3":  # libsndfile stops at a length that it may only have guessed
-        sound = sound.close()
-    if sound is None:
-        file = io.BytesIO(source) if isinstance(source, bytes) else os.fdopen(_descriptor(source), "rb")
-        with file, _ffmpeg_decoder(file) as decoder:
-            yield decoder
+def resampled_blocks(blocks: Iterator[Floats], source_rate: int, rate: int, channels: int = 0) -> Iterator[Floats]:
+    """Resample consecutive blocks as one continuous signal. They have shape (n,), or (n, `channels`) if it is given."""
+    if source_rate == rate:
+        yield from blocks
         return
+    import soxr
 
-    def read(first: int, stop: int) -> Iterator[Floats]:
-        # NumPy converts 16-bit samples several times as fast as libsndfile does.
-        dtype = "int16" if sound.subtype == "PCM_16" else "float32"
-        stop = min(stop, sound.frames)
-        if first >= stop:
-            return
-        position = sound.seek(first) if first and sound.seekable() else 0
-        while position < stop and len(block := sound.read(min(BLOCK, stop - position), dtype, always_2d=True)):
-            yield to_float(block[max(first - position, 0) :])
-            position += len(block)
-
-    with sound:
-        try:
-            seconds = sound.frames / sound.samplerate if sound.frames < 1 << 62 else 0
-            yield Decoder(sound.samplerate, sound.channels, read, seconds)
-        except soundfile.LibsndfileError as error:
-            raise AudioError(f"is damaged ({error.error_string})") from error
-
-
-def _descriptor(path: Path) -> int:
-    """Open a regular file and return a descriptor that the caller must close."""
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise AudioError(
-                "is a folder, a pipe or a device; give a file, or - for standard input where that is taken"
-            )
-        with path.open("rb", buffering=0) as file:
-            return os.dup(file.fileno())
-    except OSError as error:
-        raise AudioError(str(error.strerror).lower()) from error
-
-
-@contextmanager
-def _ffmpeg_decoder(file: BinaryIO) -> Iterator[Decoder]:
-    """Open the first audio track of a file with FFmpeg."""
-    import av
-
-    try:
-        head = file.read(1024)
-        file.seek(0)
-        container = av.open(file, "r", options={"format_whitelist": FFMPEG_FORMATS})
-    except (av.FFmpegError, OSError) as error:
-        raise AudioError("is not audio in a known format, or its header is damaged") from error
-
-    def decoded_frames() -> Iterator[Any]:
-        # An MP3 stream may have tags between its frames, which players step over.
-        tolerated = [av.InvalidDataError] if container.format.name == "mp3" else []
-        for packet in container.demux(stream):
-            with suppress(*tolerated):
-                yield from packet.decode()
-
-    def read(first: int, stop: int) -> Iterator[Floats]:
-        frames, position = decoded_frames(), 0
-        if first > 2 * PRE_ROLL_SECONDS * rate and container.format.name.startswith(INDEXED_FORMATS):
-            origin, tick = stream.start_time or 0, stream.time_base or Fraction(1, rate)
-            container.seek(origin + int((first / rate - PRE_ROLL_SECONDS) / tick), stream=stream)
-            if (landing := next(frames, None)) is None:
-                return
-            frames, position = chain([landing], frames), round(((landing.pts or 0) - origin) * tick * rate)
-        planar = av.AudioResampler(format="fltp", rate=rate, layout=codec.layout, frame_size=1 << 16)
-        for decoded in chain(frames, [None]):
-            for frame in planar.resample(decoded):
-                if position >= stop:
-                    return
-                yield to_float(frame.to_ndarray().T[max(first - position, 0) : stop - position])
-                position += frame.samples
-
-    with container:
-        if head.startswith(b"NIST_1A") and b"law,embedded-shorten" in head:
-            raise AudioError("is mu-law SPHERE compressed with shorten; convert it with `sph2pipe -f wav`")
-        if not container.streams.audio or container.streams.audio[0].codec_context is None:
-            raise AudioError("has no audio track that can be decoded")
-        stream = container.streams.audio[0]
-        rate = (codec := stream.codec_context).sample_rate
-        try:
-            yield Decoder(rate, codec.channels, read, (container.duration or 0) / av.time_base)
-        except (av.FFmpegError, OSError, ValueError) as error:
-            if isinstance(error, AudioError):
-                raise
-            raise AudioError(f"is damaged ({getattr(error, 'strerror', error)})") from error
+    resampler = soxr.ResampleStream(source_rate, rate, channels or 1, dtype="float32")
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.empty((0, channels) if channels else 0, np.float32), last=True)

@@ -15,7 +15,7 @@ from earwitness.data.recording import Recording
 from earwitness.evaluation.text import text_table
 from earwitness.features.front_end import FrontEnd
 from earwitness.runtime.errors import AudioError, DataError
-from earwitness.runtime.progress import stage
+from earwitness.runtime.progress import captured_notes, stage
 from earwitness.runtime.threads import check_not_cancelled, map_recordings
 
 _SHOWN = 20
@@ -33,6 +33,7 @@ class _Measurements(NamedTuple):
     is_narrow: bool = False
     digest: bytes | None = None
     error: str | None = None
+    loss: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Survey:
         duplicates: Groups of ids whose recordings have identical speech.
         shared_speakers: The names of the speakers who are also in the other corpus.
         shared_recordings: Pairs of an id in this corpus and an id in the other that have identical speech.
+        incomplete: What is lost of each id that was read but is cut short or slightly damaged.
+        passed_over: The files in the corpus's folders that were not taken as recordings. They are not a problem.
     """
 
     recordings: int
@@ -73,10 +76,12 @@ class Survey:
     duplicates: list[list[str]]
     shared_speakers: list[str]
     shared_recordings: list[list[str]]
+    incomplete: dict[str, str]
+    passed_over: list[str]
 
     @property
     def is_clean(self) -> bool:
-        """Return True if nothing is unreadable, silent, duplicated or shared with the other corpus."""
+        """Return True if nothing is unreadable, incomplete, silent, duplicated or shared with the other corpus."""
         return not any(self._findings().values())
 
     def as_dict(self) -> dict[str, Any]:
@@ -97,7 +102,7 @@ class Survey:
             **{f"Spoofs of {name}": f"{count:,}" for name, count in self.attacks.items()},
         }
         parts = [text_table(list(rows.items()))]
-        for title, lines in self._findings().items():
+        for title, lines in (self._findings() | {"Files passed over": self.passed_over}).items():
             rest = [f"and {len(lines) - _SHOWN:,} more, which --json lists"] * (len(lines) > _SHOWN)
             parts += ["\n  ".join([f"{title}: {len(lines):,}", *lines[:_SHOWN], *rest])] * bool(lines)
         return "\n\n".join(parts + ["Nothing is unreadable, silent, repeated or shared."] * self.is_clean)
@@ -106,6 +111,7 @@ class Survey:
         """Return the lines to print for each kind of problem."""
         return {
             "Unreadable": list(self.unreadable.values()),
+            "Incomplete": list(self.incomplete.values()),
             "No speech": self.silent,
             "Duplicates": [" = ".join(group) for group in self.duplicates],
             "Speakers in both corpora": self.shared_speakers,
@@ -114,7 +120,7 @@ class Survey:
 
 
 def check(data: CorpusLike, against: CorpusLike | None = None, *, channel: int | None = None) -> Survey:
-    """Read every recording of a corpus, summarise it, and list what is unreadable, silent or duplicated.
+    """Read every recording of a corpus, summarise it, and list what is unreadable, incomplete, silent or duplicated.
 
     Args:
         data: The corpus, in any form that `read_corpus` accepts.
@@ -160,6 +166,8 @@ def check(data: CorpusLike, against: CorpusLike | None = None, *, channel: int |
             for other, result in zip(others, _measure_all(others), strict=True)
             if result.digest and result.digest in ids_by_digest
         ],
+        incomplete={name: result.loss for name, result in measured.items() if result.loss},
+        passed_over=list(recordings.passed_over),
     )
 
 
@@ -170,21 +178,21 @@ def _measure_all(recordings: Sequence[Recording]) -> Iterator[_Measurements]:
     def measure(recording: Recording) -> _Measurements:
         check_not_cancelled()
         advance(1)
-        audio = recording.audio
+        audio, losses = recording.audio, list[str]()
         try:
             if isinstance(audio.source, StoredFeatures):
                 every, speech = audio.source.read()
                 rate, frames, narrow, count = None, every[speech], False, len(every)
             else:
-                rate, statics = audio.layout[0], front_end.statics(audio)
+                with captured_notes() as losses:
+                    rate, statics = audio.layout[0], front_end.statics(audio)
                 frames, count = front_end.select(statics).values, len(statics)
                 narrow = front_end.is_narrow_band(frames)
         except AudioError as error:
             return _Measurements(error=str(error))
         digest = hashlib.sha256(frames.tobytes()).digest() if len(frames) else None
-        return _Measurements(
-            rate, count * front_end.frame_seconds, len(frames) * front_end.frame_seconds, narrow, digest
-        )
+        seconds, speech_seconds = count * front_end.frame_seconds, len(frames) * front_end.frame_seconds
+        return _Measurements(rate, seconds, speech_seconds, narrow, digest, loss="; ".join(losses) or None)
 
     if recordings:
         with stage("Reading", len(recordings)) as advance:

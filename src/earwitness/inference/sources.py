@@ -39,6 +39,31 @@ class StoredEmbedding:
 Source: TypeAlias = Audio | StoredEmbedding
 
 
+@dataclass(frozen=True)
+class Span:
+    """A span records which part of a file a verdict rests on, and how it was read.
+
+    Attributes:
+        start: The start in seconds, or None for the start of the recording.
+        end: The end in seconds, or None for the end of the recording.
+        channel: The channel, counting from 1, or None if none was chosen.
+        raw: The format that was given for a file with no header, or None.
+    """
+
+    start: float | None = None
+    end: float | None = None
+    channel: int | None = None
+    raw: str | None = None
+
+
+def span_of(source: Source) -> Span:
+    """Return the span of a recording in plain numbers, as JSON takes them. A stored embedding has none."""
+    if isinstance(source, StoredEmbedding):
+        return Span()
+    start, end = (None if time is None else float(time) for time in (source.start, source.end))
+    return Span(start, end, None if source.channel is None else int(source.channel), source.raw)
+
+
 def stored_in(speech: SpeechLike) -> Embeddings | None:
     """Return the embeddings that `speech` is or names, or None if it is audio. `FILE#ID` names one row of a file."""
     name = os.fspath(speech) if isinstance(speech, str | os.PathLike) else ""

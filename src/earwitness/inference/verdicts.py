@@ -15,7 +15,7 @@ from earwitness.inference.evidence import Evidence, evidence_of
 from earwitness.inference.gallery import Gallery
 from earwitness.inference.preparation import PreparedEmbeddings, prepare
 from earwitness.inference.repeats import Repeat, Screened, describe, joined_hashes, screen
-from earwitness.inference.sources import Source, embed_sources
+from earwitness.inference.sources import Source, Span, embed_sources, span_of
 from earwitness.model.model import Model
 from earwitness.runtime.errors import EarwitnessError
 
@@ -47,6 +47,7 @@ class Verdict:
         audio_sha256: The hash of each recording.
         repeated_seconds: The speech, on both sides together, that is no evidence because it is shared or looped.
         repeats: The stretches that hold that speech.
+        spans: The span and the channel that were read of each recording, in the order of `audio_sha256`.
     """
 
     decision: Decision
@@ -64,6 +65,7 @@ class Verdict:
     audio_sha256: tuple[str, ...]
     repeated_seconds: float
     repeats: tuple[Repeat, ...]
+    spans: tuple[Span, ...]
 
     def __bool__(self) -> bool:
         return self.decision == "accept"
@@ -207,4 +209,5 @@ def decide(
         audio_sha256=tuple(source.sha256() for source in sources),
         repeated_seconds=round(math.fsum(repeat.speech_seconds for repeat in test.repeats), 2),
         repeats=test.repeats,
+        spans=tuple(map(span_of, sources)),
     )
