@@ -5,6 +5,7 @@ to nothing, or by a jump in the timestamps across bytes that no packet covers. A
 in the recording.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +32,12 @@ _WITHOUT_INDEX = (*_WITHOUT_HEADERS.split(","), "matroska", "flac", "amr")  # no
 _PRE_ROLL_SECONDS = 2  # decoded before a span, so that the codec has settled
 _MOST_FRAMING_BYTES = 256
 _MOST_MP3_FRAME_BYTES = 2881
-_MATROSKA_CLUSTER = b"\x1f\x43\xb6\x75"
+_MOST_AMR_PAUSE_BYTES = 6
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+# The ids of the EBML header, Void, CRC-32, SeekHead, Info, Tracks, Chapters, Attachments, Tags and Cues.
+_MATROSKA_HEADERS = tuple(
+    map(bytes.fromhex, "1a45dfa3 ec bf 114d9b74 1549a966 1654ae6b 1043a770 1941a469 1254c367 1c53bb6b".split())  # noqa: SIM905
+)
 # Before version 19, PyAV raises for a tag that is not UTF-8 unless it is told otherwise.
 _TOLERANT_OF_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _TAG = re.compile(rb"(?s)ID3[\2-\4]\0.(?P<id3>[\0-\x7f]{4})|APETAGEX.{4}(?P<ape>.{4})|TAG.{125}\Z|\ATAG|LYRICSBEGIN")
@@ -46,8 +52,10 @@ def ffmpeg_tracks(file: BinaryIO, part: Part, notes: list[str], raw_suffix: str 
     formats = _WITH_HEADERS if raw_suffix else f"{_WITH_HEADERS},{_WITHOUT_HEADERS}"
 
     def opened() -> Any:
+        # With `options`, which also go to every stream, PyAV before 18 crashes on a stream that appears late.
+        whitelist = {"format_whitelist": formats}
         try:
-            return av.open(PartReader(file, part), "r", options={"format_whitelist": formats}, **_TOLERANT_OF_TAGS)
+            return av.open(PartReader(file, part), "r", container_options=whitelist, **_TOLERANT_OF_TAGS)
         except (av.FFmpegError, OSError) as error:
             if raw_suffix:
                 raise AudioError(f"is not audio with a header; {raw_remedy(raw_suffix)}") from error
@@ -76,6 +84,21 @@ def ffmpeg_tracks(file: BinaryIO, part: Part, notes: list[str], raw_suffix: str 
         if not tracks:
             raise AudioError("has no audio track that can be decoded")
         yield tracks
+
+
+def _end_of_matroska_header(file: PartReader) -> int:
+    """Return the offset at which the first cluster of packets should be (RFC 9559), whether or not it is sound."""
+    offset = 0
+    for _ in range(100):
+        file.seek(offset)
+        element = file.read(12)
+        name = next(filter(element.startswith, (*_MATROSKA_HEADERS, _MATROSKA_SEGMENT)), None)
+        if not name or len(element) < 12:
+            break
+        width = 9 - element[len(name)].bit_length()  # the place of the first bit that is set gives the size's width
+        size = int.from_bytes(element[len(name) : len(name) + width]) % (1 << 7 * width)
+        offset += len(name) + width + (0 if name == _MATROSKA_SEGMENT else size)
+    return offset
 
 
 class _Reading:
@@ -134,6 +157,8 @@ class _Reading:
         """Return the frames from a little before `start` if a seek can find them, and otherwise all of them."""
         if self.start > 2 * _PRE_ROLL_SECONDS and self.format in _INDEXED:
             tick = self.stream.time_base or Fraction(1, self.stream.codec_context.sample_rate)
+            if self.format == "matroska" and (opening := next(self._decoded(), None)) is not None:
+                self.origin = opening.time or 0  # the stream's start time misses that of Opus by its delay
             for target in (self.start - _PRE_ROLL_SECONDS, 0):  # a seek into damage lands after it
                 self.container.seek(int((self.origin + target) / tick), stream=self.stream)
                 self.offset = self.skipped = self.undecoded = 0
@@ -143,8 +168,10 @@ class _Reading:
                     self.time = (landing.time or 0) - self.origin
                     return chain([landing], frames)
             return frames
-        if self.format == "matroska" and (cluster := self.file.read(1 << 16).find(_MATROSKA_CLUSTER)) > 0:
-            self.offset = cluster
+        if self.format == "matroska":
+            self.offset = _end_of_matroska_header(self.file)
+        elif self.format == "asf":  # the header object gives its size, and the data object's header follows
+            self.offset = int.from_bytes(self.file.read(24)[16:], "little") + 50
         return self._decoded()
 
     def _decoded(self) -> Iterator[Any]:
@@ -155,13 +182,23 @@ class _Reading:
             try:
                 frames, size = self.stream.codec_context.decode(packet), packet.size if packet is not None else 0
             except av.FFmpegError:
-                frames, size = [], 0
-            if packet is not None and (not size or (self.format == "mp3" and size > _MOST_MP3_FRAME_BYTES)):
+                frames, size = self._comfort_noise(packet)
+            # Junk before an MP3 frame's sync word comes in that frame's packet, which may still decode.
+            if packet is not None and (not size or (self.format == "mp3" and memoryview(packet)[0] != 0xFF)):
                 self.undecoded += 0 if self._holds_tag(packet) else packet.size
             else:
                 self.decoded_bytes += size
             yield from frames
         self.has_ended = True
+
+    def _comfort_noise(self, packet: Any) -> tuple[list[Any], int]:
+        """Return silence and the packet's size for AMR's frames of a pause, which only the newest FFmpeg decodes."""
+        codec = self.stream.codec_context
+        if packet is None or not codec.name.startswith("amr") or packet.size > _MOST_AMR_PAUSE_BYTES:
+            return [], 0
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, codec.sample_rate // 50), np.float32), "fltp", "mono")
+        silence.sample_rate = codec.sample_rate
+        return [silence], packet.size
 
     def _packets(self) -> Iterator[Any]:
         """Yield the track's packets, and then None to flush the decoder. Count the bytes between all packets."""
@@ -186,25 +223,27 @@ class _Reading:
 
     def _until(self, frames: Iterator[Any], end: float) -> Iterator[Any]:
         """Yield the frames up to the time `end`, with the length of each gap to fill between them, and count losses."""
-        expected = None
+        expected, claimed = None, (self.container.duration or math.inf) / av.time_base
         for frame in frames:
             seconds, timestamp = frame.samples / frame.sample_rate, frame.time
             self.decoded_seconds += seconds
             if expected is None:  # only damage before the first frame makes its timestamp a gap
-                lacks_start = self.format == "matroska" and self.skipped > _MOST_FRAMING_BYTES and not self.time
+                lacks_start = (
+                    self.format in ("matroska", "asf") and self.skipped > _MOST_FRAMING_BYTES and not self.time
+                )
                 expected = 0 if lacks_start else timestamp
             gap = 0 if timestamp is None or expected is None else timestamp - expected
-            is_gap = gap > LEAST_GAP_SECONDS
+            is_gap = gap > LEAST_GAP_SECONDS and (gap <= claimed or self.format not in _TIMED)  # else a bad timestamp
             # FLAC numbers its frames, so it has no pauses. MP4 and Ogg have no packets that go missing unseen.
             is_skipped = self.skipped > self._framing() and self.format not in ("mov", "ogg")
-            lost = gap if (is_gap and is_skipped) or (self.format == "flac" and gap > 1e-3) else 0
+            lost = gap if (is_skipped and gap > LEAST_GAP_SECONDS / 4) or (self.format == "flac" and gap > 1e-3) else 0
             if self.undecoded:
                 lost = gap if self.format in _TIMED and gap > 1e-3 else max(lost, self._seconds_in(self.undecoded))
             filled = gap if is_gap and self.format in _TIMED else 0
             # With no timestamps, a loss before the span would move the span.
             if lost and (self.time + filled >= self.start or self.format not in _TIMED + _INDEXED):
                 self.losses.append((self.time, lost))
-            if not is_gap:
+            if not (is_gap or lost):
                 self.most_skipped = max(self.most_skipped, self.skipped)
             self.skipped = self.undecoded = 0
             if filled:
@@ -230,7 +269,7 @@ class _Reading:
             planar = av.AudioResampler(format="fltp", rate=rate, layout=layout, frame_size=1 << 16)
             for frame in chain(run, [None]):
                 for converted in planar.resample(frame):
-                    yield converted.to_ndarray().T
+                    yield converted.to_ndarray().astype(np.float32, copy=False).T
 
     def _holds_tag(self, packet: Any) -> bool:
         """Return True if a packet has a tag, as joined files have between their frames, and find where it ends."""

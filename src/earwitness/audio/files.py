@@ -5,6 +5,7 @@ import math
 import os
 import re
 import stat
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -26,7 +27,9 @@ _HEADER = (
     rb"(?s)(?:RIF[FX]|RF64).{4}WAVE|riff\x2e\x91|fLaC|OggS|NIST_1A\n|FORM.{4}AIF|caff\0|\.snd\0|#!AMR|wvpk|"
     rb"\x1a\x45\xdf\xa3|ID3[\2-\4]\0|.{4}ftyp|\xff.{3,37}(?:Xing|Info)\0\0\0"
 )
-_HEAD_BYTES = 64
+# A plain PCM format chunk for 16 bits, and the size of any list of tags that follows it.
+_PLAIN_WAV = re.compile(rb"(?s)RIFF.{4}WAVEfmt \x10\0\0\0\x01\0(.{12})\x10\0(?:LIST(.{4}))?")
+_HEAD_BYTES = 512
 _REMEMBERED_OGG_BYTES = 1 << 20  # the pages of a longer file are checked once, however many spans are read from it
 _MOST_PARTS = 10_000
 
@@ -45,13 +48,16 @@ def file_tracks(source: Path | bytes, raw: str | None = None) -> Iterator[list[D
     raw_format, notes = None if raw is None else RawFormat.parse(raw), list[str]()
     with io.BytesIO(source) if isinstance(source, bytes) else _open_regular(source) as file:
         head, size = file.read(_HEAD_BYTES), file.seek(0, io.SEEK_END)
+        if plain := _plain_wav(file, head, size):
+            yield [plain]
+            return
         if raw_format and not has_header(head):
             check_layout(raw_format.rate, raw_format.channels)
             with _open_raw(file, raw_format) as sound:
                 yield [Decoder(sound.samplerate, sound.channels, partial(_read_sound, sound), _seconds(sound))]
             return
         if not head.startswith(b"OggS"):
-            parts = [*uncompressed_parts(file, size)] or [Part(0, 0)]
+            parts = [*uncompressed_parts(file, head, size)] or [Part(0, 0)]
         elif isinstance(source, Path) and size > _REMEMBERED_OGG_BYTES:
             parts = _remembered_ogg_parts(source.absolute(), size, os.fstat(file.fileno()).st_mtime_ns)
         else:
@@ -61,7 +67,8 @@ def file_tracks(source: Path | bytes, raw: str | None = None) -> Iterator[list[D
             return
         suffix = source.suffix.lower() if isinstance(source, Path) else ""
         raw_suffix = suffix if suffix in RAW_SUFFIXES and not has_header(head) else None
-        with _part_tracks(file, parts[0], notes, parts[0].stop - parts[0].start == size, raw_suffix) as tracks:
+        part = replace(parts[0], needs_ffmpeg=True) if head.startswith((b"\xff", b"ID3")) else parts[0]  # MP3
+        with _part_tracks(file, part, notes, part.stop - part.start == size, raw_suffix) as tracks:
             yield tracks
 
 
@@ -75,6 +82,30 @@ def _open_regular(path: Path) -> BinaryIO:
         return io.FileIO(path)
     except OSError as error:
         raise AudioError(str(error.strerror).lower()) from error
+
+
+def _plain_wav(file: BinaryIO, head: bytes, size: int) -> Decoder | None:
+    """Return a decoder if this is a finished 16-bit WAV file that ends with its samples, which most corpora consist of.
+
+    Its samples are read as they lie, since opening a short file with libsndfile takes longer than reading it.
+    """
+    if not (match := _PLAIN_WAV.match(head)):
+        return None
+    channels, rate, _, frame_bytes = struct.unpack("<HIIH", match[1])
+    start = match.end() + int.from_bytes(match[2] or b"", "little") + 8
+    if not (rate and 0 < frame_bytes == 2 * channels and start <= size < 1 << 32):
+        return None
+    if head[start - 8 : start] != b"data" + (size - start).to_bytes(4, "little"):
+        return None
+    frames = (size - start) // frame_bytes
+
+    def read(first: int, stop: int) -> Iterator[Floats]:
+        stop = min(stop, frames)
+        for at in range(first, stop, BLOCK):
+            data = read_at(file, start + at * frame_bytes, min(BLOCK, stop - at) * frame_bytes)
+            yield to_float(np.frombuffer(data, "<i2", len(data) // frame_bytes * channels).reshape(-1, channels))
+
+    return Decoder(rate, channels, read, frames / rate)
 
 
 @lru_cache(64)
@@ -109,7 +140,7 @@ def _part_tracks(
 
     sound = None
     # libsndfile stops an MP3 at a length that it may only have guessed, and tells MPC2K by just two bytes.
-    if not part.needs_ffmpeg and not read_at(file, part.start, 3).startswith((b"\xff", b"ID3")):
+    if not part.needs_ffmpeg:
         with suppress(soundfile.LibsndfileError):
             sound = soundfile.SoundFile(_whole(file) if is_whole and not part.patches else PartReader(file, part))
     if sound is not None and (container := sound.format) in ("MP3", "MPC2K" if raw_suffix else ""):
@@ -154,15 +185,15 @@ def _read_sound(sound: Any, first: int, stop: int) -> Iterator[Floats]:
     import soundfile
 
     # NumPy converts 16-bit samples several times as fast as libsndfile does.
-    dtype = "int16" if (subtype := sound.subtype) == "PCM_16" else "float32"
+    dtype = "int16" if sound.subtype == "PCM_16" else "float32"
     stop = min(stop, sound.frames)
     if first >= stop:
         return
     try:
         position = sound.seek(first) if first and sound.seekable() else 0
-        if subtype in ("VORBIS", "OPUS"):
-            # soundfile seeks after every read, which after a pause in an Ogg stream goes back and repeats audio.
-            sound.seekable = lambda: False
+        # soundfile seeks before and after every read of a file that can seek. That takes time, and after a pause in
+        # an Ogg stream it goes back and repeats audio.
+        sound.seekable = lambda: False
         while position < stop and len(block := sound.read(min(BLOCK, stop - position), dtype, always_2d=True)):
             yield to_float(block[max(first - position, 0) :])
             position += len(block)

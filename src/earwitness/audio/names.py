@@ -55,7 +55,8 @@ def parse_name(text: str) -> Name:
     path, raw, *_, start, end, channel = match.groups()
     if raw and os.path.lexists(f"{path}@{raw}"):
         path, raw = f"{path}@{raw}", None
-    return Name(path, float(start) if start else None, float(end) if end else None, channel and int(channel), raw)
+    first, last = (float(time) if time else None for time in (start, end))
+    return Name(path, first, last, int(channel) if channel else None, raw)
 
 
 def raw_remedy(suffix: str, holder: str = "FILE") -> str:

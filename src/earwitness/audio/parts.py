@@ -2,14 +2,16 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
 
 TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _MOST_PADDING = 4096  # bytes after the samples that may fill a disk block, and are too few to matter
 _MOST_CHUNKS = 1000
 _PLACEHOLDER_BYTES = 0x7F00_0000  # programs that write to a pipe claim about 2 GB or 4 GB, or more
+
+_Read: TypeAlias = Callable[[int, int], bytes]  # gives a count of bytes from an offset
 
 
 class Hole(NamedTuple):
@@ -106,27 +108,34 @@ _CONTAINERS = {
 }
 
 
-def uncompressed_parts(file: BinaryIO, size: int) -> Iterator[Part]:
-    """Yield the parts of a WAV, RF64, Wave64, AIFF, CAF or AU file. Any other file is one part, as it stands."""
+def uncompressed_parts(file: BinaryIO, head: bytes, size: int) -> Iterator[Part]:
+    """Yield the parts of a WAV, RF64, Wave64, AIFF, CAF or AU file. Any other file is one part, as it stands.
+
+    `head` is the start of the file, which for most files is all that has to be read.
+    """
+
+    def read(offset: int, count: int) -> bytes:
+        return head[offset : offset + count] if offset + count <= len(head) else read_at(file, offset, count)
+
     start = 0
     while start < size:
-        yield (part := _part_at(file, start, size))
+        yield (part := _part_at(read, start, size))
         start = part.stop
 
 
-def _part_at(file: BinaryIO, start: int, size: int) -> Part:
+def _part_at(read: _Read, start: int, size: int) -> Part:
     """Return the part that begins at `start`.
 
     A recorder writes the size of the samples when it closes the file, or now and then. So if what follows that size
     is not a chunk, a tag or another file, it is more samples, and the size is patched to reach the end of the file.
     """
-    head = read_at(file, start, 36)
+    head = read(start, 36)
     if (magic := head[:4]) == b".snd":
         is_stale = int.from_bytes(head[4:8]) + int.from_bytes(head[8:12]) + _MOST_PADDING < size - start
         return Part(start, size, ((start + 8, b"\xff" * 4),) if is_stale or not any(head[8:12]) else ())
     if not (layout := _CONTAINERS.get(magic)):
         return Part(start, size)
-    chunks = _walk(file, layout, start, start + layout.first, size)
+    chunks = _walk(read, layout, start, start + layout.first, size)
     if not (found := next((chunk for chunk in chunks if chunk[0] == layout.samples), None)):
         return Part(start, size)
     _, content, length = found
@@ -138,10 +147,10 @@ def _part_at(file: BinaryIO, start: int, size: int) -> Part:
 
     is_unset = length <= 8  # AIFF and CAF count a few bytes before the samples
     for after in dict.fromkeys((end + (start - end) % layout.alignment, end)):  # some writers leave the padding out
-        if read_at(file, after, 16).startswith(TAG_STARTS):
+        if read(after, 16).startswith(TAG_STARTS):
             return Part(start, size)
         has_chunks = False
-        for name, at, count in _walk(file, layout, start, after, size):
+        for name, at, count in _walk(read, layout, start, after, size):
             if name == magic:
                 return Part(start, at - layout.id_bytes - layout.size_bytes)
             if not re.fullmatch(rb"[\w ]{4}", name) or (at + count > size + 1 and name not in (b"LIST", b"id3 ")):
@@ -160,13 +169,13 @@ def _part_at(file: BinaryIO, start: int, size: int) -> Part:
     return Part(start, size, patches, needs_ffmpeg=size - content > most)
 
 
-def _walk(file: BinaryIO, layout: _Chunks, start: int, offset: int, size: int) -> Iterator[tuple[bytes, int, int]]:
+def _walk(read: _Read, layout: _Chunks, start: int, offset: int, size: int) -> Iterator[tuple[bytes, int, int]]:
     """Yield the id, the content's offset and the claimed length of each chunk from `offset`, in a file at `start`."""
     header_bytes = layout.id_bytes + layout.size_bytes
     for _ in range(_MOST_CHUNKS):
         if (content := offset + header_bytes) > size:
             return
-        header = read_at(file, offset, header_bytes)
+        header = read(offset, header_bytes)
         length = max(0, int.from_bytes(header[layout.id_bytes :], layout.order) - layout.overhead)
         yield header[:4], content, length
         offset = content + length + (start - content - length) % layout.alignment
