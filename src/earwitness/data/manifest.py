@@ -1,7 +1,7 @@
 """Read manifests, which are tables with one row per recording."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -35,37 +35,40 @@ def read_manifest(path: PathLike, allow_commands: bool = False) -> list[Recordin
     `allow_commands` lets the sources in a Lhotse manifest run programs.
     """
     if format_suffix(path) in JSON_SUFFIXES:
-        return _recordings(*read_json_manifest(path, allow_commands))
+        table, sources = read_json_manifest(path, allow_commands)
+        return _recordings(table, (partial(_part_of, source) for source in sources))
     table, folder = read_table(path, PATH_HEADINGS), Path(path).parent
-    return _recordings(table, (Audio(source_of(folder / file)) for file in _paths(table).to_list()))
+    return _recordings(table, (partial(Audio, source_of(folder / file)) for file in _paths(table).to_list()))
 
 
-def _recordings(table: Table, sources: Iterable[Audio]) -> list[Recording]:
-    """Return a recording for each row, given the audio of which the row describes a span or a channel."""
+def _recordings(table: Table, sources: Iterable[Callable[..., Audio]]) -> list[Recording]:
+    """Return a recording for each row, given for each a function that makes its audio from a span and a channel."""
+    spans = read_spans(table)
     columns = (
-        recording_ids(table),
-        *read_spans(table),
+        recording_ids(table, spans),
+        *spans,
         _channels(table),
         _text(table, *SPEAKER_HEADINGS),
         _text(table, "session", "sessionid"),
         _text(table, "gender", "sex").str.to_lowercase().replace(_GENDERS),
         read_attacks(table),
     )
-    recordings = []
-    for audio, name, start, end, channel, *labels in zip(sources, *(c.to_list() for c in columns), strict=True):
-        if origin := audio.start:
-            start, end = origin + (start or 0), end and origin + end
-        if (start, end, channel) != (None, None, None):
-            audio = replace(audio, start=start, end=end or audio.end, channel=channel or audio.channel)
-        recordings.append(Recording(name, audio, *labels))
-    return recordings
+    rows = zip(sources, *(column.to_list() for column in columns), strict=True)
+    return [Recording(name, part(start, end, channel), *labels) for part, name, start, end, channel, *labels in rows]
 
 
-def recording_ids(table: Table) -> pl.Series:
+def _part_of(audio: Audio, start: float | None, end: float | None, channel: int | None) -> Audio:
+    """Select a span and a channel of audio that may itself be a span, as the output of `sph2pipe -t` is."""
+    if origin := audio.start:
+        start, end = origin + (start or 0), end and origin + end
+    return Audio.of(audio, start, end, channel)
+
+
+def recording_ids(table: Table, spans: tuple[pl.Series, pl.Series] | None = None) -> pl.Series:
     """Return the id of each row of a manifest: its `id` field, or else its path with any span and channel."""
     if not (ids := _text(table, *ID_HEADINGS)).has_nulls():
         return ids
-    names, (starts, ends) = _paths(table), read_spans(table)
+    names, (starts, ends) = _paths(table), spans or read_spans(table)
     if starts.is_not_null().any() or ends.is_not_null().any():
         names += pl.Series(list(map(_span_suffix, starts.to_list(), ends.to_list())))
     return ids.fill_null(names + (":" + _channels(table).cast(pl.String)).fill_null(""))

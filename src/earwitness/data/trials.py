@@ -161,6 +161,13 @@ def key_of(word: str) -> str | None:
     return _KEY_WORDS.get(word.lower()) or spoof_label(word)
 
 
+def keys_of(column: pl.Series) -> pl.Series:
+    """Return the key that each word of a column stands for, with null for a word that is not known."""
+    words = pl.Enum(list(_words(column)))
+    keys = pl.Series([key_of(word) for word in words.categories], dtype=KEY)
+    return pl.concat([keys.gather(part.cast(words).to_physical()) for part in column.get_chunks()])
+
+
 def split_labels(table: Table, of_recordings: bool = False) -> tuple[dict[str, pl.Series], list[pl.Series]]:
     """Separate a table's labels from its other columns.
 
@@ -172,8 +179,7 @@ def split_labels(table: Table, of_recordings: bool = False) -> tuple[dict[str, p
         column = _guess_key(table, key_of if of_recordings else _KEY_WORDS.get)
     if column is None:
         return {}, table.columns
-    meanings = {word: key_of(word) for word in _words(table.required(column, "key"))}
-    key = pl.concat([part.replace_strict(meanings, return_dtype=KEY) for part in column.get_chunks()])
+    key = keys_of(table.required(column, "key"))
     table.raise_for(key.is_null(), column, "the key {} is not target, nontarget, bonafide or spoof")
     others, labels = [other for other in table.columns if other.name != column.name], {"key": key}
     if (spoofed := key == "spoof").any():

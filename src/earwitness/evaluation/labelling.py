@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from earwitness.data.scores import Scores, check_repeated_trials, read_scores
 from earwitness.data.spoof_keys import read_labels
-from earwitness.data.trials import KEY, Trials, TrialsLike, key_of, read_trials
+from earwitness.data.trials import KEY, Trials, TrialsLike, keys_of, read_trials
 from earwitness.runtime.errors import ListError, first_few
 from earwitness.runtime.files import PathLike
 from earwitness.runtime.progress import log
@@ -54,10 +54,12 @@ def _chosen_subset(table: pl.DataFrame, subset: str | None) -> str:
 
 def _of_subset(table: pl.DataFrame, subset: str | None, origin: str) -> pl.DataFrame:
     """Select the rows of one of ASVspoof 2021's subsets, without the column that names them."""
-    if subset == "all" or ("subset" not in table.columns and subset in (None, "eval")):
-        return table.drop("subset", strict=False)
     if "subset" not in table.columns:
-        raise ListError(f"{origin}: has no subset named {subset}")
+        if subset not in (None, "eval", "all"):
+            raise ListError(f"{origin}: has no subset named {subset}")
+        return table
+    if subset == "all":
+        return table.drop("subset")
     name, names = _chosen_subset(table, subset), table["subset"].drop_nulls().unique().sort().to_list()
     if name not in names:
         raise ListError(f"{origin}: has no subset named {name}; choose {first_few(names)} or all, with --subset")
@@ -106,9 +108,9 @@ def _key_column(labels: Any) -> pl.DataFrame:
         unknown = np.unique(array).tolist()
     else:
         words = pl.Series("key", array.astype(str))
-        meanings = {word: key_of(word) for word in words.unique()}
-        if not (unknown := sorted(word for word, key in meanings.items() if key is None)):
-            return words.replace_strict(meanings, return_dtype=KEY).to_frame()
+        if not (keys := keys_of(words)).has_nulls():
+            return keys.to_frame("key")
+        unknown = words.filter(keys.is_null()).unique().sort().to_list()
     expected = "1 and 0, True and False, or words such as target and nontarget, and come after the scores"
     raise ListError(f"the labels: must be {expected}; they have {first_few(unknown)}")
 
