@@ -105,6 +105,11 @@ def test_a_time_that_is_not_understood_is_an_error(write, header):
         ew.read_corpus(write(f"path,{header}\na.wav,1,2\n"))
 
 
+def test_milliseconds_that_may_be_grouped_in_thousands_are_an_error(write):
+    with pytest.raises(ListError, match="decimals or thousands"):
+        ew.read_corpus(write("path;start;duration_ms\na.wav;1;2.000\n"))
+
+
 def test_columns_that_only_resemble_a_span_are_ignored(write, tmp_path):
     path = write("path,duration,start_date,dc_offset,time,from,weekend\na.wav,3,2020-01-02,0.1,12:30,4420794600,1\n")
     assert ew.read_corpus(path)[0].audio == ew.Audio(tmp_path / "a.wav")

@@ -68,6 +68,9 @@ def _seconds(table: Table, name: str, unit: str, what: str, unused: pl.Series | 
     column = table.named(name)
     assert column is not None
     column = column if unused is None else column.set(unused, None)
+    if _PER_SECOND.get(unit, 1e3) >= 1e3:  # such small units come in thousands, which spreadsheets group
+        grouped = column.str.contains(r"^[1-9]\d{0,2}\.\d{3}$") & (table.separator == ";")
+        table.raise_for(grouped, column, f"the point in the {what} {{}} may mark decimals or thousands")
     if unit in _SAMPLES:
         if (rates := table.named(*_RATE_HEADINGS)) is None:
             raise ListError(f"{table.path}: the column {name} is not in seconds, and there is no sample_rate column")
