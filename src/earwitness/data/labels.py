@@ -1,49 +1,35 @@
-"""Read which recordings are spoofed, as the key for a spoof detector's scores."""
+"""Bring labels that people spell in several ways to one spelling."""
 
-import os
-from collections.abc import Sequence
-from pathlib import Path
+import re
+import unicodedata
 
-import polars as pl
+_BONA_FIDE = "bonafide real genuine human authentic original natural live"
+_SPOOF = "spoof spoofed spoofing fake faked deepfake synthetic synthesized synthesised generated cloned replay tts vc"
+_SPOOF_LABELS = dict.fromkeys(_BONA_FIDE.split(), "bonafide") | dict.fromkeys(_SPOOF.split(), "spoof")
 
-from earwitness.data.corpus import read_corpus
-from earwitness.data.manifest import ID_HEADINGS, PATH_HEADINGS, read_manifest
-from earwitness.data.tables import read_table
-from earwitness.data.trials import KEY, KEY_HEADINGS, TEST_HEADINGS, Trials, TrialsLike, read_trials, split_labels
-from earwitness.runtime.errors import ListError
-from earwitness.runtime.files import PathLike
-
-
-def spoof_key_table(ids: Sequence[str], attacks: Sequence[str | None]) -> pl.DataFrame:
-    """Return a table with the ids in `test` and, if any recording is a spoof, the columns `key` and `attack`."""
-    if not any(attacks):
-        return pl.DataFrame({"test": ids}, {"test": pl.String})
-    rows = [
-        (name, "spoof" if attack else "bonafide", attack or None) for name, attack in zip(ids, attacks, strict=True)
-    ]
-    return pl.DataFrame(rows, {"test": pl.String, "key": KEY, "attack": pl.String}, orient="row")
+# The soft hyphen, zero-width spaces, word joiners, the byte order mark, and marks of writing direction.
+_INVISIBLE = re.compile("[\u00ad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]")
+# Fixed-width and no-break spaces, ligatures, Arabic presentation forms, and full-width and half-width forms.
+_PRESENTATION_FORMS = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000\ufb00-\ufdff\ufe70-\uffef]+")
+# Joiners at the start, or after a Latin, Greek, Cyrillic, Armenian, Chinese, Japanese or Korean character.
+_IDLE_JOINERS = re.compile("(^|[\0-\u058f\u1100-\u11ff\u1e00-\u1fff\u3040-\u9fff\uac00-\ud7af])[\u200c\u200d]+")
 
 
-def read_labels(source: TrialsLike) -> Trials:
-    """Read labels from a corpus with attacks, lines of `id key`, a trial list or an ASVspoof protocol."""
-    if not isinstance(source, str | os.PathLike):
-        return read_trials(source)
-    if Path(source).is_dir():
-        return _corpus_labels(source)
-    table = read_table(source, PATH_HEADINGS + ID_HEADINGS + TEST_HEADINGS + KEY_HEADINGS)
-    if table.named(*PATH_HEADINGS) is not None and table.named(*KEY_HEADINGS) is None:
-        return _corpus_labels(source)
-    labels, others = split_labels(table)
-    if (ids := table.named(*TEST_HEADINGS, *ID_HEADINGS, *PATH_HEADINGS)) is None:
-        if not others:
-            raise ListError(f"{source}: each line needs an id besides its key")
-        ids = others[:2][-1]
-    return Trials(pl.DataFrame({"test": table.required(ids, "id")} | labels), str(source))
+def spoof_label(text: str) -> str | None:
+    """Return `"bonafide"` or `"spoof"` for a label such as `Bona-fide` or `fake`, or None if it is not one of those."""
+    return _SPOOF_LABELS.get(re.sub(r"[\s_\-‐–]", "", canonical_name(text).lower()))
 
 
-def _corpus_labels(source: PathLike) -> Trials:
-    """Return the labels of a folder or manifest, which must mark some recordings as spoofed."""
-    recordings = read_corpus(source) if Path(source).is_dir() else read_manifest(source)
-    if not any(attacks := [recording.attack for recording in recordings]):
-        raise ListError(f"{source}: has no attack column or list that marks some recordings as spoofed")
-    return Trials(spoof_key_table([recording.id for recording in recordings], attacks), str(source))
+def canonical_name(text: str) -> str:
+    """Return the one spelling shared by all the ways of encoding a speaker's name that read the same.
+
+    The result is in Unicode's composed form (NFC), with no invisible characters, and with plain characters in place
+    of no-break spaces, ligatures and full-width letters. Case and accents still tell names apart. So do the zero-width
+    joiner and non-joiner in the scripts whose spelling they change, such as Persian and the Indic scripts.
+
+    This is for labels only. A path, or a recording's id, must stay as it is written in order to find its file.
+    """
+    if text.isascii():
+        return text
+    plain = _PRESENTATION_FORMS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), _INVISIBLE.sub("", text))
+    return unicodedata.normalize("NFC", _IDLE_JOINERS.sub(r"\1", plain))
