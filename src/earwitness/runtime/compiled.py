@@ -13,8 +13,8 @@ _lock = threading.Lock()
 def compiled(function: Function) -> Function:
     """Compile `function` on its first call, so that commands which need no such loop never import Numba.
 
-    The machine code is cached on disk and runs without the GIL. It may reorder additions in order to use SIMD, but it
-    preserves NaN and infinity. It does not check indices.
+    The machine code is cached on disk if there is a safe place for it, and runs without the GIL. It may reorder
+    additions in order to use SIMD, but it preserves NaN and infinity. It does not check indices.
     """
     return cast(Function, update_wrapper(_LazyDispatcher(function), function))
 
@@ -39,8 +39,11 @@ class _LazyDispatcher:
         with _lock:
             import numba
 
-            reorder = {"reassoc", "contract", "nsz", "arcp"}
-            self._dispatcher = self._dispatcher or numba.njit(
-                self._function, nogil=True, cache=True, fastmath=reorder, error_model="numpy"
-            )
+            from earwitness.runtime.code_cache import CodeCache
+
+            if self._dispatcher is None:
+                reorder = {"reassoc", "contract", "nsz", "arcp"}
+                dispatcher = numba.njit(self._function, nogil=True, fastmath=reorder, error_model="numpy")
+                dispatcher._cache = CodeCache(self._function)
+                self._dispatcher = dispatcher
         return self._dispatcher
