@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from earwitness.runtime.arrays import Accumulators, Floats, Integers
-from earwitness.runtime.devices import is_tensor, to_host, zeros
+from earwitness.runtime.devices import batch_size, is_tensor, to_host, zeros
 from earwitness.runtime.packed import packed_size
 from earwitness.runtime.threads import even_slices, for_each
 
@@ -18,9 +18,12 @@ _COMPONENTS_A_TASK = 32
 _TILE = 1 << 20  # entries
 
 
-def component_tasks(array: Floats, size: int = _COMPONENTS_A_TASK) -> list[slice]:
-    """Cut the array's first axis into slices that are small enough for a thread, or large enough for a GPU."""
-    return even_slices(len(array), size * (16 if is_tensor(array) else 1))
+def component_tasks(array: Floats, numbers: int, size: int = _COMPONENTS_A_TASK) -> list[slice]:
+    """Cut the array's first axis into slices of `size` rows for a thread, or of as many as suit a device's memory.
+
+    `numbers` is how many temporary values the work on one row needs there.
+    """
+    return even_slices(len(array), batch_size(numbers) if is_tensor(array) else size)
 
 
 class Product(NamedTuple):
@@ -59,9 +62,10 @@ class Terms(NamedTuple):
         def add_cross(part: slice) -> None:
             cross[part] += (first[:, part].reshape(len(first), -1).T @ self.means).reshape(cross[part].shape)
 
-        tasks = [partial(add_cross, part) for part in component_tasks(cross)]
+        numbers = cross.shape[1] * (cross.shape[2] + len(first))
+        tasks = [partial(add_cross, part) for part in component_tasks(cross, numbers)]
         for product in self.weighted:
-            parts = component_tasks(product.moments.T, max(1, _TILE // len(weighted)))
+            parts = component_tasks(product.moments.T, 3 * len(weighted), max(1, _TILE // len(weighted)))
             tasks += [partial(product.add_to, weighted, components, part) for part in parts]
         for_each(lambda task: task(), tasks)
 

@@ -37,18 +37,26 @@ def prune(joint: Floats, pruning: float) -> Alignment:
     return Alignment(offsets, components[: offsets[-1]], posteriors[: offsets[-1]], log_likelihoods)
 
 
+def dense_posteriors(joint: Floats, pruning: float) -> tuple[Floats, Floats]:
+    """Return the pruned posteriors γ (T, C) with their zeros, and each frame's log p(x) (T,)."""
+    xp = namespace(joint)
+    best = xp.max(joint, axis=1, keepdims=True)
+    relative = joint - best
+    posteriors = xp.exp(relative) * (relative >= (math.log(pruning) if pruning else -math.inf))
+    totals = xp.sum(posteriors, axis=1, keepdims=True)
+    posteriors /= totals
+    return posteriors, (best + xp.log(totals))[:, 0]
+
+
 def add_posteriors(joint: Floats, pruning: float, values: Floats, sums: Floats) -> Floats:
     """Add Σₜ γₜ꜀ values[t] to `sums[c]`, and return each frame's log p(x).
 
     Only as many leading columns of `values` are used as `sums` has.
     """
     if is_tensor(joint):  # a GPU gains nothing from sparse posteriors
-        xp = namespace(joint)
-        best = xp.max(joint, axis=1, keepdims=True)
-        likelihoods = xp.exp(joint - best) * (joint - best >= (math.log(pruning) if pruning else -math.inf))
-        totals = xp.sum(likelihoods, axis=1, keepdims=True)
-        sums += (likelihoods / totals).T @ values[:, : sums.shape[1]]
-        return (best + xp.log(totals))[:, 0]
+        posteriors, log_likelihoods = dense_posteriors(joint, pruning)
+        sums += posteriors.T @ values[:, : sums.shape[1]]
+        return log_likelihoods
     offsets, components, posteriors, log_likelihoods = prune(joint, pruning)
     _accumulate(offsets, components, posteriors, values, sums)
     return log_likelihoods

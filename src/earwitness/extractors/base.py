@@ -17,7 +17,8 @@ from earwitness.features.segments import Segment
 from earwitness.features.shards import FeatureShard
 from earwitness.runtime.arrays import Flags, Floats
 from earwitness.runtime.cache import Cache
-from earwitness.runtime.devices import to_host
+from earwitness.runtime.device_thread import on_device_thread
+from earwitness.runtime.devices import CPU, batch_size, current_device, to_host
 from earwitness.runtime.errors import RecipeError
 from earwitness.runtime.files import PathLike
 from earwitness.runtime.parts import NamedArrays, fingerprint
@@ -98,7 +99,7 @@ class TrainingSet:
         vectors, uncertainty, log_likelihoods = EmbeddingBatch.joined([EmbeddingBatch(**part) for part in parts])
         traces = np.zeros(len(vectors))
         for rows in even_slices(len(vectors), 64) if extractor.uncertainty_size else ():
-            traces[rows] = np.linalg.trace(to_host(extractor.covariances(uncertainty[rows])))
+            traces[rows] = np.linalg.trace(covariances_on_host(extractor, uncertainty[rows]))
         return TrainedExtractor(extractor, vectors, uncertainty, log_likelihoods, traces)
 
 
@@ -175,3 +176,12 @@ class Extractor(Protocol):
             batches.append(self.embed([whole, *(whole.between(*whole.speech.span_of(crop)) for crop in crops)]))
         advance(len(shard.usable))
         return EmbeddingBatch.joined(batches)
+
+
+@on_device_thread
+def covariances_on_host(extractor: Extractor, uncertainty: Floats) -> Floats:
+    """Return `extractor.covariances` (N, R, R) as a NumPy array, computed in batches that suit the device."""
+    if current_device() == CPU:
+        return extractor.covariances(uncertainty)
+    batches = even_slices(len(uncertainty), batch_size(8 * extractor.size**2))
+    return np.concatenate([to_host(extractor.covariances(uncertainty[rows])) for rows in batches])

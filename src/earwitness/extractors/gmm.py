@@ -6,21 +6,33 @@ which products xᵢ xⱼ they keep. Frames are centred on the mixture's mean, wh
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
 
-from earwitness.extractors.alignment import Alignment, add_posteriors, prune
+from earwitness.extractors.alignment import Alignment, add_posteriors, dense_posteriors, prune
 from earwitness.runtime.arrays import Accumulators, Fitted, Floats
 from earwitness.runtime.compiled import compiled
-from earwitness.runtime.devices import current_device, is_tensor, like, namespace, to_device, to_host, total, zeros
+from earwitness.runtime.device_thread import on_device_thread
+from earwitness.runtime.devices import (
+    batch_size,
+    current_device,
+    is_tensor,
+    like,
+    namespace,
+    to_device,
+    to_host,
+    total,
+    zeros,
+)
 from earwitness.runtime.errors import DataError
 
 _BLOCK = 512  # frames whose likelihoods stay in the processor's cache
-_GPU_BLOCK = 16_384
+_CHUNK = 128  # on a device, recordings are padded to whole chunks of this many frames
+_MOST_DEVICE_FRAMES = 1 << 17  # since a batch's sums are in float32, and each thread prepares one
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,12 +98,54 @@ class Gmm(Fitted, ABC):
         pruning = float(np.finfo(np.result_type(frames, np.float32)).eps)
         return np.concatenate([np.empty(0), *(part.log_likelihoods for _, part in self.align(frames, pruning))])
 
+    @on_device_thread
+    def device_frames(self) -> int:
+        """Return how many frames make a batch on the current device, which is a multiple of `_CHUNK`.
+
+        A frame needs its monomials and its C posteriors, with their temporaries and its share of its chunk's sums.
+        """
+        numbers = 4 * len(self._coefficients) + len(self.weights) * (6 + len(self.centre) // _CHUNK)
+        return max(1, min(batch_size(numbers), _MOST_DEVICE_FRAMES) // _CHUNK) * _CHUNK
+
+    @on_device_thread
+    def accumulate_batch(self, recordings: Sequence[Floats], pruning: float) -> list[GmmAccumulators]:
+        """Return the zeroth- and first-order accumulators of several recordings, from one batch on the device.
+
+        Each recording (T, D) is padded to whole chunks, and together they must fit in `device_frames`. One batched
+        product gives every chunk's sums, and a second adds the chunks of each recording.
+        """
+        chunks = [self.padded_length(frames) // _CHUNK for frames in recordings]
+        shape = (sum(chunks) * _CHUNK, len(self.centre))
+        padded, is_frame = np.zeros(shape, np.result_type(np.float32, *recordings)), np.zeros(shape[0], bool)
+        for start, frames in zip(np.cumsum([0, *chunks]) * _CHUNK, recordings, strict=False):
+            padded[start : start + len(frames)], is_frame[start : start + len(frames)] = frames, True
+        ((terms, joint),) = self._joints(to_device(padded), len(padded))
+        posteriors, log_likelihoods = dense_posteriors(joint, pruning)
+        values = (terms[:, : 1 + len(self.centre)] * like(is_frame[:, None], terms)).reshape(sum(chunks), _CHUNK, -1)
+        by_chunk = posteriors.reshape(sum(chunks), _CHUNK, -1).mT @ values
+        membership = np.eye(len(chunks)).repeat(chunks, axis=1)
+        sums = to_host(like(membership, by_chunk) @ by_chunk.reshape(sum(chunks), -1))
+        totals = membership @ (to_host(log_likelihoods) * is_frame).reshape(-1, _CHUNK).sum(axis=1, dtype=np.float64)
+        return list(map(GmmAccumulators, sums.reshape(len(chunks), len(self.weights), -1), totals))
+
+    @staticmethod
+    def padded_length(frames: Floats) -> int:
+        """Return the number of frames that a recording takes up in a batch, which is one chunk or more."""
+        return max(1, -(-len(frames) // _CHUNK)) * _CHUNK
+
+    def check_frames(self, frames: Floats) -> None:
+        """Raise `DataError` unless the frames have shape (T, D)."""
+        if frames.ndim != 2 or frames.shape[1] != len(self.centre):
+            raise DataError(f"the frames have shape {tuple(frames.shape)}, but the GMM takes (T, {len(self.centre)})")
+
+    @on_device_thread
     def accumulate(self, frames: Floats, pruning: float = 0, second_order: bool = True) -> GmmAccumulators:
         """Run the E-step on frames (T, D), accumulating in float64. Products xᵢ xⱼ are kept only if `second_order`."""
         width = len(self._coefficients) if second_order else 1 + len(self.centre)
         frames = to_device(frames)
         sums = zeros((len(self.weights), width), frames, namespace(frames).float64)
-        log_likelihoods = [total(add_posteriors(joint, pruning, terms, sums)) for terms, joint in self._joints(frames)]
+        blocks = self._joints(frames, self.device_frames() if is_tensor(frames) else _BLOCK)
+        log_likelihoods = [total(add_posteriors(joint, pruning, terms, sums)) for terms, joint in blocks]
         return GmmAccumulators(to_host(sums), sum(log_likelihoods))
 
     def updated(self, accumulators: GmmAccumulators, variance_floor: Floats, least_count: float = 0) -> Self:
@@ -126,11 +180,10 @@ class Gmm(Fitted, ABC):
         normaliser = len(self.centre) * np.log(2 * np.pi) + log_determinants + np.vecdot(linear, self.offsets)
         return np.vstack([np.log(self.weights) - normaliser / 2, linear.T, quadratic.T]).copy()
 
-    def _joints(self, frames: Floats) -> Iterator[tuple[Floats, Floats]]:
+    def _joints(self, frames: Floats, block: int = _BLOCK) -> Iterator[tuple[Floats, Floats]]:
         """Yield each block's monomials and log p(x, c) (T, C), in float64 for float64 frames and else in float32."""
-        if frames.ndim != 2 or frames.shape[1] != len(self.centre):
-            raise DataError(f"the frames have shape {tuple(frames.shape)}, but the GMM takes (T, {len(self.centre)})")
-        xp, block = namespace(frames), _GPU_BLOCK if is_tensor(frames) else _BLOCK
+        self.check_frames(frames)
+        xp = namespace(frames)
         frames = frames if frames.dtype == xp.float64 else xp.astype(frames, xp.float32, copy=False)
         if (kind := (current_device(), frames.dtype)) not in self._device_arrays:
             self._device_arrays[kind] = like(self.centre, frames), like(self._coefficients, frames)

@@ -19,7 +19,6 @@ from earwitness.extractors.ubm import restore_gmm
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.segments import Segment
 from earwitness.runtime.arrays import Floats
-from earwitness.runtime.devices import to_host
 from earwitness.runtime.parts import NamedArrays, named_arrays, restore
 from earwitness.runtime.threads import even_slices
 
@@ -87,8 +86,7 @@ class IvectorExtractor(Extractor):
 
     def _embed_batch(self, segments: Sequence[Segment]) -> EmbeddingBatch:
         statistics = Statistics.zeros(len(segments), self.ubm)
-        for row, segment in enumerate(segments):
-            blocks = self.front_end.normalised_blocks(segment.frames[self.front_end].values)
-            statistics.fill(row, blocks, self.ubm, self.pruning)
-        vectors, counts = to_host(self.subspace.prepared().posterior(statistics).means), statistics.counts
-        return EmbeddingBatch(vectors[:, : self.size], counts, statistics.log_likelihoods / counts.sum(axis=1))
+        frames = (self.front_end.normalised_blocks(segment.frames[self.front_end].values) for segment in segments)
+        statistics.fill_rows(enumerate(frames), self.ubm, self.pruning)
+        (vectors, _), counts = self.subspace.embed(statistics), statistics.counts
+        return EmbeddingBatch(vectors, counts, statistics.log_likelihoods / counts.sum(axis=1))

@@ -1,6 +1,6 @@
 """From cached features to a UBM, a subspace and the examples' i-vectors. Each step leaves a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -18,10 +18,9 @@ from earwitness.extractors.subspace import Subspace
 from earwitness.extractors.subspace_training import Step, last_step, subspace_of
 from earwitness.extractors.ubm import train_gmm
 from earwitness.features.shards import FeatureShard, sample_frames
-from earwitness.runtime import packed
 from earwitness.runtime.arrays import Flags, Floats, Integers
 from earwitness.runtime.checkpoint import Checkpoint
-from earwitness.runtime.devices import to_host
+from earwitness.runtime.device_thread import on_device_thread
 from earwitness.runtime.parts import fingerprint
 from earwitness.runtime.progress import Advance, log, no_progress, stage
 from earwitness.runtime.threads import even_slices
@@ -84,17 +83,21 @@ class _ShardStatistics:
         name = f"{fingerprint(shard.key, self.pruning, arrays=self.ubm.arrays().values())}.statistics"
         statistics = Statistics.zeros(len(shard.usable), self.ubm)
         arrays = statistics.counts, statistics.first, statistics.log_likelihoods
-        if cache.holds(name, sum(array.nbytes for array in arrays)):
+        if cache.holds(name):
             with (cache.folder / name).open("rb") as file:
                 for array in arrays:
                     file.readinto(array.data)
             advance(len(statistics))
             return statistics
-        for row, frames in enumerate(shard.frames(range(len(statistics)))):
-            statistics.fill(row, shard.front_end.normalise(frames), self.ubm, self.pruning)
-            advance(1)
-        with cache.writing(name) as (file,):
-            file.writelines(array.data for array in arrays)
+
+        def normalised() -> Iterator[Floats]:
+            for frames in shard.frames(range(len(statistics))):
+                yield shard.front_end.normalise(frames)
+                advance(1)
+
+        statistics.fill_rows(enumerate(normalised()), self.ubm, self.pruning)
+        with cache.writing(name) as (output,):
+            output.write(*(array.data for array in arrays))
         return statistics
 
     def gather(self, advance: Advance) -> None:
@@ -105,14 +108,18 @@ class _ShardStatistics:
 
         A crop is cut before normalisation, as a short test would be.
         """
-        statistics, at = Statistics.zeros(sum(1 + len(crops) for _, crops in joined), self.ubm), 0
-        for rows, crops in joined:
+        starts = np.cumsum([0, *(1 + len(crops) for _, crops in joined)]).tolist()
+        statistics = Statistics.zeros(starts.pop(), self.ubm)
+        for at, (rows, _) in zip(starts, joined, strict=True):
             statistics.counts[at], statistics.first[at] = recordings.counts[rows].sum(0), recordings.first[rows].sum(0)
             statistics.log_likelihoods[at] = recordings.log_likelihoods[rows].sum()
-            frames = np.concatenate(list(self.shard.frames(rows)))
-            for row, crop in enumerate(crops, at + 1):
-                statistics.fill(row, self.shard.front_end.normalise(frames[crop]), self.ubm, self.pruning)
-            at += 1 + len(crops)
+
+        def normalised_crops() -> Iterator[tuple[int, Floats]]:
+            for at, (rows, crops) in zip(starts, joined, strict=True):
+                frames = np.concatenate(list(self.shard.frames(rows)))
+                yield from enumerate((self.shard.front_end.normalise(frames[crop]) for crop in crops), at + 1)
+
+        statistics.fill_rows(normalised_crops(), self.ubm, self.pruning)
         return statistics
 
 
@@ -137,6 +144,7 @@ def _train_and_extract(
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} | {"loadings": subspace.loadings}
 
 
+@on_device_thread
 def _extract(
     subspace: Subspace,
     step: Step | None,
@@ -148,22 +156,19 @@ def _extract(
 ) -> dict[str, Floats]:
     """Embed a shard's examples, under a subspace that has not learned from them if `leaves_out` is set.
 
-    Only joined segments and crops need the traces of their posterior covariances.
+    Only joined segments and crops need the traces of their posterior covariances. All of this runs on a device's
+    thread, so that the device holds only one shard's left-out subspace at a time.
     """
     recordings = source.read()
-    subspace = (step.without(source.used_of(recordings)) if step and leaves_out else subspace).prepared()
-    vectors, counts = [to_host(subspace.posterior(recordings).means[:, : subspace.size])], [recordings.counts]
-    log_likelihoods = [recordings.log_likelihoods]
-    traces: list[Floats] = [np.zeros(len(recordings))]
+    subspace = step.without(source.used_of(recordings)) if step and leaves_out else subspace
+    embedded, counts, log_likelihoods = [subspace.embed(recordings)], [recordings.counts], [recordings.log_likelihoods]
     for batch in even_slices(len(joined), _JOINED_AT_A_TIME):
         statistics = source.of_joined(joined[batch], recordings)
-        posterior = subspace.posterior(statistics, covariances=True)
-        assert posterior.covariances is not None
-        vectors.append(to_host(posterior.means[:, : subspace.size]))
-        traces.append(to_host(packed.traces(posterior.covariances, subspace.size)))
+        embedded.append(subspace.embed(statistics, traces=True))
         counts.append(statistics.counts)
         log_likelihoods.append(statistics.log_likelihoods)
     advance(1)
+    vectors, traces = map(list, zip(*embedded, strict=True))
     fits = [total / part.sum(axis=1) for total, part in zip(log_likelihoods, counts, strict=True)]
     uncertainty = [part if keeps_counts else part[:, :0] for part in counts]
     arrays = {"vectors": vectors, "uncertainty": uncertainty, "log_likelihoods": fits, "traces": traces}

@@ -12,10 +12,11 @@ recovered from the root down, at a cost linear in the recordings:
     L_aa ← L_aa − L_aw Q L_wa,       b_a ← b_a − L_aw Q b        (the Schur complement)
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace
 from earwitness.runtime import packed
 from earwitness.runtime.arrays import Floats, Integers, indices_by_label
-from earwitness.runtime.devices import columns, like, namespace, to_host, total, zeros
+from earwitness.runtime.devices import columns, is_tensor, like, namespace, to_host, total, zeros
 from earwitness.runtime.errors import DataError
 
 
@@ -47,13 +48,13 @@ class JointPosterior(NamedTuple):
 class _Conditional(NamedTuple):
     """This class holds w | a ~ N(mean − slope · a, covariance) for each node of a level.
 
-    `siblings` lists the nodes under each parent.
+    `parents` has the parent of each node.
     """
 
     means: Floats
     slopes: Floats
     covariances: Floats
-    siblings: list[Integers]
+    parents: Integers
 
 
 class _Rows(NamedTuple):
@@ -84,6 +85,19 @@ class JointSubspace(Subspace):
     @property
     def size(self) -> int:
         return self.blocks[-1].start
+
+    def batches(self, statistics: Statistics, to_train: bool = False) -> Iterator[Statistics]:
+        """Yield batches as `Subspace.batches` does. To train, recordings that share a factor stay in one batch."""
+        if not (to_train and is_tensor(self.loadings)) or statistics.groups is None:
+            yield from super().batches(statistics)
+            return
+        most, rows = self._recordings_a_batch(), np.zeros(len(statistics), bool)
+        for members in indices_by_label(statistics.groups[:, 0]):
+            if rows.any() and rows.sum() + len(members) > most:
+                yield statistics[rows]
+                rows = np.zeros_like(rows)
+            rows[members] = True
+        yield statistics[rows]
 
     def joint_posterior(self, statistics: Statistics) -> JointPosterior:
         """Compute the joint posterior of all the recordings' factors.
@@ -140,11 +154,10 @@ class JointSubspace(Subspace):
 
             parents = np.zeros(len(means), np.intp)
             parents[nodes[level]] = nodes[level - 1] if level else 0
-            conditionals.append(_Conditional(means, slopes, covariances, siblings := indices_by_label(parents)))
+            conditionals.append(_Conditional(means, slopes, covariances, parents))
             if level:
                 earlier = 0 if is_leaf else _pooled(schur_l[:, :above, :above], parents)
-                products = (couplings[rows].reshape(-1, above).T @ slopes[rows].reshape(-1, above) for rows in siblings)
-                schur_l = xp.stack(list(products))
+                schur_l = _pooled_products(couplings, slopes, parents)
                 schur_l += earlier
                 schur_b = _pooled((terms[:, None] @ slopes)[:, 0] + (0 if is_leaf else schur_b[:, :above]), parents)
         return conditionals[::-1], gain
@@ -157,14 +170,16 @@ class JointSubspace(Subspace):
         Each step passes down the mean and covariance of a node's factor together with its ancestors'.
         """
         moments, ancestors, joint_covariances = [], zeros((1, 0), self.loadings), zeros((1, 0, 0), self.loadings)
-        for block, (means, slopes, covariances, siblings) in zip(self.blocks, conditionals, strict=True):
+        for block, (means, slopes, covariances, parents) in zip(self.blocks, conditionals, strict=True):
             above, (count, rank) = block.start, means.shape
             paths, rows = zeros((count, block.stop), means), zeros((count, rank, block.stop), means)
             below = zeros((count * (block.stop < self.rank), block.stop, block.stop), means)
-            for children, ancestor, covariance in zip(siblings, ancestors, joint_covariances, strict=True):
+            for children, ancestor, covariance in _families(parents, ancestors, joint_covariances):
                 slope = slopes[children]
-                paths[children, :above], paths[children, block] = ancestor, means[children] - slope @ ancestor
-                cross = -(slope.reshape(len(slope) * rank, above) @ covariance).reshape(slope.shape)
+                paths[children, :above] = ancestor
+                paths[children, block] = means[children] - (slope @ ancestor[..., None])[..., 0]
+                stacked = slope if is_tensor(slope) else slope.reshape(len(slope) * rank, above)
+                cross = -(stacked @ covariance).reshape(slope.shape)
                 rows[children, :, :above], rows[children, :, block] = (cross, covariances[children] - cross @ slope.mT)
                 if len(below):
                     below[children, :above, :above], below[children, :above, block] = covariance, cross.mT
@@ -194,7 +209,25 @@ class JointSubspace(Subspace):
         return [columns(gram, rows.columns) for rows in self._rows]
 
 
+def _families(parents: Integers, *arrays: Floats) -> Iterator[tuple[Any, ...]]:
+    """Yield each parent's children with its row of each array. A device gets all at once, with a row for each child."""
+    if is_tensor(arrays[0]):
+        yield slice(None), *(array[parents] for array in arrays)
+    else:
+        yield from zip(indices_by_label(parents), *arrays, strict=True)
+
+
 def _pooled(rows: Floats, nodes: Integers) -> Floats:
-    """Return the sum of the rows under each of the nodes 0, 1, ..."""
-    xp = namespace(rows)
-    return xp.stack([xp.sum(rows[members], axis=0) for members in indices_by_label(nodes)])
+    """Return the sum of the rows under each of the nodes 0, 1, ... On a device that is one matrix product."""
+    if is_tensor(rows):
+        membership = like(np.arange(nodes.max() + 1)[:, None] == nodes, rows)
+        return (membership @ rows.reshape(len(rows), -1)).reshape(len(membership), *rows.shape[1:])
+    return np.stack([np.sum(rows[members], axis=0) for members in indices_by_label(nodes)])
+
+
+def _pooled_products(left: Floats, right: Floats, nodes: Integers) -> Floats:
+    """Return the sum of `left[i]ᵀ right[i]` under each node (nodes, A, A), for arrays of shape (N, K, A)."""
+    if is_tensor(left):
+        return _pooled(left.mT @ right, nodes)
+    width, groups = left.shape[2], indices_by_label(nodes)
+    return np.stack([left[rows].reshape(-1, width).T @ right[rows].reshape(-1, width) for rows in groups])

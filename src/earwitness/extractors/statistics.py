@@ -1,16 +1,18 @@
 """Collect Baum-Welch statistics, centred and whitened once so that no later step needs the UBM."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from earwitness.extractors.gmm import Gmm
+from earwitness.extractors.gmm import Gmm, GmmAccumulators
 from earwitness.runtime.arrays import Flags, Floats, Integers
-from earwitness.runtime.devices import like
+from earwitness.runtime.devices import CPU, current_device, like
 from earwitness.runtime.threads import sum_shards
+
+RowFrames: TypeAlias = tuple[int, Floats | Iterable[Floats]]  # a row, and its frames (T, D) whole or in blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +82,7 @@ class Statistics:
             DataError: If the frames do not have the UBM's number of features.
         """
         statistics = cls.zeros(len(recordings), ubm, dtype)
-        for row, frames in enumerate(recordings):
-            statistics.fill(row, frames, ubm, pruning)
+        statistics.fill_rows(enumerate(recordings), ubm, pruning)
         return statistics
 
     def fill(self, row: int, frames: Floats | Iterable[Floats], ubm: Gmm, pruning: float) -> None:
@@ -96,7 +97,60 @@ class Statistics:
         Raises:
             DataError: If the frames do not have the UBM's number of features.
         """
-        blocks = [frames] if isinstance(frames, np.ndarray) else frames
-        accumulators = sum_shards(partial(ubm.accumulate, pruning=pruning, second_order=False), blocks)
-        self.counts[row], self.log_likelihoods[row] = accumulators.counts, accumulators.log_likelihood
-        self.first[row] = ubm.whiten(accumulators.monomials[:, 1:] - accumulators.counts[:, None] * ubm.offsets)
+        self.fill_rows([(row, frames)], ubm, pruning)
+
+    def fill_rows(self, recordings: Iterable[RowFrames], ubm: Gmm, pruning: float) -> None:
+        """Write several recordings' statistics in place. A device is sent as many at a time as suit its memory.
+
+        Args:
+            recordings: Pairs of a row and its frames, as `fill` takes them. They are read only as they are needed.
+            ubm: The UBM that aligns the frames.
+            pruning: The pruning threshold, as in `of`.
+
+        Raises:
+            DataError: If the frames do not have the UBM's number of features.
+        """
+        if current_device() == CPU:
+            accumulate = partial(ubm.accumulate, pruning=pruning, second_order=False)
+            for row, frames in recordings:
+                statistics = _whitened(sum_shards(accumulate, _blocks(frames)), ubm)
+                self.counts[row], self.first[row], self.log_likelihoods[row] = statistics
+            return
+        written = set[int]()
+        for batch in _device_batches(recordings, ubm):
+            rows, pieces = zip(*batch, strict=True)
+            for row, accumulators in zip(rows, ubm.accumulate_batch(pieces, pruning), strict=True):
+                counts, first, log_likelihood = _whitened(accumulators, ubm)
+                if row not in written:
+                    self.counts[row] = self.first[row] = self.log_likelihoods[row] = 0
+                self.counts[row] += counts
+                self.first[row] += first
+                self.log_likelihoods[row] += log_likelihood
+                written.add(row)
+
+
+def _blocks(frames: Floats | Iterable[Floats]) -> Iterable[Floats]:
+    return [frames] if isinstance(frames, np.ndarray) else frames
+
+
+def _whitened(accumulators: GmmAccumulators, ubm: Gmm) -> tuple[Floats, Floats, float]:
+    """Return n (C,), f (C, D) and the log-likelihood. Each is additive over a recording's frames."""
+    centred = accumulators.monomials[:, 1:] - accumulators.counts[:, None] * ubm.offsets
+    return accumulators.counts, ubm.whiten(centred), accumulators.log_likelihood
+
+
+def _device_batches(recordings: Iterable[RowFrames], ubm: Gmm) -> Iterator[list[tuple[int, Floats]]]:
+    """Yield batches of rows and frames that fit the device once padded. A long recording spans several batches."""
+    batch, room = list[tuple[int, Floats]](), (most := ubm.device_frames())
+    for row, frames in recordings:
+        for block in _blocks(frames):
+            ubm.check_frames(block)
+            for start in range(0, max(len(block), 1), most):
+                piece = block[start : start + most]
+                if (padded := ubm.padded_length(piece)) > room:
+                    yield batch
+                    batch, room = [], most
+                batch.append((row, piece))
+                room -= padded
+    if batch:
+        yield batch

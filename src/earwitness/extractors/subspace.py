@@ -8,6 +8,7 @@ Every sum over components or recordings is one matrix product for a whole batch.
 in the type and on the device of the loadings.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -18,8 +19,20 @@ from earwitness.extractors.accumulators import Product, SubspaceAccumulators, Te
 from earwitness.extractors.statistics import Statistics
 from earwitness.runtime import packed
 from earwitness.runtime.arrays import Fitted, Floats
-from earwitness.runtime.devices import CPU, current_device, like, namespace, to_device, to_host, total, zeros
-from earwitness.runtime.threads import for_each, sum_shards
+from earwitness.runtime.device_thread import on_device_thread
+from earwitness.runtime.devices import (
+    CPU,
+    batch_size,
+    current_device,
+    is_tensor,
+    like,
+    namespace,
+    to_device,
+    to_host,
+    total,
+    zeros,
+)
+from earwitness.runtime.threads import even_slices, for_each, sum_shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +79,11 @@ class Subspace(Fitted):
     def gram(self) -> Floats:
         """Return T꜀ᵀ T꜀ for each component, packed (C, P)."""
         gram = zeros((len(self.loadings), packed.packed_size(self.rank)), self.loadings)
-        for_each(lambda part: packed.add_products(gram[part], self.loadings[part]), component_tasks(gram))
+        parts = component_tasks(gram, 2 * self.rank**2)
+        for_each(lambda part: packed.add_products(gram[part], self.loadings[part]), parts)
         return gram
 
+    @on_device_thread
     def prepared(self, to_train: bool = False) -> Self:
         """Return this subspace on the current device, with its Gram matrices computed.
 
@@ -80,6 +95,27 @@ class Subspace(Fitted):
             self._by_device[device] = subspace
         subspace._prepare(to_train)
         return subspace
+
+    def batches(self, statistics: Statistics, to_train: bool = False) -> Iterator[Statistics]:
+        """Yield the statistics in batches that suit the memory of this subspace's device, or whole if it has none.
+
+        They keep their order, unless they are `to_train` on and some must stay together.
+        """
+        if not is_tensor(self.loadings):
+            yield statistics
+        else:
+            yield from (statistics[rows] for rows in even_slices(len(statistics), self._recordings_a_batch()))
+
+    @on_device_thread
+    def embed(self, statistics: Statistics, traces: bool = False) -> tuple[Floats, Floats]:
+        """Return as NumPy arrays the embeddings (N, size), and the traces (N,) of their covariances or else zeros."""
+        subspace, vectors, variances = self.prepared(), [], []
+        for batch in subspace.batches(statistics):
+            posterior = subspace.posterior(batch, covariances=traces)
+            vectors.append(to_host(posterior.means[:, : self.size]))
+            matrices = posterior.covariances
+            variances.append(np.zeros(len(batch)) if matrices is None else to_host(packed.traces(matrices, self.size)))
+        return np.concatenate(vectors), np.concatenate(variances)
 
     def in_half_precision(self) -> Self:
         """Round the loadings to float16, so that a model file can hold them in half the space with no further loss."""
@@ -158,6 +194,10 @@ class Subspace(Fitted):
         packed.solve(matrices, means[:, None])
         return means, matrices, xp.vecdot(means, linear) / 2 - packed.half_log_determinants(matrices)
 
+    def _recordings_a_batch(self) -> int:
+        """Return how many recordings fit a batch, each with its statistics and about five matrices (R, R)."""
+        return batch_size(2 * self.loadings.shape[0] * self.loadings.shape[1] + 5 * self.rank**2)
+
     def _prepare(self, to_train: bool) -> None:
         _ = self.gram
 
@@ -181,7 +221,7 @@ def maximise(weighted: Floats, cross: Floats, ridge: float = 0) -> Floats:
         packed.factorise(matrices)
         packed.solve(matrices, loadings[part])
 
-    for_each(solve, component_tasks(loadings))
+    for_each(solve, component_tasks(loadings, 4 * loadings.shape[2] * sum(loadings.shape[1:])))
     return loadings
 
 
@@ -192,7 +232,7 @@ def rebased(loadings: Floats, basis: Floats) -> Floats:
     def multiply(part: slice) -> None:
         out[part] = (loadings[part].reshape(-1, len(basis)) @ basis).reshape(loadings[part].shape)
 
-    for_each(multiply, component_tasks(loadings))
+    for_each(multiply, component_tasks(loadings, 2 * loadings.shape[1] * loadings.shape[2]))
     return out
 
 
@@ -208,5 +248,5 @@ def standard_basis(loadings: Floats, moment: Floats, weights: Floats) -> Floats:
         scaled = (loadings[part] * scales[part]).reshape(-1, loadings.shape[2])
         return to_host(scaled.T @ scaled).astype(np.float64)
 
-    root = np.linalg.cholesky(moment)
-    return root @ np.linalg.eigh(root.T @ sum_shards(inner_products, component_tasks(loadings)) @ root)[1][:, ::-1]
+    root, parts = np.linalg.cholesky(moment), component_tasks(loadings, 2 * loadings.shape[1] * loadings.shape[2])
+    return root @ np.linalg.eigh(root.T @ sum_shards(inner_products, parts) @ root)[1][:, ::-1]

@@ -1,6 +1,6 @@
 """Training the subspace of i-vectors or of JFA by expectation maximisation (EM)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -15,9 +15,10 @@ from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace, maximise, rebased
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
-from earwitness.runtime.devices import like, to_device, to_host
+from earwitness.runtime.device_thread import on_device_thread
+from earwitness.runtime.devices import is_tensor, like, to_device, to_host
 from earwitness.runtime.progress import Advance, log, no_progress, stage
-from earwitness.runtime.threads import even_slices, map_shards
+from earwitness.runtime.threads import check_not_cancelled, even_slices, map_shards
 from earwitness.runtime.workers import workers
 
 _STARTING_SCALE = 0.03  # about the size of a trained loading
@@ -42,6 +43,7 @@ class Step:
     basis: Floats
     after: Subspace
 
+    @on_device_thread
     def without(self, statistics: Statistics) -> Subspace:
         """Return what `after` would have been without these training recordings, in the same coordinates.
 
@@ -49,11 +51,13 @@ class Step:
         mislead the back end and the calibration. To the subspace that is returned, they are new speech.
         """
         before = self.before.prepared(to_train=True)
-        terms, loadings = before.terms(statistics), np.empty_like(self.after.loadings)
+        batches = list(map(before.terms, before.batches(statistics, to_train=True)))
+        loadings = np.empty_like(self.after.loadings)
         for part in even_slices(len(loadings), _COMPONENTS_AT_A_TIME):
-            weighted = like(self.accumulators.weighted[part] / -_LEFT_OUT, terms.means)
-            cross = like(self.accumulators.cross[part] / -_LEFT_OUT, terms.means)
-            terms.add_to(weighted, cross, part)
+            weighted = like(self.accumulators.weighted[part] / -_LEFT_OUT, batches[0].means)
+            cross = like(self.accumulators.cross[part] / -_LEFT_OUT, batches[0].means)
+            for terms in batches:
+                terms.add_to(weighted, cross, part)
             weighted *= -_LEFT_OUT
             cross *= -_LEFT_OUT
             loadings[part] = to_host(rebased(maximise(weighted, cross, self.ridge), self.basis))
@@ -116,16 +120,25 @@ def em_step(
     return _update(subspace, workers().sum(partial(_expect, subspace), shards, advance), weights, ridge)
 
 
+@on_device_thread
 def _expect(subspace: Subspace, shards: Sequence[Shard], advance: Advance) -> SubspaceAccumulators:
     subspace = subspace.prepared(to_train=True)
 
-    def terms(shard: Shard) -> Terms:
+    def loaded(shard: Shard) -> Statistics:
+        check_not_cancelled()
         advance(1)
-        return subspace.terms(shard() if callable(shard) else shard)
+        return shard() if callable(shard) else shard
 
-    return SubspaceAccumulators.of(map_shards(terms, shards, ahead=1)).on_host()
+    terms: Iterable[Terms]
+    if is_tensor(subspace.loadings):
+        batches = (batch for shard in shards for batch in subspace.batches(loaded(shard), to_train=True))
+        terms = map(subspace.terms, batches)
+    else:
+        terms = map_shards(lambda shard: subspace.terms(loaded(shard)), shards, ahead=1)
+    return SubspaceAccumulators.of(terms).on_host()
 
 
+@on_device_thread
 def _update(subspace: Subspace, accumulators: SubspaceAccumulators, weights: Floats, ridge: float) -> Step:
     loadings = maximise(to_device(accumulators.weighted), to_device(accumulators.cross), ridge)
     basis = subspace.basis(loadings, accumulators, weights)

@@ -8,6 +8,7 @@ from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
 from earwitness.extractors.settings import UbmSettings as UbmSettings
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
+from earwitness.runtime.devices import CPU, current_device
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays, restore
 from earwitness.runtime.progress import log, stage
@@ -73,7 +74,8 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: 
 
 def em_step(gmm: AnyGmm, frames: Floats, chosen: Integers, variance_floor: Floats, pruning: float) -> AnyGmm:
     """Run one step of EM on `frames[chosen]`. Components left with three frames or fewer are dropped."""
-    shards = [chosen[part] for part in even_slices(len(chosen), _SHARD, multiple=2)]
+    size = _SHARD if current_device() == CPU else gmm.device_frames()
+    shards = [chosen[part] for part in even_slices(len(chosen), size, multiple=2)]
     accumulators = sum_shards(lambda rows: gmm.accumulate(frames.take(rows, axis=0), pruning), shards)
     return gmm.updated(accumulators, variance_floor, least_count=3)
 

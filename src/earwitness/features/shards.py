@@ -4,7 +4,6 @@ import json
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,6 +23,7 @@ from earwitness.runtime.errors import AudioError, DataError, EarwitnessError
 from earwitness.runtime.parts import fingerprint
 from earwitness.runtime.progress import Advance, log, no_progress, stage
 from earwitness.runtime.threads import check_not_cancelled
+from earwitness.runtime.unreadable import report_unreadable
 from earwitness.runtime.workers import workers
 
 
@@ -114,9 +114,12 @@ class FeatureShard:
             )
 
     def _frames_file(self) -> Path:
-        """Return the file of frames. A machine that lacks it computes the shard's features again."""
-        if not _is_cached(self.shard, self.files, self.entries):
+        """Return the file of frames. If it is missing or damaged here, the shard's features are computed again."""
+        if not _is_cached(self.shard, self.files):
             files, entries = _compute(self.shard, no_progress)
+            pairs = zip(entries, self.entries, strict=True)
+            if errors := [new.error for new, old in pairs if new.error and not old.error]:
+                raise AudioError(f"{errors[0]}; it was read earlier in this run, here or on another machine")
             if files != self.files or [entry[:4] for entry in entries] != [entry[:4] for entry in self.entries]:
                 first, last = self.shard.recordings[0].audio, self.shard.recordings[-1].audio
                 raise DataError(f"some audio from {first} to {last} has changed, or is not alike on every machine")
@@ -185,25 +188,27 @@ def _compute(shard: Shard, advance: Advance) -> tuple[str, list[Entry]]:
     digests = {source: _content_digest(audio) for source, audio in sources.items()}
     contents = [(digests[identity(r.audio)[0]], *identity(r.audio)[1:], r.audio.effect) for r in recordings]
     files = fingerprint(__version__, Entry._fields, front_ends, contents)
-    with suppress(FileNotFoundError, ValueError):
-        entries = [Entry(*entry) for entry in json.loads((shard.cache.folder / f"{files}.index").read_bytes())]
-        if _is_cached(shard, files, entries):
+    if (stored := shard.cache.read(f"{files}.index")) and _is_cached(shard, files):
+        entries = [Entry(*entry) for entry in json.loads(stored)]
+        if _still_unreadable(shard, entries):
             advance(len(recordings))
             return files, entries
 
     entries, start, grid_start = [Entry()] * len(recordings), 0, 0
-    with shard.cache.writing(f"{files}.index", *_file_sizes(shard, files, [])) as (index, activity, *frame_files):
+    with shard.cache.writing(f"{files}.index", *_file_names(shard, files)) as (index, activity, *frame_files):
         for rows in rows_by_original(recordings):
             check_not_cancelled()
+            analyse = partial(_segments, [recordings[row].audio for row in rows], front_ends)
             try:
-                segments = _segments([recordings[row].audio for row in rows], front_ends)
+                segments = analyse()
             except AudioError as error:
+                report_unreadable(str(error), analyse)
                 segments = []
                 for row in rows:
                     entries[row] = Entry(error=str(error))
             for row, segment in zip(rows, segments, strict=False):
                 if frames := segment.speech:
-                    activity.writelines([frames.kept.data, frames.speech.data])
+                    activity.write(frames.kept.data, frames.speech.data)
                     for file, front_end in zip(frame_files, front_ends, strict=True):
                         file.write(np.ascontiguousarray(segment.frames[front_end].values).data)
                     place = start, len(frames), grid_start, len(frames.kept)
@@ -225,15 +230,26 @@ def _segments(audio: Sequence[Audio], front_ends: Sequence[FrontEnd]) -> list[Se
     return segments
 
 
-def _file_sizes(shard: Shard, files: str, entries: Sequence[Entry]) -> dict[str, int]:
-    """Return the name and the size of the file of speech activity, and then of each front end's frames."""
-    frames, grid = sum(entry.length for entry in entries), sum(entry.grid_length for entry in entries)
-    sizes = {f"{files}.{at}.frames": 4 * frames * front_end.size for at, front_end in enumerate(shard.front_ends)}
-    return {f"{files}.activity": 2 * grid} | sizes
+def _still_unreadable(shard: Shard, entries: Sequence[Entry]) -> bool:
+    """Return True if every recording that has a cached error fails again. The fault may have been the machine's."""
+    failed = [recording for recording, entry in zip(shard.recordings, entries, strict=True) if entry.error]
+    for rows in rows_by_original(failed):
+        analyse = partial(_segments, [failed[row].audio for row in rows], shard.front_ends)
+        try:
+            analyse()
+            return False
+        except AudioError as error:
+            report_unreadable(str(error), analyse)
+    return True
 
 
-def _is_cached(shard: Shard, files: str, entries: Sequence[Entry]) -> bool:
-    return all(shard.cache.holds(name, size) for name, size in _file_sizes(shard, files, entries).items())
+def _file_names(shard: Shard, files: str) -> list[str]:
+    """Return the name of the file of speech activity, and then of each front end's frames."""
+    return [f"{files}.activity", *(f"{files}.{at}.frames" for at in range(len(shard.front_ends)))]
+
+
+def _is_cached(shard: Shard, files: str) -> bool:
+    return all(map(shard.cache.holds, _file_names(shard, files)))
 
 
 def _content_digest(audio: Audio) -> str:

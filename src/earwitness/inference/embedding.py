@@ -3,23 +3,26 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from earwitness.audio.source import Audio
 from earwitness.data.embeddings import Embeddings, ragged
 from earwitness.data.recording import Recording
-from earwitness.extractors.base import Extractor
+from earwitness.extractors.base import Extractor, covariances_on_host
+from earwitness.features.frames import Analyser
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.hashes import Hasher
 from earwitness.features.repeats import without_repeats
 from earwitness.features.segments import Segment
 from earwitness.model.model import Model
 from earwitness.runtime.arrays import Flags
-from earwitness.runtime.devices import to_host
 from earwitness.runtime.errors import AudioError, DataError, ModelError
 from earwitness.runtime.progress import Advance, log, stage
 from earwitness.runtime.threads import check_not_cancelled, for_each, map_shards, thread_count
+from earwitness.runtime.unreadable import report_unreadable
 from earwitness.runtime.workers import workers
 from earwitness.spoofing.detector import Detector
 
@@ -63,13 +66,15 @@ class Embedder:
         check_not_cancelled()
         audio, analysers = recording.audio, self.detector.countermeasure.analysers if self.detector else ()
         analysers = (*analysers, hasher) if (hasher := self.hasher) else analysers
+        analysers = (*(extractor.front_end for extractor in self.extractors), *analysers)
+        keeps_samples = any(extractor.needs_samples for extractor in self.extractors)
+        analyse = partial(_analysed, audio, self.front_end, analysers, keeps_samples)
         try:
-            if any(extractor.needs_samples for extractor in self.extractors):
-                audio = audio.held(self.front_end.sample_rate)
-            segment = Segment.of(audio, self.front_end, [*(e.front_end for e in self.extractors), *analysers])
+            segment = analyse()
         except AudioError as error:
             if not self.skip_unreadable:
                 raise
+            report_unreadable(str(error), analyse)
             log.warning(f"taken as having no speech: {error}")
             return Segment.silent(audio, self.front_end)
         if hasher and segment.seconds:
@@ -169,6 +174,10 @@ def column_slices(sizes: Sequence[int]) -> list[slice]:
     return [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
 
 
+def _analysed(audio: Audio, front_end: FrontEnd, analysers: Sequence[Analyser], keeps_samples: bool) -> Segment:
+    return Segment.of(audio.held(front_end.sample_rate) if keeps_samples else audio, front_end, analysers)
+
+
 def _covariances(extractors: Sequence[Extractor], columns: Columns) -> Any:
     """Return block-diagonal covariances (N, D, D). An extractor with no posterior has a block of zeros."""
     covariances = np.zeros((*columns["vectors"].shape, columns["vectors"].shape[1]), np.float32)
@@ -178,7 +187,7 @@ def _covariances(extractors: Sequence[Extractor], columns: Columns) -> Any:
     def fill(rows: range) -> None:
         for extractor, block, part in zip(extractors, blocks, counts, strict=True):
             if extractor.uncertainty_size:
-                covariances[rows, block, block] = to_host(extractor.covariances(columns["counts"][rows, part]))
+                covariances[rows, block, block] = covariances_on_host(extractor, columns["counts"][rows, part])
 
     for_each(fill, _tapering(len(covariances)))
     return covariances

@@ -1,17 +1,17 @@
 """The folder in which training keeps features, statistics and checkpoints.
 
-Memory then does not grow with the corpus. Every file is named by a digest of its inputs, so none is ever stale.
+Memory then does not grow with the corpus. Every file is named by a digest of its inputs, so none is ever stale. It ends
+with a CRC-32 of its name and content, so none is used damaged. They describe voices, so only their owner can read them.
 """
 
-import secrets
-import shutil
-import tempfile
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
+from earwitness.runtime import temporary
 from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
 from earwitness.runtime.errors import EarwitnessError, WriteError
 from earwitness.runtime.files import PathLike, atomic_write
@@ -21,6 +21,26 @@ from earwitness.runtime.workers import workers
 Result = TypeVar("Result")
 
 _CHECKPOINT = ".checkpoint"
+_CHECKSUM_BYTES, _BLOCK_BYTES = 4, 1 << 20
+
+_intact: dict[Path, tuple[int, ...]] = {}  # the `_stamp` of each file when this process wrote or checked it
+
+
+class CacheFile:
+    """This class writes a file of the cache, and computes its checksum on the way."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._checksum = file, zlib.crc32(name.encode())
+
+    def write(self, *buffers: bytes | memoryview) -> None:
+        """Append the buffers, which must be contiguous."""
+        for buffer in buffers:
+            self._file.write(buffer)
+            self._checksum = zlib.crc32(buffer, self._checksum)
+
+    def finish(self) -> None:
+        """Append the checksum."""
+        self._file.write(self._checksum.to_bytes(_CHECKSUM_BYTES))
 
 
 @dataclass(frozen=True)
@@ -39,7 +59,8 @@ class Cache:
 
     @property
     def folder(self) -> Path:
-        return self.place if isinstance(self.place, Path) else Path(tempfile.gettempdir(), self.place)
+        """Return the cache's folder on this machine."""
+        return self.place if isinstance(self.place, Path) else temporary.claim(self.place)
 
     def for_workers(self) -> Self:
         """Return the cache without the parts that only the coordinating process uses."""
@@ -57,25 +78,51 @@ class Cache:
             self.memory[key] = make()
         return self.memory[key]
 
-    def holds(self, name: str, size: int) -> bool:
-        """Return True if the cache has this file, and it has the expected size in bytes."""
-        return (path := self.folder / name).exists() and path.stat().st_size == size
+    def holds(self, name: str) -> bool:
+        """Return True if the cache has this file intact. A process reads it to check that only if it has changed."""
+        path = self.folder / name
+        with suppress(OSError):
+            if (stamp := _stamp(path)) == _intact.get(path) or _passes_checksum(path):
+                _intact[path] = stamp
+                return True
+        return False
+
+    def read(self, name: str) -> bytes | None:
+        """Return the content of a file, or None if it is missing or damaged."""
+        return (self.folder / name).read_bytes()[:-_CHECKSUM_BYTES] if self.holds(name) else None
 
     @contextmanager
-    def writing(self, *names: str) -> Iterator[list[BinaryIO]]:
-        """Open files that appear whole or not at all, the first of them last. A new folder is private."""
+    def writing(self, *names: str) -> Iterator[list[CacheFile]]:
+        """Open private files that appear whole or not at all, the first of them last. A new folder is private."""
         check_not_cancelled()
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder = self.folder
+        if isinstance(self.place, Path):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
         try:
             with ExitStack() as stack:
-                yield [stack.enter_context(atomic_write(self.folder / name)) for name in names]
+                files = [CacheFile(stack.enter_context(atomic_write(folder / n, private=True)), n) for n in names]
+                yield files
+                for file in files:
+                    file.finish()
         except WriteError as error:
             cause = getattr(error.__cause__, "strerror", error.__cause__)
             remedy = "make room there, or name another folder with --cache or TMPDIR"
-            raise WriteError(f"{self.folder}: the training cache cannot be written ({cause}); {remedy}") from error
+            raise WriteError(f"{folder}: the training cache cannot be written ({cause}); {remedy}") from error
+        _intact.update({folder / name: _stamp(folder / name) for name in names})
 
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Return numbers that change whenever the file is written or replaced."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _passes_checksum(path: Path) -> bool:
+    checksum, size = zlib.crc32(path.name.encode()), path.stat().st_size - _CHECKSUM_BYTES
+    with path.open("rb") as file:
+        for start in range(0, size, _BLOCK_BYTES):
+            checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, size - start)), checksum)
+        return file.read() == checksum.to_bytes(_CHECKSUM_BYTES)
 
 
 @contextmanager
@@ -85,12 +132,15 @@ def open_cache(folder: PathLike | None, resume: PathLike | None = None) -> Itera
         if path is not None and Path(path).exists() and not Path(path).is_dir():
             raise EarwitnessError(f"{path}: is a file, but training needs a folder there")
     checkpoints = next((Path(path) for path in (resume, folder) if path is not None), None)
-    cache = Cache(f"earwitness-{secrets.token_hex(12)}" if folder is None else Path(folder), checkpoints)
+    temporary.remove_abandoned()
     try:
-        yield cache
-    finally:
         if folder is None:
-            workers().everywhere(cache.for_workers().remove)
+            with workers().releasing(name := temporary.new_name()):
+                yield Cache(name, checkpoints)
+        else:
+            yield Cache(Path(folder), checkpoints)
+    finally:
+        _intact.clear()
 
 
 def discard_checkpoints(folder: Path) -> None:

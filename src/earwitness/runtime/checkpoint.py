@@ -1,7 +1,7 @@
 """Save the arrays of a finished training step, so that interrupted training can resume from them."""
 
-import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from earwitness.runtime.files import atomic_write
+
+_COUNT = "number of arrays"
 
 
 @dataclass(frozen=True)
@@ -25,19 +27,24 @@ class Checkpoint:
 
         The result is empty if the file is missing or fails its checksum, since the arrays can be computed again.
         """
-        if self.path is None or not self.path.exists():
+        if self.path is None:
             return {}
-        try:
-            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return dict(archive)
-        except (zipfile.BadZipFile, EOFError, ValueError):
-            return {}
+        with (
+            suppress(Exception),  # damage to a ZIP file's headers raises errors of many kinds
+            self.path.open("rb") as file,
+            np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
+        ):
+            # NumPy alone stops short of the checksum if a header's shape is damaged, and none covers the list of names.
+            if archive.zip and archive.zip.testzip() is None and archive[_COUNT] == len(archive) - 1:
+                return {name: archive[name] for name in archive if name != _COUNT}
+        return {}
 
     def save(self, **arrays: Any) -> None:
-        """Write the arrays atomically. A new folder is private to its owner."""
+        """Write the arrays atomically. The file, and the folder if it is new, are private to their owner."""
         if self.path:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with atomic_write(self.path) as file:
+            with atomic_write(self.path, private=True) as file:
+                arrays[_COUNT] = len(arrays)
                 np.savez(file, **arrays)
 
     def kept(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:

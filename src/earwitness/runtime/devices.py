@@ -1,14 +1,16 @@
 """Choose where the arithmetic runs: in NumPy on the CPU, or in PyTorch on a GPU.
 
-Numerical code gets its array API namespace from its arrays, so one implementation serves both. Only the GMM's frame
-expansion and pruning, and the batched Cholesky routines, have a separate branch for tensors. Models and results are
-always NumPy arrays.
+Numerical code gets its array API namespace from its arrays, so one implementation serves both. Tensors have a separate
+branch only where a device needs dense batches: in the GMM's frame expansion, pruning and statistics, in JFA's sums over
+groups, and in the Cholesky routines. Models and results are always NumPy arrays.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +20,7 @@ from earwitness.runtime.errors import EarwitnessError, needing_extra
 
 CPU = "cpu"
 _device = ContextVar("device", default=CPU)
+_TORCH_BATCH_BYTES = 1 << 28  # for tensors in main memory
 
 
 def current_device() -> str:
@@ -49,6 +52,31 @@ def check_device_name(name: str) -> None:
     """Raise `EarwitnessError` unless `name` is a valid name for a device, which need not be present."""
     if not re.fullmatch(r"cpu|torch|cuda(:\d{1,3})?", name):
         raise EarwitnessError(f"a device is cpu, cuda, cuda:N or torch, not {name!r}")
+
+
+def batch_size(numbers: int) -> int:
+    """Return how many items make a batch on the current device, if each needs `numbers` float32 values there.
+
+    A batch may fill `EARWITNESS_BATCH_MB` megabytes if that is set, and otherwise a share of the device's memory.
+    """
+    if chosen := os.environ.get("EARWITNESS_BATCH_MB"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise EarwitnessError(f"EARWITNESS_BATCH_MB is {chosen!r}, not a whole number above 0")
+        return max(1, int(chosen) * 1_000_000 // (4 * numbers))
+    return max(1, _batch_bytes(_device.get()) // (4 * numbers))
+
+
+@cache
+def _batch_bytes(name: str) -> int:
+    """Return an eighth of the memory that a GPU has free when first asked, which leaves the rest for the models.
+
+    It is rounded down to a power of two, so that runs on one card have the same batches and the same rounding errors.
+    """
+    if not name.startswith("cuda"):
+        return _TORCH_BATCH_BYTES
+    index = name.partition(":")[2]
+    free, _ = import_module("torch").cuda.mem_get_info(int(index) if index else None)
+    return 1 << max(free.bit_length() - 4, 20)
 
 
 def is_tensor(array: object) -> bool:

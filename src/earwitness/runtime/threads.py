@@ -41,6 +41,11 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def is_single_threaded() -> bool:
+    """Return True if this process is limited to one thread, and this is not a task of a pool or a cluster."""
+    return not _threads.get() and thread_count() == 1
+
+
 def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
     """Split `range(count)` into nearly equal slices of at most `longest` items.
 

@@ -6,10 +6,11 @@ it, and is sent there again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from earwitness.runtime import temporary
 from earwitness.runtime.devices import CPU, on_device
 from earwitness.runtime.progress import Advance
 from earwitness.runtime.threads import map_shards
@@ -31,8 +32,8 @@ class Workers(Protocol):
     ) -> Result:
         """Return `function(shards, advance)`, which must equal the sum of its results on any split of the shards."""
 
-    def everywhere(self, function: Callable[[], object]) -> None:
-        """Call `function` in every process that has taken part."""
+    def releasing(self, name: str) -> AbstractContextManager[None]:
+        """Release the temporary folder `name` in every process once the block ends, or this process dies."""
 
     def batches(self, count: int) -> list[slice]:
         """Split `count` recordings into batches, for a function that uses whatever threads it is given."""
@@ -51,8 +52,8 @@ class Threads:
     ) -> Result:
         return function(shards, advance)
 
-    def everywhere(self, function: Callable[[], object]) -> None:
-        function()
+    def releasing(self, name: str) -> AbstractContextManager[None]:
+        return temporary.releasing(name)
 
     def batches(self, count: int) -> list[slice]:
         return [slice(0, count)]
@@ -71,7 +72,11 @@ def running_on(cluster: ClusterLike | None = None, device: str | None = None) ->
     """Within the block, run passes over a corpus on `cluster` and their arithmetic on `device`.
 
     A cluster is `"local"`, a scheduler's address, or a Dask client. With a cluster, the device is that of its workers.
+    `"local"` with a device other than `cpu` is this process's threads, since each further process would open a CUDA
+    context and hold the model on the same card.
     """
+    if isinstance(cluster, str) and cluster == "local" and device not in (None, CPU):
+        cluster = None
     with ExitStack() as stack:
         if cluster is not None:
             from earwitness.runtime.cluster import connected

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
@@ -14,7 +14,7 @@ from earwitness.audio.stored_features import StoredFeatures
 from earwitness.augmentation.corpus import AugmentationSettings
 from earwitness.augmentation.labels import is_original, session_of
 from earwitness.backend.scatter import check_speakers
-from earwitness.data.corpus import CorpusLike, read_corpus
+from earwitness.data.corpus import Corpus, CorpusLike, read_corpus
 from earwitness.data.recording import Recording
 from earwitness.features.shards import identity
 from earwitness.model.recipe import Recipe, load_recipe
@@ -27,15 +27,18 @@ _FEWEST_SHARDS = 16
 
 
 def read_training_corpora(sources: Sequence[CorpusLike], channel: int | None = None) -> list[Recording]:
-    """Return every source's recordings, once each. A corpus's evaluation part is left out, unless it is all of it."""
-    recordings: list[Recording] = []
-    for corpus in (read_corpus(source, channel) for source in sources):
-        kept = [recording for recording in corpus if recording.id not in corpus.held_out] or corpus
-        if left_out := len(corpus) - len(kept):
-            remedy = "name a part to use it"
-            log.warning(f"{corpus.origin}: left out {left_out:,} recordings outside its training part; {remedy}")
-        recordings += kept
-    return without_repeats(recordings)
+    """Return the recordings of every source's `training_part`, once each."""
+    return without_repeats([recording for source in sources for recording in training_part(source, channel)])
+
+
+def training_part(source: CorpusLike, channel: int | None = None) -> Corpus:
+    """Read a corpus without its evaluation part, unless that is all of it. Links to folders are resolved."""
+    corpus = read_corpus(source, channel)
+    kept = [recording for recording in corpus if recording.id not in corpus.held_out] or corpus
+    if left_out := len(corpus) - len(kept):
+        remedy = "name a part to use it"
+        log.warning(f"{corpus.origin}: left out {left_out:,} recordings outside its training part; {remedy}")
+    return Corpus(_in_real_folders(kept), corpus.origin)
 
 
 def suited_to_features(recipe: Recipe, recordings: Sequence[Recording], where: str) -> Recipe:
@@ -73,17 +76,23 @@ def _frames_or_none(source: StoredFeatures) -> Floats:
 
 def without_repeats(recordings: Sequence[Recording]) -> list[Recording]:
     """Keep each stretch of a file once, by whatever path it is listed."""
-    folders = cache(lambda folder: Path(os.path.realpath(folder)))
     found: dict[object, Recording] = {}
-    for recording in recordings:
-        if isinstance(source := recording.audio.source, Path):
-            recording = replace(recording, audio=replace(recording.audio, source=folders(source.parent) / source.name))
+    for recording in _in_real_folders(recordings):
         key = id(recording) if recording.audio.is_in_memory else identity(recording.audio)
         if (found.setdefault(key, recording).attack is None) != (recording.attack is None):
             raise DataError(f"{recording.audio}: is listed both as bona fide and as a spoof")
     if repeats := len(recordings) - len(found):
         log.warning(f"left out {repeats:,} recordings that are listed twice")
     return list(found.values())
+
+
+def _in_real_folders(recordings: Sequence[Recording]) -> Iterator[Recording]:
+    """Yield the recordings with each file's folder given by its absolute path, with no links in it."""
+    folders = cache(lambda folder: Path(os.path.realpath(folder)))
+    for recording in recordings:
+        if isinstance(source := recording.audio.source, Path) and (real := folders(source.parent)) != source.parent:
+            recording = replace(recording, audio=replace(recording.audio, source=real / source.name))
+        yield recording
 
 
 def without_excerpts(recordings: Sequence[Recording]) -> list[Recording]:
