@@ -113,7 +113,7 @@ def test_a_lost_worker_s_tasks_go_to_the_others(cluster, is_sum):
             assert list(workers().map(never_end_on_one_worker, SHARDS, advance=int)) == [[1]] * 8
 
 
-def test_the_wait_with_no_worker_left_ends(cluster, caplog):
+def test_the_wait_with_no_worker_left_ends(cluster):
     once_started(lambda: lose_first_worker(cluster))
     with (
         dask.config.set({"distributed.scheduler.no-workers-timeout": "100ms"}),

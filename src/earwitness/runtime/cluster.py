@@ -249,12 +249,12 @@ class Cluster:
         return task.worker not in self._threads or (task.worker != task.place() and not task.future.done())
 
     def _submit(self, shared: "_Shared", tasks: Sequence[_Task]) -> None:
+        """Start each task in its place. It depends on its worker's leases, so that Dask keeps them while it runs."""
         for task in tasks:
-            task.worker, arguments = task.place(), _pickled(task.arguments)
-            workers = [task.worker] if task.worker else None
-            task.future = self._client.submit(
-                _run, shared.future, arguments, shared.threads, pure=False, workers=workers
-            )
+            task.worker = task.place()
+            leases = [by_worker[task.worker] for by_worker in self._leases.values() if task.worker in by_worker]
+            arguments = shared.future, _pickled(task.arguments), shared.threads, *leases
+            task.future = self._client.submit(_run, *arguments, pure=False, workers=task.worker)
 
     def _cancel(self, tasks: Sequence[_Task]) -> None:
         if (futures := [task.future for task in tasks if task.future]) and self._client.status == "running":
@@ -354,7 +354,7 @@ class _TaskResult:
         return _TaskResult(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
-def _run(shared: _Pass, arguments: bytes, threads: int) -> _TaskResult:
+def _run(shared: _Pass, arguments: bytes, threads: int, *leases: None) -> _TaskResult:
     """Run one task on a worker, with `threads` threads, or with all of the worker's if that is 0."""
     worker, steps = distributed.get_worker(), list[int]()
     if shared.version != __version__:
