@@ -14,6 +14,7 @@ nav:
   - Home: index.md
   - Getting started:
       - verdicts.md
+      - setup.md
       - tutorial.md
       - model-card.md
   - Guides:
@@ -28,6 +29,7 @@ nav:
   - Reference:
       - commands.md
       - recipes.md
+      - audio.md
       - formats.md
   - Python API:
       - api/systems.md

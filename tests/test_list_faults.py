@@ -16,6 +16,7 @@ from earwitness.data.manifest import read_manifest
 from earwitness.data.spoof_keys import read_labels
 from earwitness.data.trials import read_enrolment, read_protocol
 from earwitness.evaluation.text import text_table
+from earwitness.inference.pairing import pair_up
 from earwitness.runtime.errors import ListError
 from earwitness.runtime.progress import log
 
@@ -72,6 +73,16 @@ def test_an_unknown_label_is_never_trained_on_as_real(write, text, cause):
         ew.train(write(f"file,speaker,{text}"))
 
 
+def test_an_unclear_label_can_be_scored_but_is_no_key(write, caplog):
+    path = write("file,speaker,label\na.wav,s,happy\nb.wav,s,sad\n")
+    corpus = ew.read_corpus(path)
+    assert len(corpus) == 2 and "'happy' does not say" in caplog.text
+    with pytest.raises(ListError, match="'happy' does not say"):
+        ew.train(list(corpus))
+    with pytest.raises(ListError, match="'happy' does not say"):
+        ew.evaluate(write("a.wav 1.0\nb.wav 0.0\n", "scores"), path)
+
+
 def test_labels_that_are_about_something_else(write):
     for text in ("label\na,x,0\nb,y,1\nc,z,2", "type\na,x,read\nb,x,spontaneous", "label,attack\na,x,happy,"):
         assert {recording.attack for recording in ew.read_corpus(write(f"file,speaker,{text}"))} == {None}
@@ -122,7 +133,7 @@ def test_nemos_manifests(write, tmp_path, name):
         {"audio_filepath": "b.wav", "offset": 1, "duration": 2, "label": "two", "channel_selector": 1},
         {"audio_filepath": "b.wav", "offset": 0, "duration": None, "label": "infer", "num_speakers": None},
     ]
-    assert read_manifest(write(items, name)) == [
+    assert ew.read_corpus(write(items, name)) == [
         ew.Recording("a.wav", ew.Audio(tmp_path / "a.wav", 0, 2), "7"),
         ew.Recording("b.wav@1-3:2", ew.Audio(tmp_path / "b.wav", 1, 3, 2), "two"),
         ew.Recording("b.wav", ew.Audio(tmp_path / "b.wav")),
@@ -160,6 +171,8 @@ def test_lhotses_manifests(write, tmp_path):
         ]
     decoded = write([lhotse_recording("command", "flac -cds call.wav")], "m.jsonl")
     assert read_manifest(decoded)[0].audio == ew.Audio(call)
+    trusted = ew.read_corpus(write([lhotse_recording("command", "make-audio call")], "m.jsonl"), allow_commands=True)
+    assert str(trusted[0].audio) == "make-audio call"
 
 
 @pytest.mark.parametrize(
@@ -218,6 +231,18 @@ def test_spellings_that_read_differently_stay(name):
     assert canonical_name(name) == name
 
 
+def test_speakers_are_one_while_ids_still_find_their_files(write, tmp_path):
+    names = ["Zo\u200bë/a.wav", "Zoe\u0308/b.wav"]
+    for name in names:
+        (tmp_path / name).parent.mkdir()
+        write("", name)
+    manifest = write("path,speaker\n" + "".join(f"{name},{name[:-6]}\n" for name in names))
+    for corpus in (ew.read_corpus(tmp_path), ew.read_corpus(manifest)):
+        assert {(r.id, r.speaker, r.audio.source.exists()) for r in corpus} == {(name, "Zoë", True) for name in names}
+    trials = ew.read_trials([("Zoe\u0308", names[1])])
+    assert pair_up(names, trials, read_enrolment({"Zoë": names[0]}), "").enrolment.tolist() == [0]
+
+
 def test_kaldis_speakers_are_one_in_any_unicode_form(write, tmp_path):
     for name, text in {
         "wav.scp": "a a.wav\nb b.wav",
@@ -262,6 +287,18 @@ def test_one_subset_of_an_asvspoof_2021_key_is_evaluated(write, row, caplog):
         ew.evaluate(write("u2 1.0\nu4 0.0\n"), key)
     with pytest.raises(ListError, match="choose eval, hidden, progress or all"):
         ew.evaluate(scores, key, subset="dev")
+
+
+def test_an_asvspoof_2021_tree_keeps_its_subsets(run, write, tmp_path):
+    (tmp_path / "flac").mkdir()
+    kinds = [
+        f"{kind} notrim {subset}" for subset in ("eval", "progress", "progress") for kind in ("- bonafide", "A07 spoof")
+    ]
+    ids = [write("", f"flac/LA_E_100000{at}.flac").stem for at in range(6)]
+    write("".join(f"s {name} none - {kind}\n" for name, kind in zip(ids, kinds, strict=True)), "trial_metadata.txt")
+    scores = write("".join(f"{name} {at}.0\n" for at, name in enumerate(ids)), "scores")
+    for options, targets in (([], 1), (["--subset", "progress"], 2)):
+        assert json.loads(run("evaluate", scores, "--key", tmp_path, "--json", *options)[1])["targets"] == targets
 
 
 def test_two_systems_are_compared_on_one_subset(write):

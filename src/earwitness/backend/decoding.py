@@ -17,11 +17,12 @@ from earwitness.backend.scoring import Pairs, Sides
 from earwitness.backend.uncertainty import Scaled, Uncertain
 from earwitness.runtime import packed
 from earwitness.runtime.arrays import Floats, Integers, indices_by_label
-from earwitness.runtime.devices import CPU, current_device, like, namespace, to_device, to_host
+from earwitness.runtime.device_thread import on_device_thread
+from earwitness.runtime.devices import CPU, batch_size, current_device, like, namespace, to_device, to_host
 from earwitness.runtime.progress import Advance, no_progress
 from earwitness.runtime.threads import even_slices, for_each
 
-_TESTS_A_TASK, _GAPS_AT_A_TIME = (24, 256), (1 << 17, 1 << 25)  # on the processor, and on a GPU
+_TESTS_A_TASK, _GAPS_AT_A_TIME = 24, 1 << 17  # on the processor
 _GROUPS_AT_A_TIME = 256
 
 Group: TypeAlias = tuple[Integers, Floats, Floats]  # some models' indices, their means, and their covariance
@@ -144,6 +145,7 @@ def _log_densities(gaps: Floats, covariances: Floats) -> Floats:
     return to_host(-namespace(gaps).vecdot(gaps, gaps) / 2 - packed.half_log_determinants(covariances)[:, None])
 
 
+@on_device_thread
 def _in_batches(
     tests: Uncertain,
     pairs: Pairs,
@@ -158,7 +160,10 @@ def _in_batches(
     tests have shape (B, D), their covariances are packed, and the models (B, K) of one call all belong to one of the
     `groups`.
     """
-    scores, by_test, on_gpu = np.empty(len(pairs.models)), indices_by_label(pairs.tests), current_device() != CPU
+    scores, by_test = np.empty(len(pairs.models)), indices_by_label(pairs.tests)
+    most_tests, most_gaps = _TESTS_A_TASK, _GAPS_AT_A_TIME
+    if current_device() != CPU:  # a test's covariance may be much larger before it is projected
+        most_tests, most_gaps = batch_size(32 * tests.means.shape[1] ** 2), batch_size(8)
 
     def task(part: slice) -> None:
         """Fill in the scores of all the trials of one batch of tests."""
@@ -167,14 +172,14 @@ def _in_batches(
         covariances = packed.pack(to_device(tests.covariances(rows)))
         means = like(tests.means[rows], covariances)
         for members in indices_by_label(groups[pairs.models[trials]]):
-            for batch, grid in _grids(places[members], _GAPS_AT_A_TIME[on_gpu] // means.shape[1]):
+            for batch, grid in _grids(places[members], most_gaps // means.shape[1]):
                 chosen = trials[members[grid]]
                 scores[chosen] = score(means[batch], covariances[batch], pairs.models[chosen].astype(np.intp))
         if test_term:
             scores[trials] -= test_term(means, covariances)[places]
         advance(len(trials))
 
-    for_each(task, even_slices(len(by_test), _TESTS_A_TASK[on_gpu]))
+    for_each(task, even_slices(len(by_test), most_tests))
     return scores
 
 

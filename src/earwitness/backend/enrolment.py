@@ -18,6 +18,7 @@ from earwitness.backend.plda import Plda
 from earwitness.backend.scatter import diagonalise, group_means
 from earwitness.backend.uncertainty import Scaled, Uncertain
 from earwitness.runtime.arrays import Floats, Integers, indices_by_label
+from earwitness.runtime.device_thread import on_device_thread
 from earwitness.runtime.devices import to_host
 
 STEPS_AN_OCTAVE = 4
@@ -60,6 +61,7 @@ def enrol_exactly(plda: Plda, recordings: Uncertain, model_index: Integers) -> E
     """Enrol each model with its exact N. Every model is then a group, so each trial costs a factorisation."""
     members = indices_by_label(model_index)
 
+    @on_device_thread
     def pooled(rows: Integers) -> tuple[Floats, Floats]:
         precision, weighted = np.zeros_like(plda.within), np.zeros_like(plda.mean)
         for row in members[rows[0]]:

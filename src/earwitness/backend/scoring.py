@@ -9,6 +9,7 @@ import numpy as np
 from earwitness.backend.plda import Plda
 from earwitness.backend.projection import length_normalise
 from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.device_thread import on_device_thread
 from earwitness.runtime.devices import columns, like, to_device, to_host
 
 _DENSE_GAIN = 60  # how many entries of a matrix product cost as much as one gathered dot product
@@ -105,6 +106,7 @@ class Sides:
         """
         return self.models[models] @ self.tests[tests].T
 
+    @on_device_thread
     def pairs(self, pairs: Pairs) -> Floats:
         """Score the listed trials, at a cost that follows the list's length however sparse it is.
 

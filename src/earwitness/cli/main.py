@@ -11,13 +11,14 @@ import typer
 from typer import Option
 
 import earwitness as ew
-from earwitness.cli import exchange, options, scoring, spoofing, studies, training, verdicts
+from earwitness.cli import exchange, options, scoring, setup, spoofing, studies, training, verdicts
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.progress import log
 from earwitness.runtime.terminal import PrintableOutput, printable
 
 app = options.command_group()
 app.add_typer(verdicts.app)
+app.add_typer(setup.app)
 app.add_typer(training.app)
 app.add_typer(scoring.app)
 app.add_typer(spoofing.app)

@@ -10,7 +10,9 @@ from earwitness.runtime.errors import EarwitnessError, RecipeError
 
 AUDIO = "An audio file, a folder, a manifest or a Kaldi data directory"
 
-Model = Annotated[Path | None, Option("--model", metavar="MODEL", help="A model file, if not the bundled model.")]
+Model = Annotated[
+    Path | None, Option("--model", metavar="MODEL", help="A model file or `bundled`, if not your default.")
+]
 NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 SpoofCheck = Annotated[bool, Option("--spoof-check/--no-spoof-check", help="Check whether the speech is synthetic.")]

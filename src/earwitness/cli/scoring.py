@@ -113,6 +113,7 @@ def evaluate(
     threshold: Annotated[
         float | None, Option(metavar="SCORE", help="Also give the error rates at this threshold.")
     ] = None,
+    subset: options.Subset = None,
 ) -> None:
     """Measure EER, minDCF, actDCF and Cllr, and under attack SASV-EER, a-DCF and t-DCF."""
     if report:
@@ -133,6 +134,7 @@ def evaluate(
             resamples=resamples,
             false_accept_rate=false_accept_rate,
             threshold=threshold,
+            subset=subset,
         )
     else:
         result = ew.evaluate(
@@ -146,6 +148,7 @@ def evaluate(
             verifier_key=verifier_key,
             false_accept_rate=false_accept_rate,
             threshold=threshold,
+            subset=subset,
         )
     if report:
         ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result)

@@ -1,4 +1,4 @@
-"""These commands train, calibrate, adapt and describe models, and run the demo."""
+"""These commands train, calibrate and adapt models, and run the demo."""
 
 from pathlib import Path
 from typing import Annotated
@@ -106,14 +106,6 @@ def adapt(
         device=device,
     )
     adapted.save(out)
-
-
-@app.command()
-def info(
-    model: Annotated[Path | None, Argument(metavar="MODEL", help="A model file, if not the bundled one.")] = None,
-) -> None:
-    """Describe a model, and print its recipe."""
-    print(ew.load(model).describe(), end="")
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """These commands compare recordings, and enrol, verify, identify, forget, export and import speakers."""
 
 import json
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -20,9 +19,9 @@ app = options.command_group()
 
 _AUDIO = (
     "An audio file, or - for standard input. FILE@2.5-8 selects those seconds, and FILE:2 that channel. "
+    "FILE@mulaw-8000 reads a file that has no header. "
     "A file of embeddings also works, and FILE#ID selects one of its rows."
 )
-_PART = r"(?s)(.+?)(?:@(\d*\.?\d*)-(\d*\.?\d*))?(?::(\d+))?"
 _STATUS = {"accept": 0, "reject": 1, "inconclusive": 3}
 
 Name = Annotated[str, Argument(metavar="NAME", help="The speaker's name.")]
@@ -185,20 +184,18 @@ def _costs(prior: float | None, miss: float | None, false_alarm: float | None) -
 
 
 def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":
-    """Parse an AUDIO argument, `FILE[@START-END][:CHANNEL]`, or the name of stored embeddings.
+    """Parse an AUDIO argument, `FILE[@ENCODING-RATE][@START-END][:CHANNEL]`, or the name of stored embeddings.
 
     If a file exists under the whole text as its name, that file is read. `--channel` is ignored for mono audio.
     """
+    from earwitness.audio.names import parse_name
     from earwitness.inference.sources import stored_in
 
     if stored := stored_in(text):
         return stored
-    name, start, end, number = text, None, None, None
-    if (match := re.fullmatch(_PART, text)) and not Path(text).exists():
-        name, start, end, number = match.groups()
-    first, last = (float(time) if time and time != "." else None for time in (start, end))
-    audio = ew.Audio.of(sys.stdin.buffer if name == "-" else name, first, last, int(number) if number else None)
-    return ew.Audio.of(audio, channel=channel) if channel and not number and audio.layout[1] > 1 else audio
+    name = parse_name(text)
+    audio = ew.Audio.named(sys.stdin.buffer.read(), name) if name.path == "-" else ew.Audio.of(text)
+    return ew.Audio.of(audio, channel=channel) if channel and name.channel is None and audio.layout[1] > 1 else audio
 
 
 def _print_and_exit(verdict: "ew.Verdict", as_json: bool) -> NoReturn:

@@ -19,8 +19,8 @@ from earwitness.runtime.errors import DataError, ListError, first_few
 from earwitness.runtime.files import AUDIO_SUFFIXES, RAW_SUFFIXES, PathLike
 from earwitness.runtime.progress import log
 
-MANIFEST_SUFFIXES = (".tsv", ".csv", ".txt", ".gz")
-_TEXT_SUFFIXES = (*MANIFEST_SUFFIXES, ".json", ".md", ".ndx", ".trn")
+MANIFEST_SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".jsonl", ".gz")
+_TEXT_SUFFIXES = (*MANIFEST_SUFFIXES, ".md", ".ndx", ".trn")
 
 CorpusLike: TypeAlias = AudioLike | Mapping[str, AudioLike] | Iterable[Recording | PathLike]
 
@@ -58,7 +58,7 @@ def read_corpus(data: CorpusLike, channel: int | None = None, *, allow_commands:
             in a span or a channel, as in `"call.wav@8-12:2"`. Any name may end in the format of the files that have no
             header, as in `"calls@mulaw-8000"`.
         channel: The channel to read, counting from 1, for recordings that do not specify one.
-        allow_commands: Whether a Kaldi `wav.scp` may run programs. Use it only on lists that you trust.
+        allow_commands: Whether a `wav.scp` or a Lhotse manifest may run programs. Use it only on lists that you trust.
 
     Returns:
         The recordings in order, as a list. A recording that is given twice is kept once.
@@ -136,7 +136,7 @@ def _from_collection(path: Path, allow_commands: bool, reads_raw: bool) -> Corpu
     if path.suffix.lower() in MANIFEST_SUFFIXES:
         from earwitness.data.manifest import read_manifest
 
-        return Corpus(read_manifest(path), str(path))
+        return Corpus(read_manifest(path, allow_commands), str(path))
     return None
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from earwitness.audio.names import parse_name
 from earwitness.data.kaldi import find_recording_list, is_kaldi, is_scp
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.runtime.files import PathLike, check_writable
@@ -16,8 +17,13 @@ def check_destination(path: PathLike, inputs: Iterable[PathLike | None] = ()) ->
     """Raise `EarwitnessError` if `path` fails `check_writable`, or is a file that one of the `inputs` reads."""
     check_writable(path)
     target = Path(path).resolve()
-    if target.exists() and any(source and _is_read_with(Path(source), target) for source in inputs):
+    if target.exists() and any(source and _is_read_with(_path_of(source), target) for source in inputs):
         raise EarwitnessError(f"{path}: is also an input, which writing would destroy")
+
+
+def _path_of(source: PathLike) -> Path:
+    """Return the path of an input, without any raw format, span or channel after it."""
+    return Path(parse_name(os.fspath(source)).path)
 
 
 def _is_read_with(source: Path, target: Path) -> bool:

@@ -125,18 +125,14 @@ def read_kaldi(path: PathLike) -> dict[str, Any]:
     Speakers, genders and durations come from `utt2spk`, `spk2gender` and `utt2dur`, if they are in the same folder.
     """
     from earwitness.data.kaldi.archives import entries_of, read_entries
-    from earwitness.data.kaldi.directory import read_mapping, speakers_in
+    from earwitness.data.kaldi.directory import genders_in, read_mapping, speakers_in
 
     entries, folder = list(entries_of(path)), Path(path).parent
     ids, vectors = [key for key, _ in entries], list(read_entries(entry for _, entry in entries))
     if len({vector.shape for vector in vectors}) != 1 or vectors[0].ndim != 1:
         raise ModelError(f"{path}: does not hold vectors of one length")
     arrays: dict[str, Any] = {"ids": ids, "embeddings": np.stack(vectors)}
-    speakers, genders, seconds = (
-        speakers_in(folder),
-        read_mapping(folder / "spk2gender"),
-        read_mapping(folder / "utt2dur"),
-    )
+    speakers, genders, seconds = (speakers_in(folder), genders_in(folder), read_mapping(folder / "utt2dur"))
     if speakers.keys() & ids:
         arrays["speakers"] = [speakers.get(key, "") for key in ids]
         arrays["genders"] = [genders.get(speaker, "") for speaker in arrays["speakers"]]

@@ -15,6 +15,7 @@ from earwitness.data.spans import read_spans
 from earwitness.data.tables import LINE, Table, format_suffix, read_table
 from earwitness.runtime.errors import ListError
 from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import log
 
 PATH_HEADINGS = ("path", "file", "filename", "filepath", "audio", "audiopath", "audiofilepath", "wav", "wavpath")
 ID_HEADINGS = ("id", "utterance", "utteranceid", "utt", "uttid")
@@ -54,7 +55,12 @@ def _recordings(table: Table, sources: Iterable[Callable[..., Audio]]) -> list[R
         read_attacks(table),
     )
     rows = zip(sources, *(column.to_list() for column in columns), strict=True)
-    return [Recording(name, part(start, end, channel), *labels) for part, name, start, end, channel, *labels in rows]
+    if doubt := unclear_label(table):
+        log.warning(doubt)
+    return [
+        Recording(name, part(start, end, channel), speaker, session, gender, attack, unclear_label=doubt)
+        for part, name, start, end, channel, speaker, session, gender, attack in rows
+    ]
 
 
 def _part_of(audio: Audio, start: float | None, end: float | None, channel: int | None) -> Audio:
@@ -86,8 +92,6 @@ def read_attacks(table: Table) -> pl.Series:
     attacks = _text(table, "attack")
     attacks = attacks.set(attacks.str.to_lowercase().is_in(_NO_ATTACK), None)
     if not (found := list(_spoof_flags(table))):
-        if doubt := unclear_label(table):
-            raise ListError(doubt)
         return attacks
     for flags in found:
         table.raise_for(flags != found[0], attacks, "is labelled both as bona fide and as a spoof")

@@ -8,7 +8,8 @@ import polars as pl
 
 from earwitness.data.corpus import read_corpus
 from earwitness.data.json_manifests import JSON_SUFFIXES
-from earwitness.data.manifest import ID_HEADINGS, PATH_HEADINGS, read_attacks, recording_ids
+from earwitness.data.manifest import ID_HEADINGS, PATH_HEADINGS, read_attacks, recording_ids, unclear_label
+from earwitness.data.recording import Recording
 from earwitness.data.tables import Table, format_suffix, read_table
 from earwitness.data.trials import (
     KEY,
@@ -34,6 +35,13 @@ def spoof_key_table(ids: Sequence[str] | pl.Series, attacks: Sequence[str | None
     return table if table["attack"].is_not_null().any() else table.select("test")
 
 
+def corpus_key_table(recordings: Sequence[Recording]) -> pl.DataFrame:
+    """Return the `spoof_key_table` of recordings, with the column `subset` if any of them is in one."""
+    table = spoof_key_table([recording.id for recording in recordings], [recording.attack for recording in recordings])
+    subsets = pl.Series("subset", [recording.subset for recording in recordings], pl.String)
+    return table.with_columns(subsets.fill_null("eval")) if subsets.is_not_null().any() else table
+
+
 def read_labels(source: TrialsLike) -> Trials:
     """Read labels from a corpus with attacks, lines of `id key`, a trial list or an ASVspoof protocol."""
     if not isinstance(source, str | os.PathLike):
@@ -42,10 +50,11 @@ def read_labels(source: TrialsLike) -> Trials:
             return read_trials([(name, name, key) for name, key in rows])
         return read_trials(rows)
     if Path(source).is_dir() or format_suffix(source) in JSON_SUFFIXES:
-        recordings = read_corpus(source)
-        return _with_spoofs(spoof_key_table([r.id for r in recordings], [r.attack for r in recordings]), source)
+        return _with_spoofs(corpus_key_table(read_corpus(source)), source)
     table = read_table(source, PATH_HEADINGS + ID_HEADINGS + TEST_HEADINGS + KEY_HEADINGS)
     if _is_manifest(table):
+        if doubt := unclear_label(table):
+            raise ListError(doubt)
         key = spoof_key_table(recording_ids(table), attacks := read_attacks(table))
         is_unnamed = table.named("attack") is None or attacks.is_null().all()
         key = key.drop("attack", strict=False) if is_unnamed else key

@@ -72,8 +72,8 @@ def protocol_recordings(protocol: Path) -> list[Recording]:
     if missing := [name for name in labels if name not in files]:
         raise DataError(f"{protocol}: no audio was found near it for {first_few(missing)}")
     return [
-        Recording(name, Audio(source_of(files[name])), speaker, None, gender, attack)
-        for name, (speaker, gender, attack) in labels.items()
+        Recording(name, Audio(source_of(files[name])), speaker, None, gender, attack, subset)
+        for name, (speaker, gender, attack, subset) in labels.items()
     ]
 
 
@@ -86,16 +86,17 @@ def _asvspoof(root: Path, files: Sequence[tuple[Path, str]]) -> Tree:
     """Label ASVspoof files from the protocols nearby. All but the labelled training files are held out."""
     from earwitness.data.trials import read_enrolment, read_protocol
 
-    labels: dict[str, tuple[str, str | None, str | None]] = {}
+    labels: dict[str, tuple[str, str | None, str | None, str | None]] = {}
     for path in _find_lists(root, f"{_ASVSPOOF_DETECTION}|{_ASVSPOOF_ENROLMENT}"):
         if is_protocol(path):
             labels |= read_protocol(path)
         else:
-            labels |= {name: (model, None, None) for model, names in read_enrolment(path).items() for name in names}
+            enrolled = read_enrolment(path).items()
+            labels |= {name: (model, None, None, None) for model, names in enrolled for name in names}
     recordings, held_out = [], set()
     for file, _ in files:
-        speaker, gender, attack = labels.get(file.stem, (None, None, None))
-        recordings.append(Recording(file.stem, Audio(source_of(file)), speaker, None, gender, attack))
+        speaker, gender, attack, subset = labels.get(file.stem, (None, None, None, None))
+        recordings.append(Recording(file.stem, Audio(source_of(file)), speaker, None, gender, attack, subset))
         if speaker is None or "T" not in _ASVSPOOF.fullmatch(file.name).groups():  # type: ignore[union-attr]
             held_out.add(file.stem)
     if unlisted := sum(recording.speaker is None for recording in recordings):

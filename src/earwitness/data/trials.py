@@ -241,8 +241,8 @@ def _guess_key(table: Table, meaning: Callable[[str], str | None]) -> pl.Series 
     return columns[digits[0]] if digits else None
 
 
-def read_protocol(path: PathLike) -> dict[str, tuple[str, str | None, str | None]]:
-    """Return each id's speaker, gender and attack from an ASVspoof detection protocol.
+def read_protocol(path: PathLike) -> dict[str, tuple[str, str | None, str | None, str | None]]:
+    """Return each id's speaker, gender, attack and subset from an ASVspoof detection protocol.
 
     Its lines start with `speaker id`.
     """
@@ -253,7 +253,8 @@ def read_protocol(path: PathLike) -> dict[str, tuple[str, str | None, str | None
     nothing = pl.Series([None] * len(others[0]), dtype=pl.String)
     genders = next((column.str.to_lowercase() for column in others[2:] if holds_genders(column)), nothing)
     attacks = labels.get("attack", nothing).fill_null("spoof").set(labels["key"] != "spoof", None)
-    return dict(zip(others[1], zip(others[0], genders, attacks, strict=True), strict=True))
+    subsets = labels.get("subset", nothing)
+    return dict(zip(others[1], zip(others[0], genders, attacks, subsets, strict=True), strict=True))
 
 
 def read_enrolment(source: EnrolmentLike) -> dict[str, list[str]]:

@@ -160,7 +160,7 @@ def note_unreadable(errors: Sequence[str], among: int) -> None:
 
 def identity(audio: Audio) -> tuple[object, ...]:
     """Return a key that is equal for the same stretch of the same source, whatever augmentation it has."""
-    return id(audio.source) if audio.is_in_memory else audio.source, audio.start, audio.end, audio.channel
+    return id(audio.source) if audio.is_in_memory else audio.source, audio.start, audio.end, audio.channel, audio.raw
 
 
 def rows_by_original(recordings: Sequence[Recording]) -> list[list[int]]:

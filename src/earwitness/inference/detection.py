@@ -7,7 +7,7 @@ from earwitness.data.corpus import CorpusLike, read_corpus
 from earwitness.data.embeddings import Embeddings, as_embeddings
 from earwitness.data.recording import Recording
 from earwitness.data.scores import Scores
-from earwitness.data.spoof_keys import spoof_key_table
+from earwitness.data.spoof_keys import corpus_key_table, spoof_key_table
 from earwitness.features.segments import check_some_speech
 from earwitness.inference.embedding import Embedder
 from earwitness.inference.preparation import prepare
@@ -30,6 +30,6 @@ def detect(model: Model, data: CorpusLike | Embeddings, channel: int | None, ski
         embedder = embedder if model.detector.countermeasure.reads_embeddings else replace(embedder, extractors=[])
         columns = embedder.run(recordings, label="Detecting")
         seconds, llrs = columns["seconds"], columns["genuine"]
-        labels = spoof_key_table([r.id for r in recordings], [r.attack for r in recordings])
+        labels = corpus_key_table(recordings)
     check_some_speech(names, seconds, "scored 0")
     return Scores(labels.with_columns(score=llrs))

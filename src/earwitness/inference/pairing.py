@@ -10,6 +10,7 @@ import numpy as np
 
 from earwitness.audio import htk
 from earwitness.backend.scoring import Pairs
+from earwitness.data.labels import canonical_name
 from earwitness.data.trials import Trials, distinct
 from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.errors import ListError, first_few
@@ -62,9 +63,11 @@ def pair_up(
 ) -> Pairing:
     """Find each trial's rows among the `ids`. With no enrolment list, a model is the one recording with its id."""
     (models, trial_models), (tests, trial_tests) = (distinct(trials.table[side]) for side in ("model", "test"))
-    if enrolment is not None and (unknown := [model for model in models if model not in enrolment]):
+    if enrolment is not None:
+        enrolment = {canonical_name(model): names for model, names in enrolment.items()}
+    if enrolment is not None and (unknown := [model for model in models if canonical_name(model) not in enrolment]):
         raise ListError(f"{trials.origin}: these models are not in the enrolment list: {first_few(unknown)}")
-    members = [[model] if enrolment is None else enrolment[model] for model in models]
+    members = [[model] if enrolment is None else enrolment[canonical_name(model)] for model in models]
     enrolled = [name for names in members for name in names]
 
     rows = {name: row for row, name in enumerate(ids)}

@@ -15,10 +15,11 @@ from earwitness.runtime.errors import EarwitnessError, WriteError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _EXTENSIONS = (
-    "3gp aac aif aifc aiff amr ape au caf flac m4a mka mkv mov mp3 mp4 oga ogg opus sph w64 wav wave webm wma "
-    "wv wv1 wv2"
+    "3g2 3ga 3gp aac ac3 aif aifc aiff amr ape au awb bwf caf eac3 flac m4a m4b m4r mka mkv mov mp2 mp3 mp4 oga ogg "
+    "opus qta rf64 shn sph spx tta w64 wav wave weba webm wma wv wv1 wv2"
 )
-AUDIO_SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split())
+RAW_SUFFIXES = frozenset([".al", ".alaw", ".gsm", ".mulaw", ".pcm", ".raw", ".sln", ".sln16", ".ul", ".ulaw"])
+AUDIO_SUFFIXES = frozenset(f".{extension}" for extension in _EXTENSIONS.split()) | RAW_SUFFIXES
 _AUDIO_START = rb"(?s)RIFF|RF64|fLaC|OggS|NIST_1A\n|FORM.{4}AIF|ID3[\2-\4]|\0\0\0.ftyp"
 
 

@@ -15,6 +15,7 @@ from earwitness.features.frames import Analyser
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.segments import Segment
 from earwitness.features.shards import FeatureShard
+from earwitness.features.skipped import Skipped
 from earwitness.runtime.arrays import Flags, Floats, Integers, indices_by_label
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays
@@ -50,11 +51,13 @@ class SpoofTrainingSet(NamedTuple):
         recordings: The bona fide and the spoofed recordings. There are none when training on stored embeddings.
         features: Computes and caches their features, and returns the shards of each front end that it is given.
         verifier: The training examples and the back end of each subsystem of the verifier.
+        skipped: The tally of recordings that cannot be used, which `features` adds to by itself.
     """
 
     recordings: Sequence[Recording] = ()
     features: Callable[[list[FrontEnd]], list[list[FeatureShard]]] = lambda _: []
     verifier: Sequence[tuple[TrainingExamples, Backend]] = ()
+    skipped: Skipped | None = None
 
 
 class SpoofLabels(NamedTuple):

@@ -20,6 +20,7 @@ from earwitness.runtime.errors import AudioError
 from earwitness.runtime.parts import NamedArrays, named_arrays, restore
 from earwitness.runtime.progress import Advance, stage
 from earwitness.runtime.threads import check_not_cancelled, even_slices
+from earwitness.runtime.unreadable import report_unreadable
 from earwitness.runtime.workers import workers
 from earwitness.spoofing import base
 from earwitness.spoofing.excitation_features import FRAME_SECONDS, STEADY, ExcitationAnalyser, summarise
@@ -61,6 +62,8 @@ class ExcitationCountermeasure(base.Countermeasure):
         with stage("Excitation cues", len(chosen)) as advance:
             results = [r for part in workers().map(partial(_analyse_all, recipe), tasks, advance=advance) for r in part]
         note_unreadable([error for _, error in results if error], len(chosen))
+        if data.skipped is not None:
+            data.skipped.add(zip(recordings, (error for _, error in results), strict=True))
         cues = [frames for variants, _ in results for frames in variants]
         rows = chosen.repeat([len(variants) for variants, _ in results])
         labels.take(np.unique(rows)).check()
@@ -128,9 +131,11 @@ def _analyse_all(
 def _analyse(recording: Recording, recipe: base.CountermeasureRecipe) -> tuple[list[Floats], str | None]:
     """Return the cues of a recording's opening, for half of all recordings through a channel too, and any error."""
     check_not_cancelled()
+    read = partial(recording.audio.head, _RATE, _OPENING_SECONDS)
     try:
-        samples = recording.audio.head(_RATE, _OPENING_SECONDS)
+        samples = read()
     except AudioError as error:
+        report_unreadable(str(error), read)
         return [], str(error)
     if not recipe.features.frames((samples, _RATE)):
         return [], None

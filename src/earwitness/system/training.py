@@ -14,7 +14,7 @@ from earwitness.runtime.errors import DataError
 from earwitness.runtime.files import PathLike
 from earwitness.runtime.workers import ClusterLike, running_on
 from earwitness.system.system import System
-from earwitness.training.corpus import read_training_corpora
+from earwitness.training.corpus import training_part, without_repeats
 from earwitness.training.from_audio import audio_training_data
 from earwitness.training.from_embeddings import embedding_training_data, stored_among
 from earwitness.training.pipeline import train_model
@@ -67,13 +67,13 @@ def train(
             )
         with running_on(device=None if cluster else device):
             return System(train_model(embedding_training_data(tables, chosen)))
-    corpora = [read_corpus(source, channel) for source in (*data, *held_out)]
+    corpora = [read_corpus(source, channel) for source in held_out]
     speakers = [{str(recording.speaker) for recording in corpus} for corpus in corpora]
-    recordings = read_training_corpora(corpora, channel)
+    parts = [training_part(source, channel) for source in (*data, *corpora)]
+    recordings = without_repeats([recording for part in parts for recording in part])
     where, (chosen, encoders) = ", ".join(dict.fromkeys(map(describe_source, data))), open_encoders(chosen, extractor)
     with running_on(cluster, device), open_cache(cache, resume) as folder:
-        absent, present = speakers[len(data) :], speakers[: len(data)]
-        return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders, absent, present)))
+        return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders, speakers, parts)))
 
 
 def import_plda(

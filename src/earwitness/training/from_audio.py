@@ -9,6 +9,7 @@ import numpy as np
 
 from earwitness.augmentation.corpus import augmented, forged
 from earwitness.augmentation.labels import is_original
+from earwitness.data.corpus import Corpus
 from earwitness.data.recording import Recording
 from earwitness.extractors.base import Extractor, TrainingSet
 from earwitness.extractors.crops import lay_out
@@ -16,9 +17,10 @@ from earwitness.extractors.registry import EXTRACTORS
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.segments import note_no_speech
 from earwitness.features.shards import Entry, FeatureShard, feature_shards, note_unreadable
+from earwitness.features.skipped import Skipped
 from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.cache import Cache
-from earwitness.runtime.errors import DataError
+from earwitness.runtime.errors import DataError, ListError
 from earwitness.runtime.parts import fingerprint
 from earwitness.runtime.progress import log
 from earwitness.spoofing.base import SpoofLabels, SpoofTrainingSet
@@ -35,13 +37,16 @@ def audio_training_data(
     where: str,
     pretrained: Mapping[str, Extractor],
     held_out: Sequence[Collection[str]] = (),
-    corpora: Sequence[Collection[str]] = (),
+    corpora: Sequence[Corpus] = (),
 ) -> TrainingData:
     """Check the recordings, and compute their features. `pretrained` has the extractors that need no training.
 
-    `held_out` has the speakers of each corpus that is kept from the extractors, to calibrate on. `corpora` has
-    those of each of the other corpora.
+    `held_out` has the speakers of each corpus that is kept from the extractors, to calibrate on. `corpora` are
+    those that the recordings come from, of each of which only a small share may be skipped.
     """
+    skipped = Skipped(corpora, where)
+    if doubt := next((recording.unclear_label for recording in recordings if recording.unclear_label), None):
+        raise ListError(doubt)
     recipe = corpus.suited_to_features(recipe, recordings, where)
     verifier, forgeries = recipe.spoofing.verifier, forged(recordings, recipe.augmentation, recipe.seed)
     spoofs = [recording for recording in recordings if recording.attack is not None]
@@ -59,15 +64,18 @@ def audio_training_data(
     places = {name: where if name == "main" else f"{where}, gender {name}" for name in members}
     for name in members:
         corpus.check_labels(members[name], places[name])
-    groups = {name: _Group.of(members[name], recipe, cache, places[name], pretrained) for name in members}
+    groups = {name: _Group.of(members[name], recipe, cache, places[name], pretrained, skipped) for name in members}
 
     shards = [shard for group in groups.values() for shard in group.sets["main"].shards]
-    for_detector = SpoofTrainingSet(both_classes, partial(_features, both_classes, cache=cache))
+    for_detector = SpoofTrainingSet(
+        both_classes, partial(_features, both_classes, cache=cache, skipped=skipped), skipped=skipped
+    )
     facts, needs_detector = _facts(shards, recordings), verifier != "bona-fide"
     usable = [recording for shard in shards for recording in shard.usable if is_original(recording)]
     flags = [entry.is_narrow_band for shard in shards for entry in shard.entries if entry.length]
     narrow = sum(flags) / max(len(flags), 1)
-    for_calibration = CalibrationSpeech(usable, held_out, corpora, cache, fingerprint([shard.key for shard in shards]))
+    speakers = [{str(recording.speaker) for recording in part} for part in corpora]
+    for_calibration = CalibrationSpeech(usable, held_out, speakers, cache, fingerprint([shard.key for shard in shards]))
     return TrainingData(recipe, where, groups, facts, attacks, needs_detector, for_detector, narrow, for_calibration)
 
 
@@ -81,11 +89,17 @@ class _Group:
 
     @classmethod
     def of(
-        cls, recordings: list[Recording], recipe: Recipe, cache: Cache, where: str, pretrained: Mapping[str, Extractor]
+        cls,
+        recordings: list[Recording],
+        recipe: Recipe,
+        cache: Cache,
+        where: str,
+        pretrained: Mapping[str, Extractor],
+        skipped: Skipped,
     ) -> "_Group":
         recipes, originals = recipe.by_subsystem(), list(filter(is_original, recordings))
         recordings = recordings + augmented(originals, recipe.augmentation, recipe.seed)
-        shards = _features(recordings, [part.features for part in recipes.values()], cache)
+        shards = _features(recordings, [part.features for part in recipes.values()], cache, skipped)
         usable = [recording.speaker for shard in shards[0] for recording in shard.usable if is_original(recording)]
         corpus.check_variety(usable, f"{where}, of which {len(usable):,} recordings can be used")
         data = TrainingSet(shards[0], lay_out(shards[0], recipe.copies), [], cache, recipe.scoring.needs_posteriors)
@@ -126,12 +140,15 @@ def _attacks_to_learn(recordings: Sequence[Recording], recipe: Recipe, where: st
     return sorted(set(attacks))
 
 
-def _features(recordings: Sequence[Recording], front_ends: list[FrontEnd], cache: Cache) -> list[list[FeatureShard]]:
-    """Return each front end's shards, and name the recordings that cannot be read or have no speech."""
+def _features(
+    recordings: Sequence[Recording], front_ends: list[FrontEnd], cache: Cache, skipped: Skipped
+) -> list[list[FeatureShard]]:
+    """Return each front end's shards, and name and count the recordings that cannot be read or have no speech."""
     shards = feature_shards(corpus.into_shards(recordings), front_ends, cache)
     given = _given(shards[front_ends[0]])
     note_unreadable([entry.error for _, entry in given if entry.error], len(given))
     note_no_speech([recording for recording, entry in given if not (entry.length or entry.error)], "skipped")
+    skipped.add((r, None if entry.length else entry.error or f"{r.audio}: has no speech") for r, entry in given)
     return [[shard for shard in shards[front_end] if shard.usable] for front_end in front_ends]
 
 
@@ -148,7 +165,6 @@ def _facts(shards: Sequence[FeatureShard], recordings: Sequence[Recording]) -> d
     return {
         "speakers": len({recording.speaker for recording in usable} - {None}),
         "recordings": len(usable),
-        "skipped": sum(not entry.length for _, entry in given),
         "speech_seconds": sum(entry.length for _, entry in given)
         * (shards[0].front_end.frame_seconds if shards else 0),
     }

@@ -66,11 +66,14 @@ def train_model(data: TrainingData) -> Model:
             calibration = replace(calibration, narrow_band_share=data.narrow_band_share)
     if subsystems and recipe.calibration.folds and not calibration:
         log.warning("these speakers are too few to calibrate on; scores will be raw until you run calibrate")
+    facts = dict(data.facts)
+    if (skipped := data.spoofs.skipped) is not None:  # the count is complete only once the detector is trained
+        facts |= {"skipped": len(skipped), "recordings": facts["recordings"] - (0 if subsystems else len(skipped))}
     provenance = Provenance(
         version=__version__,
         calibration=trials.describe("cross-validated") if trials and calibration else None,
         attacks=list(data.attacks) if detector else [],
-        **{"extractor": _extractor_fingerprint(subsystems, detector), **data.facts},
+        **{"extractor": _extractor_fingerprint(subsystems, detector), **facts},
     )
     note_low_bound(model := Model(recipe, subsystems, calibration, provenance, detector))
     return model

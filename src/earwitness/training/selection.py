@@ -17,7 +17,7 @@ from earwitness.data.recording import Recording
 from earwitness.runtime.errors import AudioError
 from earwitness.runtime.progress import log
 from earwitness.runtime.threads import map_shards
-from earwitness.training.corpus import check_labels, read_training_corpora
+from earwitness.training.corpus import check_labels, training_part
 
 _MOST_SPEAKERS, _MOST_WITH_SESSIONS, _MOST_SESSIONS = 480, 48, 3
 _SESSION_SECONDS, _ONLY_SESSION_SECONDS = 30, 14
@@ -36,7 +36,7 @@ def select_speech(corpora: Sequence[Sequence[Recording]], seed: int = 0) -> list
     """
     rng, speakers, corpus_of = np.random.default_rng(seed), defaultdict[str, Sessions](dict), dict[str, int]()
     for number, corpus in enumerate(corpora):
-        recordings = [recording for recording in read_training_corpora([corpus]) if recording.attack is None]
+        recordings = [recording for recording in training_part(corpus) if recording.attack is None]
         if any(recording.speaker is None for recording in recordings):
             check_labels(recordings, describe_source(corpus))
         for recording in recordings:

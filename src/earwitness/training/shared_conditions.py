@@ -41,7 +41,7 @@ class CalibrationSpeech(NamedTuple):
     Attributes:
         recordings: The bona fide recordings that have speech.
         held_out: The speakers of each corpus that no extractor learns from, if any were given.
-        corpora: The speakers of each of the other corpora.
+        corpora: The speakers of each corpus.
         cache: Where each condition's embeddings are kept, so that interrupted training can resume.
         digest: A digest of the recordings' content.
     """
