@@ -117,6 +117,7 @@ def evaluate(
     threshold: Annotated[
         float | None, Option(metavar="SCORE", help="Also give the error rates at this threshold.")
     ] = None,
+    subset: options.Subset = None,
     force: Force = False,
 ) -> None:
     """Measure EER, minDCF, actDCF and Cllr, and under attack SASV-EER, a-DCF and t-DCF."""
@@ -138,6 +139,7 @@ def evaluate(
             resamples=resamples,
             false_accept_rate=false_accept_rate,
             threshold=threshold,
+            subset=subset,
         )
     else:
         result = ew.evaluate(
@@ -151,6 +153,7 @@ def evaluate(
             verifier_key=verifier_key,
             false_accept_rate=false_accept_rate,
             threshold=threshold,
+            subset=subset,
         )
     if report:
         ew.write_report(report, {scores.name: result} if isinstance(result, ew.Evaluation) else result, force=force)

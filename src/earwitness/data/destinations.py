@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from earwitness.audio.names import parse_name
 from earwitness.data.file_kinds import KINDS, FileKind, points_into
 from earwitness.data.kaldi import archive_of, find_recording_list, is_kaldi, is_scp
 from earwitness.runtime.errors import EarwitnessError
@@ -24,7 +25,7 @@ def check_destination(
     """
     check_writable(path)
     target = Path(path).resolve()
-    if target.exists() and any(source and _is_read_with(Path(source), target) for source in inputs):
+    if target.exists() and any(source and _is_read_with(_path_of(source), target) for source in inputs):
         raise EarwitnessError(f"{path}: is also an input, which writing would destroy")
     if force or not _has_content(target):
         return
@@ -66,6 +67,11 @@ def prepare_folder(
 
 def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
+
+
+def _path_of(source: PathLike) -> Path:
+    """Return the path of an input, without any raw format, span or channel after it."""
+    return Path(parse_name(os.fspath(source)).path)
 
 
 def _is_read_with(source: Path, target: Path) -> bool:

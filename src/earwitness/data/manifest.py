@@ -1,7 +1,7 @@
 """Read manifests, which are tables with one row per recording."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -15,6 +15,7 @@ from earwitness.data.spans import read_spans
 from earwitness.data.tables import LINE, Table, format_suffix, read_table
 from earwitness.runtime.errors import ListError
 from earwitness.runtime.files import PathLike
+from earwitness.runtime.progress import log
 
 PATH_HEADINGS = ("path", "file", "filename", "filepath", "audio", "audiopath", "audiofilepath", "wav", "wavpath")
 ID_HEADINGS = ("id", "utterance", "utteranceid", "utt", "uttid")
@@ -35,37 +36,45 @@ def read_manifest(path: PathLike, allow_commands: bool = False) -> list[Recordin
     `allow_commands` lets the sources in a Lhotse manifest run programs.
     """
     if format_suffix(path) in JSON_SUFFIXES:
-        return _recordings(*read_json_manifest(path, allow_commands))
+        table, sources = read_json_manifest(path, allow_commands)
+        return _recordings(table, (partial(_part_of, source) for source in sources))
     table, folder = read_table(path, PATH_HEADINGS), Path(path).parent
-    return _recordings(table, (Audio(source_of(folder / file)) for file in _paths(table).to_list()))
+    return _recordings(table, (partial(Audio, source_of(folder / file)) for file in _paths(table).to_list()))
 
 
-def _recordings(table: Table, sources: Iterable[Audio]) -> list[Recording]:
-    """Return a recording for each row, given the audio of which the row describes a span or a channel."""
+def _recordings(table: Table, sources: Iterable[Callable[..., Audio]]) -> list[Recording]:
+    """Return a recording for each row, given for each a function that makes its audio from a span and a channel."""
+    spans = read_spans(table)
     columns = (
-        recording_ids(table),
-        *read_spans(table),
+        recording_ids(table, spans),
+        *spans,
         _channels(table),
         _text(table, *SPEAKER_HEADINGS),
         _text(table, "session", "sessionid"),
         _text(table, "gender", "sex").str.to_lowercase().replace(_GENDERS),
         read_attacks(table),
     )
-    recordings = []
-    for audio, name, start, end, channel, *labels in zip(sources, *(c.to_list() for c in columns), strict=True):
-        if origin := audio.start:
-            start, end = origin + (start or 0), end and origin + end
-        if (start, end, channel) != (None, None, None):
-            audio = replace(audio, start=start, end=end or audio.end, channel=channel or audio.channel)
-        recordings.append(Recording(name, audio, *labels))
-    return recordings
+    rows = zip(sources, *(column.to_list() for column in columns), strict=True)
+    if doubt := unclear_label(table):
+        log.warning(doubt)
+    return [
+        Recording(name, part(start, end, channel), speaker, session, gender, attack, unclear_label=doubt)
+        for part, name, start, end, channel, speaker, session, gender, attack in rows
+    ]
 
 
-def recording_ids(table: Table) -> pl.Series:
+def _part_of(audio: Audio, start: float | None, end: float | None, channel: int | None) -> Audio:
+    """Select a span and a channel of audio that may itself be a span, as the output of `sph2pipe -t` is."""
+    if origin := audio.start:
+        start, end = origin + (start or 0), end and origin + end
+    return Audio.of(audio, start, end, channel)
+
+
+def recording_ids(table: Table, spans: tuple[pl.Series, pl.Series] | None = None) -> pl.Series:
     """Return the id of each row of a manifest: its `id` field, or else its path with any span and channel."""
     if not (ids := _text(table, *ID_HEADINGS)).has_nulls():
         return ids
-    names, (starts, ends) = _paths(table), read_spans(table)
+    names, (starts, ends) = _paths(table), spans or read_spans(table)
     if starts.is_not_null().any() or ends.is_not_null().any():
         names += pl.Series(list(map(_span_suffix, starts.to_list(), ends.to_list())))
     return ids.fill_null(names + (":" + _channels(table).cast(pl.String)).fill_null(""))
@@ -83,8 +92,6 @@ def read_attacks(table: Table) -> pl.Series:
     attacks = _text(table, "attack")
     attacks = attacks.set(attacks.str.to_lowercase().is_in(_NO_ATTACK), None)
     if not (found := list(_spoof_flags(table))):
-        if doubt := unclear_label(table):
-            raise ListError(doubt)
         return attacks
     for flags in found:
         table.raise_for(flags != found[0], attacks, "is labelled both as bona fide and as a spoof")

@@ -15,7 +15,7 @@ from earwitness.augmentation.corpus import speed_of
 from earwitness.extractors.base import EmbeddingBatch, Encode, EncoderLike, Extractor
 from earwitness.extractors.crops import JoinedSegment
 from earwitness.extractors.onnx_graph import open_graph
-from earwitness.extractors.settings import EncoderSettings, ExtractorRecipe
+from earwitness.extractors.settings import EncoderSettings, ExtractorRecipe, Precision
 from earwitness.features.front_end import FrontEnd
 from earwitness.features.pauses import Waveform, with_short_pauses
 from earwitness.features.segments import Segment
@@ -24,12 +24,13 @@ from earwitness.runtime.arrays import Floats
 from earwitness.runtime.devices import to_host
 from earwitness.runtime.errors import EarwitnessError, ModelError
 from earwitness.runtime.parts import NamedArrays
-from earwitness.runtime.progress import Advance
+from earwitness.runtime.progress import Advance, log
 from earwitness.runtime.threads import check_not_cancelled
 
 CALLABLE = "python"  # the source of an encoder that the caller hands over
 MOST_DIMENSIONS = 4096
-_TOLERANCE = 0.02  # of a vector's length, between two runs of one encoder
+# Two runs of one encoder may differ by this share of a vector's length. Unrelated encoders differ by about 1.4.
+_TOLERANCES = {"float32": 0.02, "int8": 0.5}
 
 _one_at_a_time = threading.RLock()
 
@@ -57,8 +58,9 @@ class Encoder(Extractor):
     def of(cls, function: Encode, settings: EncoderSettings, front_end: FrontEnd) -> Self:
         """Wrap a function, once it has given the same vector twice for the same sound."""
         rate = front_end.sample_rate
-        signature = _vector(function, _test_voice(rate), rate, settings)
-        if not _alike(signature, _vector(function, _test_voice(rate), rate, settings)):
+        call, voice = _at_rate(function, rate), _test_voice(rate)
+        signature = _vector(call, voice, rate, settings)
+        if not _alike(signature, _vector(call, voice, rate, settings), "float32"):
             raise ModelError("the extractor gives different vectors for the same sound; is its dropout still on?")
         return cls(front_end, settings, signature, lambda: function)
 
@@ -82,10 +84,20 @@ class Encoder(Extractor):
 
     @cached_property
     def function(self) -> Encode:
+        """The function, once it has been found and has given the signature."""
         function, rate = self.find(), self.front_end.sample_rate
-        if not _alike(self.signature, _vector(function, _test_voice(rate), rate, self.settings)):
+        vector = _vector(_at_rate(function, rate), _test_voice(rate), rate, self.settings)
+        if not _alike(self.signature, vector, self.settings.precision):
             raise ModelError("the extractor is not the one that the model was trained with: its vectors differ")
         return function
+
+    @cached_property
+    def _call(self) -> Callable[[Floats], object]:
+        return _at_rate(self.function, self.front_end.sample_rate)
+
+    def prepare(self) -> None:
+        """Find the function, so that several threads do not each load or quantise its graph."""
+        _ = self._call
 
     def __reduce__(self) -> tuple[object, ...]:
         """Send the function itself, so that a worker needs neither its file nor a network."""
@@ -111,21 +123,25 @@ class Encoder(Extractor):
         for rows, crops in joined:
             further.append(pooled(zip(vectors[rows], shard.lengths[rows], strict=True)))
             if crops:
-                waveform = _opening(shard.segments(rows), hop * max(crop.stop for crop in crops))
+                speech_samples = hop * max(crop.stop for crop in crops)
+                waveform = _opening(shard.segments(rows), speech_samples, self.settings.pause_seconds)
                 spans = (waveform.speech_between(hop * crop.start, hop * crop.stop) for crop in crops)
                 further += [self._encode(samples, str(recordings[rows[0]].audio)) for samples in spans]
         return EmbeddingBatch.of(np.vstack([vectors, *further]))
 
     def _encode_segment(self, segment: Segment) -> Floats:
         """Embed a long segment in pieces, and weight each by its amount of speech."""
-        pieces = (piece for piece in with_short_pauses(segment, self.settings.seconds) if piece.speech.any())
-        return pooled((self._encode(samples, segment.name), float(speech.sum())) for samples, speech in pieces)
+        parts = with_short_pauses(segment, self.settings.seconds, self.settings.pause_seconds)
+        pieces = (piece for piece in parts if piece.speech.any())
+        return pooled(
+            (self._encode(samples, segment.name), int(np.count_nonzero(speech))) for samples, speech in pieces
+        )
 
     def _encode(self, samples: Floats, name: str) -> Floats:
         check_not_cancelled()
-        function = self.function
+        call = self._call
         try:
-            if len(vector := _vector(function, samples, self.front_end.sample_rate, self.settings)) != self.size:
+            if len(vector := _vector(call, samples, self.front_end.sample_rate, self.settings)) != self.size:
                 raise ModelError(f"the extractor gave {len(vector)} numbers, and {self.size} before")
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from error.__cause__
@@ -133,7 +149,11 @@ class Encoder(Extractor):
 
 
 def _find(settings: EncoderSettings, rate: int, given: EncoderLike | None, model: Path) -> Encode:
-    """Return a loaded model's function: the one that the caller gave, or else its ONNX graph."""
+    """Return a loaded model's function: the one that the caller gave, or else its ONNX graph.
+
+    A model that pins no `encoder.sample_rate` was trained on filter banks at its recipe's rate. Its back end and its
+    voiceprints fit no others, so it keeps them even if they are not the graph's.
+    """
     if callable(given):
         return given
     if settings.source == CALLABLE:
@@ -141,13 +161,20 @@ def _find(settings: EncoderSettings, rate: int, given: EncoderLike | None, model
             f"{model}: was trained with a Python callable, so it takes embeddings, "
             "or audio once loaded with ew.load(path, extractor=that_callable)"
         )
-    return open_graph(settings.model_copy(update={"source": str(given or settings.source)}), rate, [model.parent])[0]
+    changes = {"source": str(given or settings.source), "sample_rate": settings.sample_rate or rate}
+    graph, _ = open_graph(settings.model_copy(update=changes), rate, [model.parent])
+    if not settings.sample_rate and graph.trained_rate != rate:
+        log.warning(
+            f"{model}: was trained on filter banks at {rate:,} Hz, which makes it less accurate if its encoder "
+            f"expects {graph.trained_rate:,} Hz; train it again"
+        )
+    return graph
 
 
-def _opening(segments: Iterable[Segment], speech_samples: int) -> Waveform:
+def _opening(segments: Iterable[Segment], speech_samples: int, pause_seconds: float) -> Waveform:
     """Join the segments' samples, with short pauses, until they hold this many samples of speech."""
     pieces = []
-    for piece in (piece for segment in segments for piece in with_short_pauses(segment, 60)):
+    for piece in (piece for segment in segments for piece in with_short_pauses(segment, 60, pause_seconds)):
         pieces.append(piece)
         if (speech_samples := speech_samples - int(piece.speech.sum())) <= 0:
             break
@@ -161,12 +188,11 @@ def pooled(parts: Iterable[tuple[Floats, float]]) -> Floats:
     return (mean * (length / (np.linalg.norm(mean) or 1))).astype(np.float32)
 
 
-def _vector(function: Encode, samples: Floats, rate: int, settings: EncoderSettings) -> Floats:
+def _vector(call: Callable[[Floats], object], samples: Floats, rate: int, settings: EncoderSettings) -> Floats:
     """Call the function on a copy of the samples, which it may change, and check its result."""
-    arguments = (samples.copy(), rate) if _takes_rate(function) else (samples.copy(),)
     with nullcontext() if settings.thread_safe else _one_at_a_time:
         try:
-            vector = np.atleast_1d(np.array(to_host(function(*arguments)), np.float32).squeeze())
+            vector = np.atleast_1d(np.array(to_host(call(samples.copy())), np.float32).squeeze())
         except EarwitnessError:
             raise
         except Exception as error:
@@ -179,17 +205,19 @@ def _vector(function: Encode, samples: Floats, rate: int, settings: EncoderSetti
     return vector
 
 
-def _takes_rate(function: Encode) -> bool:
+def _at_rate(function: Encode, rate: int) -> Callable[[Floats], object]:
+    """Return a function of the samples alone, which passes the rate on if the encoder needs it."""
     with suppress(ValueError):  # a built-in may have no signature
         try:
             inspect.signature(function).bind("samples")
         except TypeError:
-            return True
-    return False
+            return lambda samples: function(samples, rate)
+    return function
 
 
-def _alike(first: Floats, second: Floats) -> bool:
-    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= _TOLERANCE * np.linalg.norm(first))
+def _alike(first: Floats, second: Floats, precision: Precision) -> bool:
+    tolerance = _TOLERANCES[precision] * np.linalg.norm(first)
+    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= tolerance)
 
 
 def _test_voice(rate: int) -> Floats:
