@@ -136,7 +136,8 @@ def test_an_archive_beside_a_list_is_replaced_only_if_the_list_points_into_it():
     Path("elsewhere").mkdir()
     Path("elsewhere/wav.ark").write_bytes(b"a RIFF")
     Path("wav.scp").write_text("a elsewhere/wav.ark:2\n")
-    for name in ("vad.scp", "wav.scp"):
+    Path("far.scp").write_text("a /unmounted/far.ark:2\n")
+    for name in ("vad.scp", "wav.scp", "far.scp"):
         with pytest.raises(ew.EarwitnessError, match="something other than embeddings"):
             table.save(name)
 

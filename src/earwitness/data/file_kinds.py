@@ -52,8 +52,9 @@ def points_into(listing: Path, archive: Path) -> bool:
         files = {entry.path for _, entry in entries_of(listing)}
     except EarwitnessError:
         return False
-    # A list that was moved together with its archive still has the old folder in its entries.
-    return all(file.resolve() == archive.resolve() if file.exists() else file.name == archive.name for file in files)
+    # A list that was moved together with its archive still has the absolute path of the old folder.
+    moved = {file for file in files if file.is_absolute() and file.name == archive.name and not file.exists()}
+    return all(file.resolve() == archive.resolve() or (file in moved and archive.exists()) for file in files)
 
 
 def _start(path: Path) -> bytes:
