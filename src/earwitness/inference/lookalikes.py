@@ -22,7 +22,7 @@ from earwitness.backend.scoring import Pairs
 from earwitness.data.embeddings import Embeddings
 from earwitness.inference.evidence import evidence_of
 from earwitness.inference.gallery import Gallery
-from earwitness.inference.preparation import PreparedEmbeddings, prepare
+from earwitness.inference.preparation import prepare
 from earwitness.model.model import BOUND_MARGIN
 from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.threads import even_slices
@@ -54,24 +54,23 @@ class LookalikeSearch:
         rows = longest_first[firsts[: MOST_TRIALS // len(gallery.seconds)]]
         return cls(gallery, table.take(rows), model_index[rows])
 
-    def gallery_for(self, test: PreparedEmbeddings, threshold: float) -> Gallery:
-        """Return the gallery under δ′ if the bound could be what keeps the test from an accept, or else as it is.
+    def rebounded(self, speaker_llr: float, threshold: float) -> Gallery | None:
+        """Return the gallery under δ′, or None if the bound cannot be what decides a verdict with this ratio.
 
-        `threshold` is that for one speaker.
+        That is so if the bound is well above the threshold, or if the ratio would fall short even with no bound. The
+        `threshold` given is that for one speaker.
         """
         gallery, calibration, count = self.gallery, self.gallery.model.calibration, len(self.gallery.seconds)
-        threshold += math.log(count)
         if not isinstance(calibration, ConditionCalibration) or count < 2:
-            return gallery
-        if threshold < calibration.calibrator.bounds[1] - BOUND_MARGIN:
-            return gallery
-        unbounded = _with_lookalike_share(gallery, calibration, 0)
-        if evidence_of(unbounded, test, np.zeros(1, np.intp), Pairs.every(count, 1)).speaker_llrs.max() < threshold:
-            return gallery
+            return None
+        threshold, bound = threshold + math.log(count), calibration.calibrator.bounds[1]
+        if threshold < bound - BOUND_MARGIN or speaker_llr < -np.logaddexp(-threshold, -bound):
+            return None
         if threshold not in self._counts:
-            self._counts[threshold] = self._count(unbounded, threshold)
+            self._counts[threshold] = self._count(_with_lookalike_share(gallery, calibration, 0), threshold)
         lookalikes, pairs = self._counts[threshold]
-        return _with_lookalike_share(gallery, calibration, (lookalikes + 1) / (pairs + 1 / calibration.calibrator.outliers[1]))
+        share = (lookalikes + 1) / (pairs + 1 / calibration.calibrator.outliers[1])
+        return _with_lookalike_share(gallery, calibration, share)
 
     def _count(self, unbounded: Gallery, threshold: float) -> tuple[int, int]:
         """Return k and n. A pair counts once, and only if one of its trials could have been an accept."""

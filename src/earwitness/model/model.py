@@ -20,7 +20,7 @@ from earwitness.runtime.parts import NamedArrays, fingerprint, named_arrays
 from earwitness.runtime.settings import Settings
 from earwitness.spoofing.detector import Detector
 
-_MARGIN = 1.5  # by which the upper bound must pass a threshold for ratios to reach that easily
+BOUND_MARGIN = 1.5  # by which the upper bound must pass a threshold for ratios to reach that easily
 _BACKEND_PARTS = ("projection", "plda", "residual", "duration", "cohort", "drift", "degradation")
 # The fingerprint covers every setting and fact but these. They only make training data, whose effect is in the arrays,
 # or say where an encoder is, or are history. Further subsystems' settings are covered by their whole recipes.
@@ -174,10 +174,10 @@ class Model:
             return []
         low, high = self.calibration.calibrator.bounds
         lines = [f"Ratios are bounded between {low:+.1f} and {high:+.1f}"]
-        if high < DEFAULT_COSTS.threshold + _MARGIN:
+        if high < DEFAULT_COSTS.threshold + BOUND_MARGIN:
             chance = "never" if high <= DEFAULT_COSTS.threshold else "seldom"
             lines.append(f"  so at the default threshold of {DEFAULT_COSTS.threshold:+.1f} it can {chance} accept")
-        wanted = max(high, DEFAULT_COSTS.threshold) + _MARGIN
+        wanted = max(high, DEFAULT_COSTS.threshold) + BOUND_MARGIN
         targets, speakers = math.ceil(math.exp(wanted)), math.ceil(math.exp(wanted / 2))
         return [
             *lines,

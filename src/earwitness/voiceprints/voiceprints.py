@@ -17,7 +17,7 @@ from earwitness.data.embeddings import Embeddings, as_embeddings, read_embedding
 from earwitness.data.file_kinds import EXPORT
 from earwitness.evaluation.metrics import Costs
 from earwitness.inference.embedding import embed_recordings
-from earwitness.inference.gallery import Gallery
+from earwitness.inference.lookalikes import LookalikeSearch
 from earwitness.inference.sources import Source, SpeechLike, completed, embed_sources, one_source, sources_for
 from earwitness.inference.verdicts import Verdict, decision_threshold, search
 from earwitness.model.bundled import choose_model, released_extractor
@@ -86,7 +86,7 @@ class Voiceprints:
             path = user_data_path("earwitness", appauthor=False) / "voiceprints.sqlite"
         self.path, self._given = Path(path).absolute(), system
         self._lock = threading.Lock()
-        self._everyone: tuple[str, list[str], Gallery] | None = None
+        self._everyone: tuple[str, list[str], LookalikeSearch] | None = None
 
     @cached_property
     def system(self) -> System:
@@ -276,9 +276,13 @@ class Voiceprints:
             with self._lock:
                 if not self._everyone or self._everyone[0] != store.revision():
                     enrolments = read_enrolments(store, model)
-                    self._everyone = store.revision(), enrolments.names, enrolments.gallery(model)
-                _, names, gallery = self._everyone
-            verdict, best = search(gallery, source, table, lambda at: store.hashes(names[at]), threshold, spoof_check)
+                    everyone = LookalikeSearch.of(enrolments.gallery(model), enrolments.table, enrolments.model_index)
+                    self._everyone = store.revision(), enrolments.names, everyone
+                _, names, everyone = self._everyone
+            trial = source, table, lambda at: store.hashes(names[at]), threshold, spoof_check
+            verdict, best = search(everyone.gallery, *trial)
+            if gallery := everyone.rebounded(verdict.speaker_llr, threshold):
+                verdict, best = search(gallery, *trial)
         candidates = tuple(Candidate(names[at], llr) for at, llr in best.items())
         name = candidates[0].name if verdict else None
         return Identification(**vars(verdict), name=name, candidates=candidates, enrolled=len(names))
