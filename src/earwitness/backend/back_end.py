@@ -18,14 +18,33 @@ from earwitness.backend.projection import Projection, length_normalise
 from earwitness.backend.quality import Quality
 from earwitness.backend.scaled import ScaledDecoder, ScaledModels, ScaledScoring
 from earwitness.backend.scatter import group_means
-from earwitness.backend.scoring import Pairs, PairwiseScoring, Scoring, cosine_sides, kaldi_normalised, plda_sides
+from earwitness.backend.scoring import (
+    FisherScoring,
+    Pairs,
+    PairwiseScoring,
+    Scoring,
+    cosine_sides,
+    kaldi_normalised,
+    plda_sides,
+)
 from earwitness.backend.uncertainty import Covariances, Propagation, Scaled, Streamed, Uncertain, oracle
 from earwitness.runtime.arrays import Fitted, Floats, Integers
 from earwitness.runtime.progress import Advance, no_progress
 from earwitness.runtime.settings import Settings
 
 Method: TypeAlias = Literal[
-    "cosine", "plda", "plda-average", "plda-kaldi", "rs", "ud", "ud-exact", "ud-average", "rs-ud", "rs-mi", "rs-sd"
+    "cosine",
+    "fisher",
+    "plda",
+    "plda-average",
+    "plda-kaldi",
+    "rs",
+    "ud",
+    "ud-exact",
+    "ud-average",
+    "rs-ud",
+    "rs-mi",
+    "rs-sd",
 ]
 
 _COHORT_STEPS = 1  # the cohort gives only moments, so its uncertainty may be rounded coarsely
@@ -35,7 +54,7 @@ class ScoringSettings(Settings):
     """These settings choose how trials are scored. They are a recipe's `[scoring]` table.
 
     Attributes:
-        method: The scorer. In its name, `ud` is uncertainty decoding, `rs` is relative scoring, `mi` is modified
+        method: The scorer. `fisher` is artanh of the cosine. In the other names, `ud` is uncertainty decoding, `rs` is relative scoring, `mi` is modified
             imputation and `sd` is significance decoding.
         uncertainty: Whether a test's covariance comes from the duration model or from the extractor's posterior.
         weight: A factor that multiplies that covariance.
@@ -268,6 +287,8 @@ class Backend:
         match method:
             case "cosine":
                 return lambda tests, _: cosine_sides(means, self.transform(tests.vectors))
+            case "fisher":
+                return lambda tests, _: FisherScoring(cosine_sides(means, self.transform(tests.vectors)))
             case "plda":
                 return lambda tests, _: plda_sides(self.plda, means, self.transform(tests.vectors), counts)
             case "plda-average":

@@ -12,6 +12,7 @@ from earwitness.runtime.arrays import Flags, Floats, Integers
 from earwitness.runtime.device_thread import on_device_thread
 from earwitness.runtime.devices import columns, like, to_device, to_host
 
+_BELOW_ONE = 0.9999  # keeps the z of two equal embeddings finite
 _DENSE_GAIN = 60  # how many entries of a matrix product cost as much as one gathered dot product
 _SCORES_AT_A_TIME = 1 << 23  # entries of the score matrix held at a time
 
@@ -132,6 +133,22 @@ class Sides:
             scores[inside] = to_host(columns(matrix.reshape(-1), places))
             del matrix  # or it would stay in memory while the next is made
         return scores
+
+
+class FisherScoring(NamedTuple):
+    """This `Scoring` gives Fisher's z, artanh(cosine).
+
+    Cosines crowd together as they near 1, which is where a shared condition puts them. Their z has much the same spread
+    at any mean, so a calibration that is linear in it holds over a wider range.
+    """
+
+    cosines: Scoring
+
+    def pairs(self, pairs: Pairs) -> Floats:
+        return np.arctanh(_BELOW_ONE * self.cosines.pairs(pairs))
+
+    def block(self, models: Integers, tests: Integers) -> Floats:
+        return np.arctanh(_BELOW_ONE * self.cosines.block(models, tests))
 
 
 def cosine_sides(models: Floats, tests: Floats) -> Sides:

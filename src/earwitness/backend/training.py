@@ -27,6 +27,7 @@ class BackendSettings(Settings):
 
     in_domain: str = "*"
     multi_duration: bool = False
+    centre: bool = True
     lda: int = Field(default=0, ge=0)
     wccn: bool = False
     length_normalise: bool = True
@@ -68,6 +69,8 @@ def train_backend(examples: TrainingExamples, settings: BackendSettings, has_pos
         spread_weight = _SPREAD_WEIGHT
 
     projection = train_projection(scatter, settings.lda, settings.wccn, settings.prior_speakers)
+    centre = projection.centre
+    projection = projection if settings.centre else replace(projection, centre=np.zeros_like(centre))
     if weight := settings.channel_weight:
         changes = _channel_changes(projection, examples[examples.is_recording])
         if not len(changes):
@@ -84,9 +87,7 @@ def train_backend(examples: TrainingExamples, settings: BackendSettings, has_pos
     members = TrainingExamples.joined([members, others])
     degradation, cohort = None, Cohort(members.vectors, members.seconds)
     if weight := settings.degradation_weight:
-        degradation = train_degradation_model(
-            everyone[everyone.is_recording], projection.centre, duration.shape, weight
-        )
+        degradation = train_degradation_model(everyone[everyone.is_recording], centre, duration.shape, weight)
     backend = Backend(projection, settings.length_normalise, plda, plda, duration, cohort, drift, degradation)
     if not (settings.residual and duration.shape.any()):
         return backend

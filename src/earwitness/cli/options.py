@@ -45,7 +45,7 @@ Method = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The scoring method, if not the recipe's: cosine, plda, plda-average, plda-kaldi, rs, ud, ud-exact, "
+        help="The scoring method, if not the recipe's: cosine, fisher, plda, plda-average, plda-kaldi, rs, ud, ud-exact, "
         "ud-average, rs-ud, rs-mi, rs-sd or gmm-ubm.",
     ),
 ]

@@ -7,8 +7,8 @@ would pass the threshold for one another, and calibration counts as one lookalik
 
     δ′ = (k + 1) / (n + 1 / δ)
 
-A stranger is as likely as an enrolled speaker to have a lookalike in the gallery, so N δ′ estimates how often a stranger
-is accepted. One person enrolled under two names counts as a lookalike, which errs on the safe side.
+A stranger is as likely as an enrolled speaker to have a lookalike in the gallery, so N δ′ estimates how often a
+stranger is accepted. One person enrolled under two names counts as a lookalike, which errs on the safe side.
 """
 
 import math

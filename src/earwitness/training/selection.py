@@ -20,7 +20,7 @@ from earwitness.runtime.threads import map_shards
 from earwitness.training.corpus import check_labels, training_part
 
 _MOST_SPEAKERS, _MOST_WITH_SESSIONS, _MOST_SESSIONS = 480, 48, 3
-_SESSION_SECONDS, _ONLY_SESSION_SECONDS = 30, 14
+_SESSION_SECONDS, _ONLY_SESSION_SECONDS = 30, 20
 _SHORTEST_SECONDS = 2  # of a span that is cut short, since a recording may open with silence
 _RATE = 8000  # at which lengths are measured
 _UNLABELLED = "1"
