@@ -1,7 +1,7 @@
 """Files that earwitness 0.1.0 wrote still load, and give the scores that they gave then.
 
-Text, counts and fingerprints must be equal. Other numbers must agree to 1e-5, relative to the largest magnitude in
-their array (for a single number, its own), or to 1 if that is smaller.
+Text, counts and parameter fingerprints must be equal. Other numbers must agree to 1e-5, relative to the largest
+magnitude in their array (for a single number, its own), or to 1 if that is smaller.
 
 That holds on any processor for what is computed from stored embeddings. From audio it holds where the arithmetic
 rounds as it did when the files were written. Elsewhere float32 features differ in their last bits, which can move a
@@ -11,6 +11,7 @@ release itself differs from its pins by up to 3e-5, and by 1.1e-3 with warping, 
 
 import json
 import shutil
+from functools import cache
 
 import llvmlite.binding
 import numba
@@ -42,12 +43,20 @@ def expected(name):
     return json.loads((FOLDER / "expected" / f"{name}.json").read_text(encoding="utf-8"), object_hook=as_decided_now)
 
 
+@cache
+def fingerprints():
+    """Map each parameter fingerprint, which the release gave as the fingerprint, to the model's whole one."""
+    systems = [*map(load_model, MODELS), *(ew.load(model.path) for model in earlier_bundled_models())]
+    return {system.model.parameter_fingerprint: system.fingerprint for system in systems}
+
+
 def as_decided_now(pin):
     """Allow for two intended changes of decision and wording, neither of which moves a ratio.
 
     The release rejected on evidence in favour that was short of the threshold, and had reasons of its own for
     narrow-band speech.
     """
+    pin = pin | {key: fingerprints()[pin[key]] for key in ("fingerprint", "model_fingerprint") if key in pin}
     if pin.get("reason") == "narrow-band speech, for which this model has no calibration":
         return pin | {"reason": "audio unlike any that this model was calibrated on"}
     if pin.get("reason") == "narrow-band speech on both sides, which holds too little of the voice":
@@ -141,7 +150,8 @@ def test_a_released_store_can_be_changed(kind, tmp_path):
 def test_the_released_bundled_model_gives_its_scores_embeddings_and_verdicts():
     (released,) = (model for model in earlier_bundled_models() if model.release == "0.1")
     system = ew.load(released.path)
-    assert (system.fingerprint, system.provenance.extractor) == (released.fingerprint, released.extractor)
+    assert system.model.parameter_fingerprint == released.fingerprint
+    assert system.provenance.extractor == released.extractor
     assert system.recipe.features.speech_detector == "confirmed-energy"
     assert_same(observe.of_model("bundled", system), expected("model-bundled"), tolerance_from_audio("bundled"))
 

@@ -40,6 +40,7 @@ from .system.system import System as System
 from .system.system import load as load
 from .system.training import import_plda as import_plda
 from .system.training import train as train
+from .voiceprints.migration import Migration as Migration
 from .voiceprints.voiceprints import Identification as Identification
 from .voiceprints.voiceprints import Voiceprints as Voiceprints
 

@@ -80,6 +80,6 @@ def read_htk(path: PathLike) -> Floats:
 
 def write_htk(path: PathLike, frames: Floats, frame_seconds: float) -> None:
     """Write frames (T, D) as the HTK kind USER, since the columns are not in the order of HTK's standard kinds."""
-    with atomic_write(path) as file:
+    with atomic_write(path, private=True) as file:
         file.write(struct.pack(f">{_HEADER}", len(frames), round(frame_seconds / _TICK), 4 * frames.shape[1], _USER))
         file.write(frames.astype(">f4").tobytes())

@@ -107,7 +107,8 @@ class Codec:
         encoder: Any = av.CodecContext.create(self.encoder, "w")
         encoder.sample_rate, encoder.layout, encoder.format = self.codec_rate, "mono", encoder.codec.audio_formats[0]
         encoder.bit_rate, encoder.options = self.bit_rate, dict(self.options)
-        delay = _DELAYS.get(self.encoder, 0)
+        is_primed = self.encoder == "aac" and av.library_versions["libavcodec"][0] < 63  # later ones remove the priming
+        delay = 1024 if is_primed else _DELAYS.get(self.encoder, 0)
         frame = av.AudioFrame.from_ndarray(np.pad(samples, (0, delay))[None], "flt", "mono")
         frame.sample_rate = self.codec_rate
         packets = encoder.encode(frame) + encoder.encode(None)

@@ -54,8 +54,8 @@ class ScoringSettings(Settings):
     """These settings choose how trials are scored. They are a recipe's `[scoring]` table.
 
     Attributes:
-        method: The scorer. `fisher` is artanh of the cosine. In the other names, `ud` is uncertainty decoding, `rs` is relative scoring, `mi` is modified
-            imputation and `sd` is significance decoding.
+        method: The scorer. `fisher` is artanh of the cosine. In the other names, `ud` is uncertainty decoding, `rs`
+            is relative scoring, `mi` is modified imputation and `sd` is significance decoding.
         uncertainty: Whether a test's covariance comes from the duration model or from the extractor's posterior.
         weight: A factor that multiplies that covariance.
         propagation: How a covariance passes through length normalisation: plainly (`ln`), projected onto the

@@ -45,8 +45,8 @@ Method = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The scoring method, if not the recipe's: cosine, fisher, plda, plda-average, plda-kaldi, rs, ud, ud-exact, "
-        "ud-average, rs-ud, rs-mi, rs-sd or gmm-ubm.",
+        help="The scoring method, if not the recipe's: cosine, fisher, plda, plda-average, plda-kaldi, rs, ud, "
+        "ud-exact, ud-average, rs-ud, rs-mi, rs-sd or gmm-ubm.",
     ),
 ]
 Cluster = Annotated[str | None, Option(metavar="ADDRESS|local", help="Work on this Dask scheduler's workers.")]

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import earwitness as ew
 from earwitness.cli import options
+from earwitness.cli.outputs import Force
 from earwitness.runtime.errors import EarwitnessError
 
 app = options.command_group()
@@ -28,6 +29,7 @@ def setup(
     ] = None,
     undo: Annotated[bool, Option("--undo", help="Make the bundled model the default again.")] = False,
     allow_commands: options.AllowCommands = False,
+    force: Force = False,
 ) -> None:
     """Fit a neural system and make it your default model. If interrupted, run it again to resume."""
     if undo:
@@ -39,11 +41,12 @@ def setup(
             print("There was no setup to undo.")
         return
     from earwitness.data.destinations import check_destination
+    from earwitness.data.file_kinds import MODEL
 
     if out:
-        check_destination(out, data or [])
+        check_destination(out, [encoder, *(data or [])], kind=MODEL, force=force)
     sources = [options.corpus(source, allow_commands) for source in data or []]
-    path = ew.setup(*sources, encoder="campplus" if encoder is None else encoder, out=out).model.origin
+    path = ew.setup(*sources, encoder="campplus" if encoder is None else encoder, out=out, force=force).model.origin
     if out:
         print(f"Wrote {path}, with its encoder's file beside it. Your default model has not changed.")
         print(f"To use it, give --model {shlex.quote(path)}, or name it in EARWITNESS_MODEL.")

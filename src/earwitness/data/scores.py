@@ -7,6 +7,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 import polars as pl
 
+from earwitness.data.destinations import check_destination
+from earwitness.data.file_kinds import SCORES
 from earwitness.data.manifest import ID_HEADINGS
 from earwitness.data.tables import Table, escape_formulas, format_suffix, plain_heading, read_table, unescape_formulas
 from earwitness.data.trials import (
@@ -65,7 +67,7 @@ class Scores:
         """Return the names of the id columns that the table has, out of `model` and `test`."""
         return [name for name in _PAIR if name in self.table.columns]
 
-    def save(self, path: PathLike, layout: Layout = "plain") -> None:
+    def save(self, path: PathLike, layout: Layout = "plain", *, force: bool = False) -> None:
         """Write the scores to a text file, rounded to six decimals.
 
         Fields are separated by commas in a .csv file, and by tabs in a .tsv file. In both, an id that a spreadsheet
@@ -76,11 +78,13 @@ class Scores:
             path: The file to write. It is compressed if its name ends in `.gz`.
             layout: `"plain"` writes `model test score` or `id score` with no header. `"voxsrc"` and `"asvspoof5"`
                 write what those challenges' scoring tools read.
+            force: Whether to replace a file that holds something other than scores.
 
         Raises:
             ListError: If the scores lack the ids that the layout needs.
-            EarwitnessError: If the file cannot be written.
+            EarwitnessError: If the file cannot be written, or is of another kind.
         """
+        check_destination(path, kind=SCORES, force=force)
         names = [pl.Series(dtype=pl.String), *(self.table[side].unique() for side in self.ids)]
         distinct_ids = pl.concat(names).to_frame("id")
         is_awkward = distinct_ids["id"].str.contains(r'[\s,;"]').any()

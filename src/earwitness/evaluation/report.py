@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from earwitness.data.destinations import check_destination
+from earwitness.data.file_kinds import REPORT
 from earwitness.evaluation import plots
 from earwitness.evaluation.comparison import Comparison
 from earwitness.evaluation.page import heading, image, paragraph, table, write_page
@@ -12,7 +14,11 @@ from earwitness.runtime.files import PathLike
 
 
 def write_report(
-    path: PathLike, results: Evaluation | Comparison | Mapping[str, Evaluation], note: str | None = None
+    path: PathLike,
+    results: Evaluation | Comparison | Mapping[str, Evaluation],
+    note: str | None = None,
+    *,
+    force: bool = False,
 ) -> None:
     """Write a self-contained HTML page with the metrics, DET curves, calibration plots and score histograms.
 
@@ -20,10 +26,12 @@ def write_report(
         path: The file to write.
         results: One evaluation, a comparison, or a mapping from names to evaluations.
         note: A paragraph to show below the title.
+        force: Whether to replace a file that holds something other than a report.
 
     Raises:
-        EarwitnessError: If the file cannot be written.
+        EarwitnessError: If the file cannot be written, or is of another kind.
     """
+    check_destination(path, kind=REPORT, force=force)
     write_page(path, "Speaker verification report", _parts(results, note))
 
 

@@ -13,6 +13,7 @@ from platformdirs import user_cache_path
 from earwitness.data.corpus import CorpusLike, read_corpus
 from earwitness.data.destinations import check_destination
 from earwitness.data.embeddings import is_embeddings_file
+from earwitness.data.file_kinds import MODEL
 from earwitness.data.open_corpora import SETUP_CORPORA, OpenCorpus
 from earwitness.data.recording import Recording
 from earwitness.evaluation.metrics import DEFAULT_COSTS
@@ -34,6 +35,7 @@ def setup(
     *data: CorpusLike,
     encoder: PathLike = "campplus",
     out: PathLike | None = None,
+    force: bool = False,
     corpora: Sequence[OpenCorpus] = SETUP_CORPORA,
     fit: Callable[[Sequence[list[Recording]], str | Path, Path], System] = fit_back_end,
 ) -> System:
@@ -46,6 +48,7 @@ def setup(
         *data: Corpora of audio with speaker labels, as for `train`. With none, open corpora are downloaded.
         encoder: `campplus` or `resnet34`, which is downloaded, or an ONNX file.
         out: A model file to write, with the encoder's file beside it. The default model is then left alone.
+        force: Whether `out` may replace a file that holds something other than a model.
         corpora: The open corpora to download if there are no `data`.
         fit: The function that makes the system, given the corpora, the encoder and a folder for checkpoints.
 
@@ -60,7 +63,8 @@ def setup(
         `setup()`, or with no download at all, `setup("corpus/", encoder="encoder.onnx")`
     """
     if out is not None:
-        check_destination(out, [encoder, *(source for source in data if isinstance(source, str | os.PathLike))])
+        inputs = [encoder, *(source for source in data if isinstance(source, str | os.PathLike))]
+        check_destination(out, inputs, kind=MODEL, force=force)
     if stored := [source for source in data if is_embeddings_file(source)]:
         raise DataError(f"{stored[0]}: holds embeddings, but setup takes audio; `train` fits a back end to embeddings")
     given, wanted = [read_corpus(source) for source in data], () if data else corpora
@@ -170,7 +174,7 @@ def _save(model: Model, encoder_file: EncoderFile, path: Path) -> Model:
     if not encoder_file.is_at(beside := path.with_name(encoder_file.name)):
         with atomic_write(beside) as file:
             file.write(encoder_file.content)
-    save_model(model, path)
+    save_model(model, path, force=True)  # `out` was checked at the start, and a kept model that is damaged may go
     return load_model(path)
 
 

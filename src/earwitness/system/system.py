@@ -60,7 +60,7 @@ class System:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the fitted parts that a score depends on."""
+        """A digest of the fitted parts and the settings that a score or a verdict depends on."""
         return self.model.fingerprint
 
     def compare(
@@ -274,16 +274,17 @@ class System:
         with running_on(cluster, device):
             return System(adapt(self._model_for(data, labelled), data, labelled, weight, channel, skip_unreadable))
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the model file, whole or not at all.
 
         Args:
             path: The file, which by convention ends in `.safetensors`.
+            force: Whether to replace a file that holds something other than a model.
 
         Raises:
-            EarwitnessError: The file cannot be written.
+            EarwitnessError: The file cannot be written, or is of another kind.
         """
-        save_model(self.model, path)
+        save_model(self.model, path, force)
 
     def describe(self) -> str:
         """Describe the model, as `earwitness info` does.

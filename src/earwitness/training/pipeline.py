@@ -73,7 +73,7 @@ def train_model(data: TrainingData) -> Model:
         version=__version__,
         calibration=trials.describe("cross-validated") if trials and calibration else None,
         attacks=list(data.attacks) if detector else [],
-        **{"extractor": _extractor_fingerprint(subsystems, detector), **facts},
+        **{"extractor": _extractor_fingerprint(recipe, subsystems, detector), **facts},
     )
     note_low_bound(model := Model(recipe, subsystems, calibration, provenance, detector))
     return model
@@ -87,7 +87,7 @@ def with_detector_of(donor: Model, model: Model) -> Model:
         provenance=model.provenance.model_copy(
             update={
                 "attacks": donor.provenance.attacks,
-                "extractor": _extractor_fingerprint(model.subsystems, donor.detector),
+                "extractor": _extractor_fingerprint(model.recipe, model.subsystems, donor.detector),
             }
         ),
         detector=donor.detector,
@@ -110,8 +110,13 @@ def _train_detector(data: TrainingData, spoofs: SpoofTrainingSet, trials: Labell
         return None
 
 
-def _extractor_fingerprint(subsystems: Mapping[str, Subsystem], detector: Detector | None) -> str:
+def _extractor_fingerprint(recipe: Recipe, subsystems: Mapping[str, Subsystem], detector: Detector | None) -> str:
     """Return a digest of everything that goes into stored embeddings."""
     extractors = [subsystem.extractor for subsystem in subsystems.values()]
     arrays = [array for part in (*extractors, detector) if part for array in part.arrays().values()]
-    return fingerprint([extractor.front_end for extractor in extractors], arrays=arrays)
+    settings = [
+        (part.ubm.pruning, part.encoder.seconds, part.encoder.pause_seconds, part.encoder.precision)
+        for part in recipe.by_subsystem().values()
+    ]
+    front_ends = [extractor.front_end for extractor in extractors]
+    return fingerprint(front_ends, settings, detector and detector.unseen_share, arrays=arrays)
