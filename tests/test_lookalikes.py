@@ -1,0 +1,48 @@
+"""`identify` among more speakers than the bound on a ratio would allow, on embeddings drawn from a known model."""
+
+import numpy as np
+import pytest
+
+import earwitness as ew
+
+SIZE, ENROLLED = 48, 1000
+
+
+def embeddings_of(voices, rng, prefix, times=1):
+    vectors = np.repeat(voices, times, axis=0)
+    vectors = (vectors + 0.4 * rng.normal(size=vectors.shape)).astype(np.float32)
+    names = [f"{prefix}{at // times}" for at in range(len(vectors))]
+    ids = [f"{name}-{at}" for at, name in enumerate(names)]
+    return ew.Embeddings(ids, vectors, speakers=names, seconds=np.full(len(ids), 10.0))
+
+
+@pytest.fixture(scope="module")
+def system():
+    rng = np.random.default_rng(1)
+    return ew.train(embeddings_of(rng.normal(size=(80, SIZE)), rng, "t", 4), settings={"scoring.cohort_top": 0})
+
+
+def store_of(voices, system, path, rng):
+    store = ew.Voiceprints(path, system)
+    store.enroll_embeddings(table := embeddings_of(voices, rng, "v"))
+    return store, table
+
+
+def test_a_gallery_without_lookalikes_lets_its_speakers_in_and_no_stranger(system, tmp_path, rng):
+    voices = rng.normal(size=(ENROLLED + 100, SIZE))
+    store, tests = store_of(voices[:ENROLLED], system, tmp_path / "store", rng)[0], embeddings_of(voices, rng, "q")
+    found = [store.identify(tests.take(np.array([row]))) for row in (*range(20), *range(ENROLLED, len(voices)))]
+    assert system.model.calibration.calibrator.bounds[1] < found[0].threshold - 2
+    assert [verdict.name for verdict in found] == [f"v{row}" for row in range(20)] + [None] * 100
+
+
+@pytest.mark.parametrize("twins", [0, 2, 30])
+def test_the_ratio_is_bounded_by_the_share_of_lookalikes(system, tmp_path, rng, twins):
+    voices = rng.normal(size=(ENROLLED, SIZE))
+    voices[1 : 1 + twins] = voices[ENROLLED - twins :]
+    store, table = store_of(voices, system, tmp_path / "store", rng)
+    found = store.identify(table.take(np.array([0])).replace(ids=["again"]))
+    pairs = ENROLLED * (ENROLLED - 1) / 2
+    share = (twins + 1) / (pairs + 1 / system.model.calibration.calibrator.outliers[1])
+    assert found.speaker_llr == pytest.approx(-np.log(share), abs=0.05)
+    assert found.name == ("v0" if twins < 30 else None)
