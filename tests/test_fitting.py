@@ -9,7 +9,7 @@ from test_encoders import graph, spectrum
 
 import earwitness as ew
 from earwitness.augmentation.voices import RATE, simulate
-from earwitness.backend.cross_validation import corpus_clusters
+from earwitness.backend.cross_validation import corpus_clusters, likely_genders
 from earwitness.backend.examples import TrainingExamples
 from earwitness.training.selection import select_speech
 
@@ -66,6 +66,15 @@ def test_each_corpus_is_one_cluster_without_the_folds_speakers(rng):
     corpora = [names[:15], names[10:55], [*names[55:], "absent"]]
     clusters = corpus_clusters(examples, [np.array(names[:2]), np.array(names[50:52])], corpora)
     assert [cluster.tolist() for cluster in clusters] == [names[15:50] + names[52:55], names[2:15]]
+
+
+def test_speakers_with_no_gender_get_the_nearer_one_if_both_are_known(rng):
+    truth, names = np.array(["f", "m"] * 20), [f"{at:02}" for at in range(40)]
+    vectors = rng.normal(size=(40, 8)) + np.where(truth == "f", 2, -2)[:, None]
+    labels = ["m", *truth[1:10], *[""] * 30]
+    assert list(likely_genders(TrainingExamples.of(vectors, names, genders=labels)).values()) == ["m", *truth[1:]]
+    labels = ["f", *[""] * 39]
+    assert list(likely_genders(TrainingExamples.of(vectors, names, genders=labels)).values()) == labels
 
 
 def test_an_uncentred_back_end_gives_fishers_z_of_the_encoders_own_cosines(training, testing):

@@ -126,12 +126,15 @@ class Calibrator(Fitted):
         return llrs
 
 
-def train_calibrator(trials: LabelledScores, prior: float = 0.5) -> Calibrator:
+def train_calibrator(trials: LabelledScores, prior: float = 0.5, by_stratum: bool = False) -> Calibrator:
     """Fit a calibrator by logistic regression, weighted so that targets have the given prior at every duration.
 
     Labels are softened by one trial's worth (Platt's rule), so that trials with no errors give finite ratios. For the
     same reason, outliers are taken to be no rarer than one among the trials. Trials of one pair of speakers all go
     wrong together, so for δ each pair counts once.
+
+    With `by_stratum`, the prior holds within each stratum too, so that a large one's easy non-targets do not outweigh
+    the hard ones of the others.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -140,13 +143,14 @@ def train_calibrator(trials: LabelledScores, prior: float = 0.5) -> Calibrator:
     if min(map(len, kinds)) < LEAST_TRIALS:
         raise DataError(f"calibration needs {LEAST_TRIALS} target and {LEAST_TRIALS} non-target trials with speech")
     kinds = [np.random.default_rng(0).permutation(rows)[:_MOST_TRIALS] for rows in kinds]
-    scores, is_target, enrolled, tested, speaker_pairs, *_ = trials._replace(quality=None).take(np.concatenate(kinds))
+    sample = trials._replace(quality=None).take(np.concatenate(kinds))
+    scores, is_target, enrolled, tested, speaker_pairs, _, strata = sample
     counts = np.where(is_target, *map(len, kinds))
     labels = (counts * is_target + 1) / (counts + 2)
 
     spans = np.array([np.quantile(side, [0.01, 0.99]) for side in (enrolled, tested)])
     corners = (_end_weights(enrolled, spans[0])[:, :, None] * _end_weights(tested, spans[1])[:, None]).reshape(-1, 4)
-    cells = _duration_cells(enrolled, tested, spans)
+    cells = _duration_cells(enrolled, tested, spans) + (_BINS**2 * strata if by_stratum else 0)
     weights = np.where(is_target, prior, 1 - prior) * _balancing_weights(cells, is_target)
     centre, scale = scores.mean(), scores.std() or 1
     design = np.hstack([corners * ((scores - centre) / scale)[:, None], corners])

@@ -116,7 +116,7 @@ def train_calibration(trials: LabelledScores, prior: float, by_condition: bool) 
                 inputs, trials.is_target, trials.balanced_weights(), speakers
             )
             if _wrong_pairs(scores, trials.is_target[rows]) < _wrong_pairs(trials.scores[rows], trials.is_target[rows]):
-                calibrator = train_calibrator(trials.take(rows)._replace(scores=scores), prior)
+                calibrator = train_calibrator(trials.take(rows)._replace(scores=scores), prior, by_stratum=True)
                 return ConditionCalibration(calibrator, quality_range, network)
     return ConditionCalibration(train_calibrator(trials, prior), quality_range, None)
 

@@ -72,6 +72,22 @@ def out_of_domain_clusters(examples: TrainingExamples, folds: Sequence[Names], s
     return clusters
 
 
+def likely_genders(examples: TrainingExamples) -> dict[str, str]:
+    """Return each person's gender. One with no label gets that of the nearer mean among those who have one.
+
+    Impostors of another gender are easy to tell apart, so a corpus with no labels would flatter the calibration. The
+    labels stay as they are unless both genders occur among them.
+    """
+    rows = examples[examples.is_recording & _is_real_speaker(examples) & ~examples.is_augmented]
+    names, firsts, person_index, counts = np.unique(rows.people, True, True, True)
+    directions, genders = length_normalise(group_means(rows.vectors, person_index, counts)), rows.genders[firsts]
+    if {"f", "m"} <= set(genders.tolist()):
+        female, male = (directions[genders == gender].mean(axis=0) for gender in "fm")
+        guesses = np.where((directions - (female + male) / 2) @ (female - male) > 0, "f", "m")
+        genders = np.where(genders == "", guesses, genders)
+    return dict(zip(names.tolist(), genders.tolist(), strict=True))
+
+
 def corpus_clusters(
     examples: TrainingExamples, folds: Sequence[Names], corpora: Sequence[Collection[str]]
 ) -> list[Names]:

@@ -144,8 +144,8 @@ def _announce(encoder_line: str | None, corpora: Sequence[OpenCorpus], cache: Pa
             needed_bytes += missing + _UNPACKED_GROWTH * archive.size
     if needed_bytes:
         lines.append(f"The corpora take about {needed_bytes / 1e6:,.0f} MB in {cache} while setup runs")
-    if lines:
-        log.warning("\n  ".join(["setup needs these downloads:", *lines]))
+    for line in lines and ["setup needs these downloads:", *lines]:
+        log.warning(line)
     if needed_bytes > (free_bytes := shutil.disk_usage(cache).free):
         raise WriteError(
             f"{cache}: has {free_bytes / 1e6:,.0f} MB free, and setup needs about {needed_bytes / 1e6:,.0f} MB; "

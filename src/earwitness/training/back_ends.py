@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from earwitness.backend.cross_validation import (
     Names,
     corpus_clusters,
     held_out_trials,
+    likely_genders,
     out_of_domain_clusters,
     speaker_folds,
     trials_among,
@@ -102,12 +104,16 @@ def _fold_trials(
 ) -> LabelledScores:
     """Score trials among held-out speakers, as they are and in shared conditions. `scores` has a column a subsystem."""
     extractors, scoring, subsystems = [data.extractor for data in extractions], recipe.scoring, []
-    shared = shared_condition_examples(extractors, speech, clusters, recipe)
+    gender_of = likely_genders(extractions[0].examples)
+    recordings = [replace(r, gender=gender_of.get(str(r.speaker)) or None) for r in speech.recordings]
+    shared = shared_condition_examples(extractors, speech._replace(recordings=recordings), clusters, recipe)
     cluster_of = {person: place for place, cluster in enumerate(clusters, 1) for person in cluster}
     with stage(f"Trials for calibration, fold {number}", 1):
         for at, backend in enumerate(_train_back_ends(extractions, recipe, np.concatenate(clusters).tolist())):
             data = _for_back_end(extractions[at], recipe)
-            parts = [held_out_trials(data.examples, data.posteriors, clusters, backend, scoring, recipe.seed)]
+            genders = np.array([gender_of.get(person, "") for person in data.examples.people.tolist()])
+            examples = replace(data.examples, genders=genders)
+            parts = [held_out_trials(examples, data.posteriors, clusters, backend, scoring, recipe.seed)]
             parts += [
                 trials_among(rows[at], backend, scoring, len(clusters) + cluster_of[rows[at].people[0]])
                 for rows in shared

@@ -54,4 +54,5 @@ def note_low_bound(model: Model) -> None:
     """Log the bounds of a new calibration, as a note if they keep it from accepting at the default threshold."""
     if model.calibration:
         can_accept = model.calibration.calibrator.bounds[1] > DEFAULT_COSTS.threshold
-        log.log(logging.INFO if can_accept else logging.WARNING, "\n".join(model.describe_bounds()))
+        for line in model.describe_bounds():
+            log.log(logging.INFO if can_accept else logging.WARNING, line)
