@@ -22,6 +22,7 @@ nav:
       - calibration.md
       - corpora.md
       - neural.md
+      - encoders.md
       - spoofing.md
       - repeats.md
       - uncertainty.md

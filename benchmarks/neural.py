@@ -45,7 +45,7 @@ def cosines(embeddings: ew.Embeddings, trials: Path, enroll: Path) -> ew.Scores:
 
 def trained(recipe: str, encoder: Resemblyzer, speech: Path, work: Path) -> ew.System:
     if not (path := work / f"{recipe}.safetensors").exists():
-        settings = {f"{'' if recipe == 'neural' else 'streams.neural.'}encoder.thread_safe": True}
+        settings = {f"{'streams.neural.' if recipe == 'neural-ivector' else ''}encoder.thread_safe": True}
         ew.train(speech / "train.tsv", recipe=recipe, settings=settings, extractor=encoder).save(path)
     return ew.load(path, encoder)
 
@@ -74,5 +74,5 @@ if __name__ == "__main__":
     parser.add_argument("speech", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--lengths", nargs="+", default=["2s"])
-    parser.add_argument("--recipes", nargs="*", default=["neural", "neural-ivector"])
+    parser.add_argument("--recipes", nargs="*", default=["callable", "neural", "neural-ivector"])
     main(**vars(parser.parse_args()))

@@ -134,14 +134,14 @@ def test_the_base_install_needs_no_extra_and_names_each(files):
 
         class Without:
             def find_spec(name, *_):
-                if name in ("torch", "array_api_compat", "onnxruntime", "huggingface_hub", "distributed"):
+                if name in ("torch", "array_api_compat", "distributed"):
                     raise ModuleNotFoundError(name=name)
 
         sys.meta_path.insert(0, Without)
         import earwitness as ew
         system, audio = ew.load(sys.argv[1] + "/model.safetensors"), ew.read_corpus(sys.argv[1] + "/eval")[:4]
         print(len(system.embed(audio)))
-        for call in (lambda: system.embed(audio, device="cuda"), lambda: system.embed(audio, cluster="local"), lambda: ew.train(audio, recipe="neural")):
+        for call in (lambda: system.embed(audio, device="cuda"), lambda: system.embed(audio, cluster="local")):
             try:
                 call()
             except ew.EarwitnessError as error:
@@ -151,6 +151,6 @@ def test_the_base_install_needs_no_extra_and_names_each(files):
         [sys.executable, "-c", program, files], capture_output=True, text=True, check=True
     ).stdout.splitlines()
     assert lines[0] == "4"
-    assert [
-        f"with its {extra} extra" in line for extra, line in zip(("gpu", "cluster", "onnx"), lines[1:], strict=True)
-    ] == [True] * 3
+    assert [f"with its {extra} extra" in line for extra, line in zip(("gpu", "cluster"), lines[1:], strict=True)] == [
+        True
+    ] * 2

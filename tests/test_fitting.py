@@ -79,7 +79,7 @@ def test_speakers_with_no_gender_get_the_nearer_one_if_both_are_known(rng):
 
 def test_an_uncentred_back_end_gives_fishers_z_of_the_encoders_own_cosines(training, testing):
     settings = {"augmentation.channels": 0, "calibration.folds": 0, "backend.channel_weight": 0, "copies.seconds": []}
-    system = ew.train(training, extractor=spectrum, settings=settings)
+    system = ew.train(training, recipe="neural", extractor=spectrum, settings=settings)
     table = system.embed(testing[:6])
     units = table.vectors / np.linalg.norm(table.vectors, axis=1, keepdims=True)
     scores = system.score(table, [(table.ids[0], name) for name in table.ids]).values

@@ -135,7 +135,7 @@ def test_a_batch_gives_what_its_trials_give_alone(rng):
 
 def test_only_default_and_its_descendants_look_for_repeats():
     chosen = [name for name in recipe_names() if ew.load_recipe(name).decision.repeats]
-    assert chosen == ["default", "neural", "neural-ivector"]
+    assert chosen == ["callable", "default", "neural", "neural-ivector"]
 
 
 @pytest.mark.parametrize("length", [RATE, RATE + 157])

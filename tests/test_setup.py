@@ -88,7 +88,7 @@ def test_setup_resumes_after_each_failure_and_makes_the_default(server, encoder,
     withheld = server.files.pop("second.tar.gz")
     with pytest.raises(ew.EarwitnessError, match=r"second\.tar\.gz: cannot be downloaded \(HTTP 404"):
         ew.setup(encoder=encoder, corpora=[first, second])
-    assert f"MB: {server.url}/second.tar.gz" in caplog.messages[0] and "CC BY 4.0" in caplog.messages[0]
+    assert f"MB: {server.url}/second.tar.gz" in caplog.text and "CC BY 4.0" in caplog.text
 
     def interrupted_fit(corpora, source, resume):
         resume.mkdir()

@@ -68,6 +68,8 @@ def test_the_model_depends_on_the_seed_but_not_on_the_threads(monkeypatch, train
 
 def test_the_cache_is_reused_until_the_audio_or_the_recipe_changes(tmp_path, files, monkeypatch, speech):
     corpus = shutil.copytree(files / "train", tmp_path / "corpus")
+    for path in list(corpus.rglob("*.wav")):  # as FLAC, which goes through libsndfile and so can be counted
+        soundfile.write(path, *soundfile.read(path), format="FLAC")
     decoded, open_file = [], soundfile.SoundFile.__init__
     monkeypatch.setattr(
         soundfile.SoundFile, "__init__", lambda *given, **options: decoded.append(1) or open_file(*given, **options)
@@ -83,7 +85,7 @@ def test_the_cache_is_reused_until_the_audio_or_the_recipe_changes(tmp_path, fil
     assert len(decoded) == 120
     assert trained() == first
     assert not decoded
-    soundfile.write(next(corpus.rglob("*.wav")), speech[: 4 * RATE], RATE)
+    soundfile.write(next(corpus.rglob("*.wav")), speech[: 4 * RATE], RATE, format="FLAC")
     changed = trained()
     assert 0 < len(decoded) < 30
     assert first != changed == trained(cache=None)

@@ -63,14 +63,14 @@ class LookalikeSearch:
         gallery, calibration, count = self.gallery, self.gallery.model.calibration, len(self.gallery.seconds)
         if not isinstance(calibration, ConditionCalibration) or count < 2:
             return None
-        threshold, bound = threshold + math.log(count), calibration.calibrator.bounds[1]
-        if threshold < bound - BOUND_MARGIN or speaker_llr < -np.logaddexp(-threshold, -bound):
+        threshold, (misses, share) = threshold + math.log(count), calibration.calibrator.outliers.tolist()
+        is_far_below_bound = not share or threshold < -math.log(share) - BOUND_MARGIN
+        if is_far_below_bound or speaker_llr < math.log1p(-misses) - np.logaddexp(-threshold, math.log(share)):
             return None
         if threshold not in self._counts:
             self._counts[threshold] = self._count(_with_lookalike_share(gallery, calibration, 0), threshold)
         lookalikes, pairs = self._counts[threshold]
-        share = (lookalikes + 1) / (pairs + 1 / calibration.calibrator.outliers[1])
-        return _with_lookalike_share(gallery, calibration, share)
+        return _with_lookalike_share(gallery, calibration, (lookalikes + 1) / (pairs + 1 / share))
 
     def _count(self, unbounded: Gallery, threshold: float) -> tuple[int, int]:
         """Return k and n. A pair counts once, and only if one of its trials could have been an accept."""

@@ -37,7 +37,8 @@ def train(
     Args:
         *data: One or more corpora with speaker labels, either all audio or all embeddings. Audio is a folder laid
             out as `speaker/session/file`, a manifest, a Kaldi directory or a list of `Recording`.
-        recipe: A recipe's name, a TOML file or a `Recipe`. It is `default`, or `neural` if `extractor` is given.
+        recipe: A recipe's name, a TOML file or a `Recipe`. It is `default` or, if `extractor` is given, `callable`
+            for functions and `neural` for ONNX graphs.
         settings: Changes to the recipe, such as `{"ubm.components": 256}`.
         extractor: A pretrained encoder: a function from samples to a vector, an ONNX file, or a mapping from
             subsystem to either.
@@ -59,7 +60,7 @@ def train(
     Example:
         `train("corpus/", recipe="baseline").save("model.safetensors")`
     """
-    chosen = load_recipe(recipe or ("default" if extractor is None else "neural"), settings)
+    chosen = load_recipe(recipe or _usual_recipe(extractor), settings)
     if tables := stored_among(data):
         if extractor is not None or held_out:
             raise DataError(
@@ -74,6 +75,13 @@ def train(
     where, (chosen, encoders) = ", ".join(dict.fromkeys(map(describe_source, data))), open_encoders(chosen, extractor)
     with running_on(cluster, device), open_cache(cache, resume) as folder:
         return System(train_model(audio_training_data(recordings, chosen, folder, where, encoders, speakers, parts)))
+
+
+def _usual_recipe(extractor: ExtractorLike | None) -> str:
+    """Return the recipe that suits an extractor. Nothing is known of how a function's vectors are best compared."""
+    if extractor is None:
+        return "default"
+    return "callable" if callable(extractor.get("main") if isinstance(extractor, Mapping) else extractor) else "neural"
 
 
 def import_plda(
