@@ -22,27 +22,25 @@ def system():
     return ew.train(embeddings_of(rng.normal(size=(80, SIZE)), rng, "t", 4), settings={"scoring.cohort_top": 0})
 
 
-def store_of(voices, system, path, rng):
-    store = ew.Voiceprints(path, system)
-    store.enroll_embeddings(table := embeddings_of(voices, rng, "v"))
-    return store, table
-
-
 def test_a_gallery_without_lookalikes_lets_its_speakers_in_and_no_stranger(system, tmp_path, rng):
     voices = rng.normal(size=(ENROLLED + 100, SIZE))
-    store, tests = store_of(voices[:ENROLLED], system, tmp_path / "store", rng)[0], embeddings_of(voices, rng, "q")
+    store, tests = ew.Voiceprints(tmp_path / "store", system), embeddings_of(voices, rng, "q")
+    store.enroll_embeddings(embeddings_of(voices[:ENROLLED], rng, "v"))
     found = [store.identify(tests.take(np.array([row]))) for row in (*range(20), *range(ENROLLED, len(voices)))]
     assert system.model.calibration.calibrator.bounds[1] < found[0].threshold - 2
     assert [verdict.name for verdict in found] == [f"v{row}" for row in range(20)] + [None] * 100
 
 
-@pytest.mark.parametrize("twins", [0, 2, 30])
-def test_the_ratio_is_bounded_by_the_share_of_lookalikes(system, tmp_path, rng, twins):
+@pytest.mark.parametrize(("twins", "group"), [(0, 0), (2, 0), (0, 3), (30, 0)])
+def test_the_ratio_is_bounded_by_the_share_of_lookalikes(system, tmp_path, rng, twins, group):
+    """Twins and the group's members have the very embedding of another speaker, so they match better than any test."""
     voices = rng.normal(size=(ENROLLED, SIZE))
-    voices[1 : 1 + twins] = voices[ENROLLED - twins :]
-    store, table = store_of(voices, system, tmp_path / "store", rng)
-    found = store.identify(table.take(np.array([0])).replace(ids=["again"]))
-    pairs = ENROLLED * (ENROLLED - 1) / 2
-    share = (twins + 1) / (pairs + 1 / system.model.calibration.calibrator.outliers[1])
+    table = embeddings_of(voices, rng, "v")
+    vectors = table.vectors.copy()
+    vectors[1 : 1 + twins], vectors[100 : 100 + group] = vectors[ENROLLED - twins :], vectors[99]
+    store = ew.Voiceprints(tmp_path / "store", system)
+    store.enroll_embeddings(table.replace(vectors=vectors))
+    found = store.identify(embeddings_of(voices[:1], rng, "q"))
+    share = (twins + group + 1) / (ENROLLED * (ENROLLED - 1) / 2 + 1 / system.model.calibration.calibrator.outliers[1])
     assert found.speaker_llr == pytest.approx(-np.log(share), abs=0.05)
     assert found.name == ("v0" if twins < 30 else None)

@@ -3,17 +3,20 @@
 Calibration bounds a ratio by 1 / δ, where δ is the share of non-targets who sound like the speaker. It cannot show δ to
 be less than one among its own pairs of speakers, yet picking one of N speakers takes a ratio N times as great as
 verifying one. The gallery itself holds N (N − 1) / 2 further pairs, in the user's own conditions. If k of n of them
-would pass the threshold for one another, and calibration counts as one lookalike among 1 / δ pairs, then
+match one another as well as the test matches its speaker, and calibration counts as one lookalike among 1 / δ pairs:
 
     δ′ = (k + 1) / (n + 1 / δ)
 
-A stranger is as likely as an enrolled speaker to have a lookalike in the gallery, so N δ′ estimates how often a
-stranger is accepted. One person enrolled under two names counts as a lookalike, which errs on the safe side.
+A stranger is as likely as an enrolled speaker to have such a lookalike in the gallery, so N δ′ estimates how often a
+stranger would score as high. A group of g speakers who all match counts g − 1 times, and not once for each of its
+pairs, since it is usually one person under several names.
 """
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -23,12 +26,25 @@ from earwitness.data.embeddings import Embeddings
 from earwitness.inference.evidence import evidence_of
 from earwitness.inference.gallery import Gallery
 from earwitness.inference.preparation import prepare
+from earwitness.inference.verdicts import Verdict
 from earwitness.model.model import BOUND_MARGIN
-from earwitness.runtime.arrays import Flags, Integers
+from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.threads import even_slices
 
 MOST_TRIALS = 4_000_000
 _TRIALS_AT_A_TIME = 250_000
+
+Found: TypeAlias = tuple[Verdict, dict[int, float]]  # as `verdicts.search` returns it
+
+
+class _Census(NamedTuple):
+    """The unbounded ratios (P, N) of the probes against the gallery, and the number n of pairs that they cover.
+
+    A trial that could not have been an accept has −∞, and so has a probe against its own speaker.
+    """
+
+    llrs: Floats
+    pairs: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,54 +60,59 @@ class LookalikeSearch:
     gallery: Gallery
     probes: Embeddings
     speakers: Integers
-    _counts: dict[float, tuple[int, int]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, gallery: Gallery, table: Embeddings, model_index: Integers) -> Self:
         """Take the longest recording of as many speakers as `MOST_TRIALS` allows, the longest first."""
         longest_first = np.argsort(-table.seconds, kind="stable")
         firsts = np.sort(np.unique(model_index[longest_first], return_index=True)[1])
-        rows = longest_first[firsts[: MOST_TRIALS // len(gallery.seconds)]]
+        rows = longest_first[firsts[: max(1, MOST_TRIALS // len(gallery.seconds))]]
         return cls(gallery, table.take(rows), model_index[rows])
 
-    def rebounded(self, speaker_llr: float, threshold: float) -> Gallery | None:
-        """Return the gallery under δ′, or None if the bound cannot be what decides a verdict with this ratio.
+    def identify(self, search: Callable[[Gallery], Found], threshold: float) -> Found:
+        """Return what `search` finds in the gallery, under δ′ if the bound could be what decides the verdict.
 
-        That is so if the bound is well above the threshold, or if the ratio would fall short even with no bound. The
+        It could not if it is well above the threshold, or if the ratio would fall short even with no bound. The
         `threshold` given is that for one speaker.
         """
-        gallery, calibration, count = self.gallery, self.gallery.model.calibration, len(self.gallery.seconds)
+        found, calibration, count = search(self.gallery), self.gallery.model.calibration, len(self.gallery.seconds)
         if not isinstance(calibration, ConditionCalibration) or count < 2:
-            return None
+            return found
         threshold, (misses, share) = threshold + math.log(count), calibration.calibrator.outliers.tolist()
-        is_far_below_bound = not share or threshold < -math.log(share) - BOUND_MARGIN
-        if is_far_below_bound or speaker_llr < math.log1p(-misses) - np.logaddexp(-threshold, math.log(share)):
-            return None
-        if threshold not in self._counts:
-            self._counts[threshold] = self._count(_with_lookalike_share(gallery, calibration, 0), threshold)
-        lookalikes, pairs = self._counts[threshold]
-        return _with_lookalike_share(gallery, calibration, (lookalikes + 1) / (pairs + 1 / share))
+        if not share or threshold < -math.log(share) - BOUND_MARGIN:
+            return found
+        if found[0].speaker_llr < math.log1p(-misses) - np.logaddexp(-threshold, math.log(share)):
+            return found
+        lookalikes = self._lookalikes(search(self._bounded_by(0))[0].speaker_llr)
+        return search(self._bounded_by((lookalikes + 1) / (self._census.pairs + 1 / share)))
 
-    def _count(self, unbounded: Gallery, threshold: float) -> tuple[int, int]:
-        """Return k and n. A pair counts once, and only if one of its trials could have been an accept."""
-        model, count = unbounded.model, len(unbounded.seconds)
-        probes, least = prepare(model, self.probes, spoof_check=False), model.recipe.decision.least_seconds_to_accept
-        is_tried, is_alike = np.zeros((2, len(self.speakers), count), bool)
-        for part in even_slices(len(self.speakers), max(1, _TRIALS_AT_A_TIME // count)):
+    def _bounded_by(self, share: float) -> Gallery:
+        """Return the gallery under a calibration whose δ is `share`."""
+        model, calibration = self.gallery.model, self.gallery.model.calibration
+        assert isinstance(calibration, ConditionCalibration)
+        calibrator = replace(calibration.calibrator, outliers=np.array([calibration.calibrator.outliers[0], share]))
+        return replace(self.gallery, model=replace(model, calibration=replace(calibration, calibrator=calibrator)))
+
+    def _lookalikes(self, llr: float) -> int:
+        """Return k, by which joining the speakers who match with this ratio or more would lessen their number."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        (probes, models), count = np.nonzero(self._census.llrs >= llr), len(self.gallery.seconds)
+        matches = coo_array((np.ones(len(probes), bool), (self.speakers[probes], models)), shape=(count, count))
+        return count - connected_components(matches, directed=False)[0]
+
+    @cached_property
+    def _census(self) -> _Census:
+        gallery, count = self._bounded_by(0), len(self.gallery.seconds)
+        probes, least = prepare(gallery.model, self.probes), gallery.model.recipe.decision.least_seconds_to_accept
+        llrs = np.empty((len(self.speakers), count), np.float32)
+        for part in even_slices(len(llrs), max(1, _TRIALS_AT_A_TIME // count)):
             rows = np.arange(part.start, part.stop)
-            trials = Pairs.every(count, len(rows))
-            evidence, places = evidence_of(unbounded, probes, rows, trials), (rows[trials.tests], trials.models)
-            is_tried[places], is_alike[places] = ~evidence.is_unfamiliar, evidence.speaker_llrs >= threshold
-        is_tried &= (probes.seconds >= least)[:, None] & (unbounded.seconds >= least)
-        return self._distinct_pairs(is_tried & is_alike), self._distinct_pairs(is_tried)
-
-    def _distinct_pairs(self, flags: Flags) -> int:
-        """Count the pairs of two speakers that the flags (P, N) mark in either order."""
-        among_probes = flags[:, self.speakers]
-        return int(flags.sum() - among_probes.sum() + np.triu(among_probes | among_probes.T, 1).sum())
-
-
-def _with_lookalike_share(gallery: Gallery, calibration: ConditionCalibration, share: float) -> Gallery:
-    """Return the gallery under a calibration whose δ is `share`."""
-    calibrator = replace(calibration.calibrator, outliers=np.array([calibration.calibrator.outliers[0], share]))
-    return replace(gallery, model=replace(gallery.model, calibration=replace(calibration, calibrator=calibrator)))
+            evidence = evidence_of(gallery, probes, rows, Pairs.every(count, len(rows)))
+            llrs[part] = np.where(evidence.is_unfamiliar, -np.inf, evidence.speaker_llrs).reshape(count, -1).T
+        llrs[probes.seconds < least] = llrs[:, gallery.seconds < least] = -np.inf
+        llrs[np.arange(len(llrs)), self.speakers] = -np.inf
+        is_tried = np.isfinite(llrs)
+        among_probes = is_tried[:, self.speakers]
+        return _Census(llrs, int(is_tried.sum() - (among_probes & among_probes.T).sum() // 2))

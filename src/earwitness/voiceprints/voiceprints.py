@@ -279,10 +279,12 @@ class Voiceprints:
                     everyone = LookalikeSearch.of(enrolments.gallery(model), enrolments.table, enrolments.model_index)
                     self._everyone = store.revision(), enrolments.names, everyone
                 _, names, everyone = self._everyone
-            trial = source, table, lambda at: store.hashes(names[at]), threshold, spoof_check
-            verdict, best = search(everyone.gallery, *trial)
-            if gallery := everyone.rebounded(verdict.speaker_llr, threshold):
-                verdict, best = search(gallery, *trial)
+            verdict, best = everyone.identify(
+                lambda gallery: search(
+                    gallery, source, table, lambda at: store.hashes(names[at]), threshold, spoof_check
+                ),
+                threshold,
+            )
         candidates = tuple(Candidate(names[at], llr) for at, llr in best.items())
         name = candidates[0].name if verdict else None
         return Identification(**vars(verdict), name=name, candidates=candidates, enrolled=len(names))
