@@ -4,7 +4,8 @@
 
 A trial counts as accepted as `earwitness verify` would have it: its ratio passes the threshold, and both sides have
 enough speech. The last two columns leave the spoof check out. The sets named by --compare are also run through
-`compare`, which can cut out a stretch that both sides share. Choose nothing by these figures.
+`compare`, which can cut out a stretch that both sides share, with every target and every fifth impostor.
+Choose nothing by these figures.
 """
 
 import argparse
@@ -41,9 +42,10 @@ def main(conditions: Path, model: Path | None, compare: list[str]) -> None:
         print(f"| {folder.name} | {figures} | {rates(joint, is_target)} | {rates(speaker, is_target)} |", flush=True)
         medians.append(joint[is_target].mean())
         if folder.name in compare:
-            pairs = table.select("model", "test").rows()
+            tried = is_target | (np.cumsum(~is_target) % 5 == 0)
+            pairs = table.filter(tried).select("model", "test").rows()
             accepted = np.array([bool(system.compare(*(folder / f"{name}.wav" for name in pair))) for pair in pairs])
-            print(f"| {folder.name}, by `compare` | | | | {rates(accepted, is_target)} | | |", flush=True)
+            print(f"| {folder.name}, by `compare` | | | | {rates(accepted, is_target[tried])} | | |", flush=True)
     print(f"\nThe median condition accepts {np.median(medians):.0%} of targets.")
 
 

@@ -110,7 +110,9 @@ class Embedder:
 
         for extractor in self.extractors:
             extractor.prepare()
-        for_each(embed_rows, _tapering(count))
+        # An encoder takes one segment at a time, so a batch would only leave one thread with all the long ones.
+        has_batches = not all(extractor.needs_samples for extractor in self.extractors) or not self.extractors
+        for_each(embed_rows, _tapering(count, _RECORDINGS_A_BATCH if has_batches else 1))
         return columns
 
     def _run_batch(self, recordings: Sequence[Recording], advance: Advance) -> Columns:
@@ -193,9 +195,9 @@ def _covariances(extractors: Sequence[Extractor], columns: Columns) -> Any:
     return covariances
 
 
-def _tapering(count: int) -> list[range]:
+def _tapering(count: int, most: int = _RECORDINGS_A_BATCH) -> list[range]:
     """Cut rows into batches. Large ones use an extractor best, and small ones at the end let threads end together."""
     threads, batches = thread_count(), [range(0)]
     while (start := batches[-1].stop) < count:
-        batches.append(range(start, start + max(1, min(_RECORDINGS_A_BATCH, (count - start) // (2 * threads - 1)))))
+        batches.append(range(start, start + max(1, min(most, (count - start) // (2 * threads - 1)))))
     return batches[1:]
