@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import SMALL
+from test_device_batches import DEVICES
 from test_subspace import COMPONENTS, FEATURES, WEIGHTS, draw
 
 import earwitness as ew
@@ -19,7 +20,7 @@ from earwitness.runtime import packed
 from earwitness.runtime.devices import is_tensor, on_device, to_device, to_host
 
 
-@pytest.fixture(params=["torch", *["cuda"] * torch.cuda.is_available()])
+@pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     """Make CPU tensors as strict as a GPU's: no implicit conversion to NumPy, and no usable default device."""
 
