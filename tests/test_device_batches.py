@@ -14,6 +14,7 @@ from earwitness.extractors.jfa import JointSubspace
 from earwitness.extractors.statistics import Statistics
 from earwitness.extractors.subspace import Subspace
 from earwitness.extractors.subspace_training import em_step
+from earwitness.runtime.device_thread import on_device_thread
 from earwitness.runtime.devices import current_device, on_device
 from earwitness.runtime.workers import running_on
 
@@ -72,6 +73,17 @@ def test_training_and_embedding_use_the_device_from_one_thread(device, tensor_th
     vectors = system.embed(training[:9], covariances=True, device=device).vectors
     assert len(tensor_threads) == 1
     np.testing.assert_allclose(vectors, system.embed(training[:9]).vectors, atol=0.01)
+
+
+def test_a_full_device_is_an_error_with_a_remedy(device):
+    @on_device_thread
+    def fill():
+        if device == "torch":
+            raise torch.cuda.OutOfMemoryError
+        torch.empty(1 << 40, device=device)
+
+    with on_device(device), pytest.raises(ew.EarwitnessError, match=f"{device} is out of memory.*EARWITNESS_BATCH_MB"):
+        fill()
 
 
 def test_a_local_cluster_with_a_device_starts_no_process(device):

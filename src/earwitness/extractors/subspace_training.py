@@ -54,8 +54,8 @@ class Step:
         batches = list(map(before.terms, before.batches(statistics, to_train=True)))
         loadings = np.empty_like(self.after.loadings)
         for part in even_slices(len(loadings), _COMPONENTS_AT_A_TIME):
-            weighted = like(self.accumulators.weighted[part] / -_LEFT_OUT, batches[0].means)
-            cross = like(self.accumulators.cross[part] / -_LEFT_OUT, batches[0].means)
+            weighted = like(self.accumulators.weighted[part], batches[0].means) / -_LEFT_OUT
+            cross = like(self.accumulators.cross[part], batches[0].means) / -_LEFT_OUT
             for terms in batches:
                 terms.add_to(weighted, cross, part)
             weighted *= -_LEFT_OUT

@@ -13,7 +13,7 @@ from contextvars import ContextVar, copy_context
 from functools import cache, partial, wraps
 from typing import ParamSpec, TypeVar
 
-from earwitness.runtime.devices import CPU, current_device
+from earwitness.runtime.devices import CPU, current_device, explaining_full_device
 from earwitness.runtime.threads import is_single_threaded, run_task
 
 Arguments = ParamSpec("Arguments")
@@ -52,5 +52,5 @@ def _executor(process: int) -> ThreadPoolExecutor:
 
 def _feed(stop: threading.Event, call: Callable[[], Result]) -> Result:
     _is_feeding.set(True)
-    with _turn:
+    with _turn, explaining_full_device():
         return run_task(1, stop.is_set, call)

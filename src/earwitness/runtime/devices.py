@@ -48,6 +48,16 @@ def on_device(name: str) -> Iterator[None]:
         _device.reset(token)
 
 
+@contextmanager
+def explaining_full_device() -> Iterator[None]:
+    """Turn a GPU's running out of memory within the block into an `EarwitnessError` that gives the remedy."""
+    try:
+        yield
+    except import_module("torch").cuda.OutOfMemoryError as error:
+        remedy = "use smaller batches with EARWITNESS_BATCH_MB, smaller sizes, or a card that nothing else is using"
+        raise EarwitnessError(f"the device {_device.get()} is out of memory; {remedy}") from error
+
+
 def check_device_name(name: str) -> None:
     """Raise `EarwitnessError` unless `name` is a valid name for a device, which need not be present."""
     if not re.fullmatch(r"cpu|torch|cuda(:\d{1,3})?", name):
