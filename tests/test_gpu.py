@@ -25,18 +25,19 @@ def allocations():
 
 @pytest.mark.parametrize("recipe", ["default", "dhanush-jfa", "dhanush-jfa3"])
 def test_a_recipe_with_a_detector_trains_as_on_the_cpu(recipe, training, training_spoofs, testing, protocol):
+    """Raw scores are compared, as on so few speakers `default`'s calibration magnifies rounding, on the CPU too."""
     settings = SMALL | {"extractor.iterations": 4}
     if recipe != "default":
         settings |= {"extractor.session_rank": 10}
     before = allocations()
     found, expected = (
         ew.train(training, training_spoofs, recipe=recipe, settings=settings, device=device)
-        .score(testing, *protocol, device=device)
+        .score(testing, *protocol, calibrated=False, spoof_check=False, device=device)
         .values
         for device in ("cuda", "cpu")
     )
     assert allocations() > before
-    np.testing.assert_allclose(found, expected, atol=0.1, rtol=0.01)
+    np.testing.assert_allclose(found, expected, atol=0.01 * expected.std())
 
 
 def test_the_commands_take_a_card_by_its_number(run, files, system, testing, tmp_path):
