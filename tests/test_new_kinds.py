@@ -166,9 +166,9 @@ def test_scores_detections_and_verdicts_are_sound(loaded, testing, spoofs, proto
 def test_the_timeline_shows_when_a_recording_turns_into_a_spoof(loaded, testing, spoofs):
     real, played = (recording.audio.read(RATE)[: 3 * RATE] for recording in (testing[0], spoofs[0]))
     audio = ew.Audio((np.r_[real, np.zeros(2 * RATE, np.float32), played], RATE))
-    spans, scores = loaded.model.detector.timeline(Segment.of(audio, loaded.recipe.features))
+    spans, llrs = loaded.model.detector.timeline(Segment.of(audio, loaded.recipe.features))
     np.testing.assert_allclose(spans, [(start, start + 1) for start in (0, 1, 2, 5, 6, 7)], atol=0.03)
-    assert np.sign(scores).tolist() == [[1]] * 3 + [[-1]] * 3
+    assert np.sign(llrs).tolist() == [1] * 3 + [-1] * 3
 
 
 @pytest.mark.parametrize(

@@ -124,14 +124,14 @@ def test_the_timeline_points_at_a_vocoded_stretch_and_pools_to_the_recordings_sc
     parts[2] = vocoded(parts[2], RATE, rng)
     audio, detector = ew.Audio((np.concatenate(parts), RATE)), guarded.model.detector
     segment = Segment.of(audio, guarded.recipe.features, detector.countermeasure.analysers)
-    spans, scores = detector.timeline(segment)
+    spans, llrs = detector.timeline(segment)
 
     assert (np.diff(spans.ravel()) >= -1e-9).all()
     assert (spans[0, 0], spans[-1, 1]) == pytest.approx((0, 24), abs=0.5)
     vocoded_share = np.diff(spans.clip(start, end)).ravel() / np.diff(spans).ravel()
-    llrs = detector.calibrate(scores, np.diff(spans).ravel())
-    assert vocoded_share[scores[:, 0].argmin()] > 0.9
+    assert vocoded_share[llrs.argmin()] > 0.9
     assert llrs[vocoded_share > 0.9].max() < 0 < llrs[vocoded_share == 0].min()
 
+    scores = detector.countermeasure.score(detector.countermeasure.windows(segment), None)
     pooled = detector.calibrate(detector.countermeasure.pool(scores)[None], np.array([segment.seconds]))
     np.testing.assert_allclose(guarded.detect({"spliced": audio}).values, pooled, atol=1e-5)

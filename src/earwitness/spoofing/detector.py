@@ -17,10 +17,10 @@ from earwitness.spoofing.joint import mixture_llr
 
 
 class Timeline(NamedTuple):
-    """The raw `scores` (W, columns) of a recording's windows, and their `spans` (W, 2) in seconds."""
+    """A recording's windows in time order: their `spans` (W, 2), in seconds from its start, and their `llrs` (W,)."""
 
     spans: Floats
-    scores: Floats
+    llrs: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +45,20 @@ class Detector:
         return {**self.countermeasure.arrays(), **named_arrays(calibrators)}
 
     def timeline(self, segment: Segment) -> Timeline:
-        """Score each window of a segment that has speech, with a countermeasure that reads audio."""
+        """Return the ratio of each window of a segment that has speech, with a countermeasure that reads audio."""
         windows = self.countermeasure.windows(segment)
         spans = np.array([(window.speech.start, window.speech.end) for window in windows])
-        return Timeline(spans, self.countermeasure.score(windows, np.empty((len(windows), 0))))
+        return Timeline(spans, self.calibrate(self._scores(windows), np.array([window.seconds for window in windows])))
 
     def llrs(self, segments: Sequence[Segment], embeddings: Floats, seconds: Floats) -> Floats:
         """Return the ratios (N,) of bona fide against spoof. Stored embeddings come with no segments."""
         if self.countermeasure.reads_embeddings:
             return self.calibrate(self.countermeasure.score(segments, embeddings), seconds)
-        return self.calibrate(np.array([self.countermeasure.pool(self.timeline(s).scores) for s in segments]), seconds)
+        pooled = [self.countermeasure.pool(self._scores(self.countermeasure.windows(segment))) for segment in segments]
+        return self.calibrate(np.array(pooled), seconds)
+
+    def _scores(self, windows: Sequence[Segment]) -> Floats:
+        return self.countermeasure.score(windows, np.empty((len(windows), 0)))
 
     def calibrate(self, scores: Floats, seconds: Floats) -> Floats:
         """Turn raw scores (N, columns) into ratios (N,), which are 0 where there is no speech."""
