@@ -36,7 +36,7 @@ def main(conditions: Path, model: Path | None, compare: list[str]) -> None:
         has_enough = (table["model"].is_in(enough.tolist()) & table["test"].is_in(enough.tolist())).to_numpy()
         voices = table["speaker_llr"].to_numpy()
         joint, speaker = ((llrs >= threshold) & has_enough for llrs in (scores.values, voices))
-        synthetic = np.mean(embeddings.genuine < system.recipe.decision.clearly_against)
+        synthetic = np.mean(embeddings.genuine < system.recipe.decision.veto)
         eer = ew.Roc(voices[is_target], voices[~is_target]).eer()
         figures = f"{np.mean(embeddings.seconds == 0):.1%} | {synthetic:.1%} | {eer:.1%}"
         print(f"| {folder.name} | {figures} | {rates(joint, is_target)} | {rates(speaker, is_target)} |", flush=True)

@@ -222,7 +222,7 @@ def drawn_like(real: ew.Embeddings, count: int, rng: np.random.Generator) -> ew.
     """Draw embeddings from a Gaussian fitted to real ones, with lengths from 3 to 60 s. Only sizes affect the time."""
     vectors = rng.normal(real.vectors.mean(0), real.vectors.std(0), (count, real.vectors.shape[1])).astype(np.float32)
     rows = {name: np.repeat(getattr(real, name)[:1], count, axis=0) for name in ("fit", "narrow")}
-    rows |= {} if real.genuine is None else {"genuine": np.full(count, 5.0)}
+    rows |= {} if real.genuine is None else {"genuine": np.full(count, 5.0), "detector": real.detector}
     return ew.Embeddings(np.arange(count), vectors, 3 * 20 ** rng.random(count), extractor=real.extractor, **rows)
 
 

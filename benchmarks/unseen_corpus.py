@@ -21,7 +21,7 @@ def report(system: ew.System, corpus: Path) -> None:
     embeddings = system.embed(corpus)
     ids, speakers, genders = embeddings.ids, embeddings.speakers, embeddings.labels("genders")
     seconds, policy = embeddings.seconds, system.recipe.decision
-    shares = f"{np.mean(seconds == 0):.1%} | {np.mean(embeddings.genuine < policy.clearly_against):.1%}"
+    shares = f"{np.mean(seconds == 0):.1%} | {np.mean(embeddings.genuine < policy.veto):.1%}"
     firsts = [np.flatnonzero(speakers == name)[:ENROLLED] for name in np.unique(speakers)]
     for count, models in ((1, np.arange(len(ids))[:, None]), (ENROLLED, firsts)):
         pairs = [

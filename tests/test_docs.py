@@ -28,7 +28,7 @@ def test_the_demo_and_the_tutorial(run, tmp_path, monkeypatch):
             assert status in ((0, 1, 3) if arguments[0] in ("compare", "verify", "identify") else (0,)), err
     assert "simulated" in printed["demo"]
     assert "simulated" in Path("report.html").read_text(encoding="utf-8")
-    assert "accept: the same speaker" in printed["demo"] and "reject: likely synthetic" in printed["demo"]
+    assert "accept: the same voice" in printed["demo"] and "reject: likely synthetic" in printed["demo"]
     assert printed["identify"].startswith("ada\n")
     rates = [float(line.split()[3].rstrip("%")) for line in printed["demo"].splitlines() if " s tests" in line]
     assert rates[0] > rates[1] > rates[2] < 10

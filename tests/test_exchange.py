@@ -317,7 +317,7 @@ def test_long_recordings_go_in_blocks_to_the_same_features(rng, settings):
 
 def test_every_container_gets_the_same_verdict(tmp_path, guarded, testing, testing_spoofs):
     for recording, reason in (
-        (testing[3], "the same speaker"),
+        (testing[3], "the same voice, with no sign of synthesis"),
         (testing[4], "another speaker"),
         (testing_spoofs[0], "likely synthetic"),
     ):

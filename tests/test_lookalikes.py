@@ -1,7 +1,10 @@
 """`identify` among more speakers than the bound on a ratio would allow, on embeddings drawn from a known model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from released.observations import load_model
 
 import earwitness as ew
 
@@ -29,6 +32,19 @@ def test_a_gallery_without_lookalikes_lets_its_speakers_in_and_no_stranger(syste
     found = [store.identify(tests.take(np.array([row]))) for row in (*range(20), *range(ENROLLED, len(voices)))]
     assert system.model.calibration.calibrator.bounds[1] < found[0].threshold - 2
     assert [verdict.name for verdict in found] == [f"v{row}" for row in range(20)] + [None] * 100
+
+
+def test_an_unsure_spoof_check_does_not_keep_a_gallerys_speakers_out(system, tmp_path, rng):
+    """The second test needs a speaker's ratio above the bound only because its spoof check leaves so little room."""
+    recipe = ew.load_recipe(system.recipe, {"spoofing.spoof_share": 0.002, "decision.synthetic_below": -3})
+    guarded = ew.System(replace(system.model, recipe=recipe, detector=load_model("default").model.detector))
+    store, voices = ew.Voiceprints(tmp_path / "store", guarded), rng.normal(size=(ENROLLED, SIZE))
+    store.enroll_embeddings(embeddings_of(voices, rng, "v").replace(genuine=np.zeros(ENROLLED)))
+    test = embeddings_of(voices[:1], rng, "q").replace(genuine=[0.0])
+    assert store.identify(test).name == "v0"
+    low = system.model.calibration.calibrator.bounds[1] - np.log(ENROLLED) - 2
+    narrow = test.replace(genuine=[low + np.log(0.999) + 1e-3])
+    assert store.identify(narrow, threshold=low, spoof_share=0.999).name == "v0"
 
 
 @pytest.mark.parametrize(("twins", "group"), [(0, 0), (2, 0), (0, 3), (30, 0)])

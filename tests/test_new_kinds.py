@@ -168,7 +168,7 @@ def test_the_timeline_shows_when_a_recording_turns_into_a_spoof(loaded, testing,
     audio = ew.Audio((np.r_[real, np.zeros(2 * RATE, np.float32), played], RATE))
     spans, llrs = loaded.model.detector.timeline(Segment.of(audio, loaded.recipe.features))
     np.testing.assert_allclose(spans, [(start, start + 1) for start in (0, 1, 2, 5, 6, 7)], atol=0.03)
-    assert np.sign(llrs).tolist() == [1] * 3 + [-1] * 3
+    assert llrs[3:].max() < loaded.recipe.decision.veto < llrs[:3].min()
 
 
 @pytest.mark.parametrize(

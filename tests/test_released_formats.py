@@ -51,12 +51,14 @@ def fingerprints():
 
 
 def as_decided_now(pin):
-    """Allow for two intended changes of decision and wording, neither of which moves a ratio.
+    """Allow for three intended changes of decision and wording, none of which moves a ratio.
 
     The release rejected on evidence in favour that was short of the threshold, and had reasons of its own for
-    narrow-band speech.
+    narrow-band speech and for an accept after a spoof check.
     """
     pin = pin | {key: fingerprints()[pin[key]] for key in ("fingerprint", "model_fingerprint") if key in pin}
+    if pin.get("decision") == "accept" and pin["spoof_llr"] is not None:
+        return pin | {"reason": "the same voice, with no sign of synthesis"}
     if pin.get("reason") == "narrow-band speech, for which this model has no calibration":
         return pin | {"reason": "audio unlike any that this model was calibrated on"}
     if pin.get("reason") == "narrow-band speech on both sides, which holds too little of the voice":
@@ -159,8 +161,13 @@ def test_the_released_bundled_model_gives_its_scores_embeddings_and_verdicts():
 def test_embeddings_and_a_store_made_with_the_bundled_model_still_verify(tmp_path):
     """Users hold such files, so they must keep working when another model is bundled."""
     assert_same(observe.of_embeddings_file("bundled.npz", ew.load()), expected("embeddings-bundled.npz"), TOLERANCE)
-    assert_same(
-        observe.of_store("bundled", copy_of_store("bundled", tmp_path, None)),
-        expected("store-bundled"),
-        tolerance_from_audio("bundled"),
-    )
+    pinned, tolerance = expected("store-bundled"), tolerance_from_audio("bundled")
+    released = ew.load(earlier_bundled_models()[0].path)
+    assert_same(observe.of_store("bundled", copy_of_store("bundled", tmp_path, released)), pinned, tolerance)
+
+    store, renewed = copy_of_store("bundled", tmp_path, None), released.with_detector("bundled")
+    for test in ("ann3", "spoof"):  # with no model named, audio gets today's detector
+        verdict = store.verify("ann", observe.AUDIO[test])
+        assert_same(verdict.speaker_llr, pinned[f"verify {test}"]["speaker_llr"], tolerance)
+        assert verdict.model_fingerprint == renewed.fingerprint != released.fingerprint
+        assert verdict.spoof_share == store.system.recipe.spoofing.spoof_share

@@ -129,3 +129,35 @@ def test_fusion_refuses_scores_that_do_not_fit(rng):
         ew.train_fusion(verifier, ew.Scores(detector.table.with_columns(-pl.col("score"))))
     with pytest.raises(DataError, match="needs a key"):
         ew.train_fusion(ew.Scores(verifier.table.drop("key")), detector)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "LA_1 {t} - {attack} {key}",
+        "LA_1 {t} alaw ita_tx {attack} {key} notrim eval",
+        "E_1 {t} F - - - {tag} {attack} {key} -",
+    ],
+    ids=["2019", "2021", "5"],
+)
+def test_a_detectors_figures_come_by_attack_from_an_asvspoof_key(run, tmp_path, layout):
+    scores = {"-" if "- {attack}" in layout else "bonafide": [1.0, 2.0], "A2": [-5.0, -3.0], "A10": [1.0, 2.0]}
+    rows = [(attack, score) for attack, values in scores.items() for score in values]
+    labels = [
+        {"key": "spoof", "tag": "AC1"} if a in ("A2", "A10") else {"key": "bonafide", "tag": "-"} for a, _ in rows
+    ]
+    lines = [layout.format(t=f"t{at}", attack=rows[at][0], **label) for at, label in enumerate(labels)]
+    (tmp_path / "key").write_text("\n".join(lines))
+    (tmp_path / "s").write_text("".join(f"t{at} {score}\n" for at, (_, score) in enumerate(rows)))
+    command = ("evaluate", tmp_path / "s", "--key", tmp_path / "key")
+
+    def cllr(*spoofs):
+        return (np.log2(1 + np.exp([-1, -2])).mean() + np.log2(1 + np.exp(spoofs)).mean()) / 2
+
+    figures = json.loads(run(*command, "--json")[1])
+    found = {name: [row[key] for key in ("eer", "cm_min_dcf", "cllr")] for name, row in figures["attacks"].items()}
+    assert found == {"A2": pytest.approx([0, 0, cllr(-5, -3)]), "A10": pytest.approx([0.5, 1, cllr(1, 2)])}
+    assert figures["cllr"] == pytest.approx(cllr(-5, -3, 1, 2))
+    text = run(*command, "--report", tmp_path / "page")[1]
+    for shown in (text, (tmp_path / "page").read_text(encoding="utf-8")):
+        assert all(part in shown for part in ("A10", "Pooled", f"{cllr(-5, -3):.4f}", f"{cllr(1, 2):.4f}"))

@@ -22,7 +22,7 @@ from earwitness.runtime.errors import ModelError
 
 LENIENT = ew.Costs(0.1)  # forty simulated voices cannot support ratios much above the default threshold
 
-SAME = "accept", "the same speaker"
+SAME, UNCHECKED = ("accept", "the same voice, with no sign of synthesis"), ("accept", "the same speaker")
 ANOTHER, SYNTHETIC = ("reject", "another speaker"), ("reject", "likely synthetic")
 MAY_BE_ANOTHER = "inconclusive", "evidence in favour, but short of the threshold; may be another speaker"
 MAY_BE_SYNTHETIC = "inconclusive", "evidence in favour, but short of the threshold; may be synthetic"
@@ -100,7 +100,7 @@ def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
     assert outcome(testing[4].audio) == ANOTHER
     assert outcome(testing_spoofs[0].audio) == SYNTHETIC
     assert outcome(testing[1].audio, first=testing_spoofs[0].audio) == SYNTHETIC
-    assert outcome(testing_spoofs[1].audio, first=testing_spoofs[0].audio, spoof_check=False) == SAME
+    assert outcome(testing_spoofs[1].audio, first=testing_spoofs[0].audio, spoof_check=False) == UNCHECKED
     assert outcome((speech[: 2 * RATE], RATE), first=(speech[2 * RATE :], RATE)) == TOO_SHORT
     assert outcome(brief, first=(speech[RATE : RATE + len(brief[0])], RATE)) == TOO_SHORT
     assert outcome(testing[1].audio) == ("inconclusive", "the same recording")
@@ -185,7 +185,7 @@ def test_version_1_verdicts_on_narrow_band_speech(crafted, speaker_llr, narrow, 
     assert outcome_of(*crafted(speaker_llr, 30, 10, narrow=narrow, sides=calibrated_sides)) == expected
 
 
-@pytest.mark.parametrize(("speaker_llr", "expected"), [(4.6, SAME), (4.59, MAY_BE_ANOTHER), (-0.1, ANOTHER)])
+@pytest.mark.parametrize(("speaker_llr", "expected"), [(4.6, UNCHECKED), (4.59, MAY_BE_ANOTHER), (-0.1, ANOTHER)])
 def test_without_the_spoof_check_only_the_voice_counts(crafted, speaker_llr, expected):
     assert outcome_of(*crafted(speaker_llr, -9, 10), spoof_check=False) == expected
 

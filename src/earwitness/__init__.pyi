@@ -21,6 +21,8 @@ from .evaluation.tandem import SpoofCosts as SpoofCosts
 from .features.export import write_features as write_features
 from .features.front_end import FrontEnd as FrontEnd
 from .inference.repeats import Repeat as Repeat
+from .inference.timeline import Detection as Detection
+from .inference.timeline import Stretch as Stretch
 from .inference.verdicts import Verdict as Verdict
 from .model.recipe import Recipe as Recipe
 from .model.recipe import load_recipe as load_recipe

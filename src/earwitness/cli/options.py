@@ -1,5 +1,6 @@
 """Define and parse the arguments that several commands share."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,12 @@ Model = Annotated[
 NewModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 SpoofCheck = Annotated[bool, Option("--spoof-check/--no-spoof-check", help="Check whether the speech is synthetic.")]
+SpoofShare = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE", help="The share of spoofs among impostors, if not the model's. Raise it to expect attacks."
+    ),
+]
 MissCost = Annotated[float, Option(help="The cost of a miss.")]
 FalseAlarmCost = Annotated[float, Option(help="The cost of a false alarm.")]
 Enroll = Annotated[Path | None, Option(metavar="LIST", help="Lines of `model id id ...`.")]
@@ -62,6 +69,21 @@ def command_group(**options: Any) -> Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
         **options,
     )
+
+
+def audio(text: str, channel: int | None) -> "ew.Audio | ew.Embeddings":
+    """Parse an AUDIO argument, `FILE[@ENCODING-RATE][@START-END][:CHANNEL]`, or the name of stored embeddings.
+
+    If a file exists under the whole text as its name, that file is read. `--channel` is ignored for mono audio.
+    """
+    from earwitness.audio.names import parse_name
+    from earwitness.inference.sources import stored_in
+
+    if stored := stored_in(text):
+        return stored
+    name = parse_name(text)
+    audio = ew.Audio.named(sys.stdin.buffer.read(), name) if name.path == "-" else ew.Audio.of(text)
+    return ew.Audio.of(audio, channel=channel) if channel and name.channel is None and audio.layout[1] > 1 else audio
 
 
 def corpus(data: str, allow_commands: bool) -> Any:

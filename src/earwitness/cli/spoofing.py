@@ -1,5 +1,6 @@
-"""These commands detect spoofs, and fuse a detector's scores with a verifier's."""
+"""These commands detect spoofs, put a detector into a verifier, and fuse a detector's scores with a verifier's."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +10,10 @@ import earwitness as ew
 from earwitness.cli import options
 from earwitness.cli.outputs import Force
 from earwitness.data.destinations import check_destination
-from earwitness.data.file_kinds import SCORES
+from earwitness.data.file_kinds import MODEL, SCORES
 from earwitness.evaluation.text import text_table
 from earwitness.runtime.errors import EarwitnessError
+from earwitness.runtime.progress import log
 
 app = options.command_group()
 
@@ -20,6 +22,8 @@ app = options.command_group()
 def detect(
     data: options.Scored,
     out: Annotated[Path | None, Option(metavar="SCORES", help="Write lines of `id score`, instead of a table.")] = None,
+    timeline: Annotated[bool, Option("--timeline", help="Show where in one audio file the signs lie.")] = False,
+    as_json: options.Json = False,
     model: options.Model = None,
     channel: options.Channel = None,
     layout: options.Layout = "plain",
@@ -29,19 +33,46 @@ def detect(
     allow_commands: options.AllowCommands = False,
     force: Force = False,
 ) -> None:
-    """Score recordings as bona fide or spoofed, in natural-log likelihood ratios. Higher means bona fide."""
+    """Check recordings for synthesis, in natural-log likelihood ratios. Below 0 speaks for a spoof."""
+    if out and (timeline or as_json):
+        raise EarwitnessError("--out writes a score file, so it does not go with --timeline or --json")
+    if timeline:
+        if Path(data).is_dir() or cluster or device:
+            raise EarwitnessError("--timeline takes one audio file, and no folder, --cluster or --device")
+        detection = ew.load(model).timeline(options.audio(data, channel))
+        print(json.dumps(detection.as_dict()) if as_json else detection)
+        return
     if out:
         check_destination(out, [data, model], kind=SCORES, force=force)
-    source = options.corpus(data, allow_commands)
+    source = {"-": options.audio(data, None)} if data == "-" else options.corpus(data, allow_commands)
     scores = ew.load(model).detect(
         source, channel=channel, skip_unreadable=skip_unreadable, cluster=cluster, device=device
     )
     if out:
         scores.save(out, layout, force=force)
-    else:
-        rows = scores.table.select("test", "score").rows()
-        readings = {1: "bona fide", 0: "no speech", -1: "likely synthetic"}
-        print(text_table([[name, f"{llr:+.2f}", readings[(llr > 0) - (llr < 0)]] for name, llr in rows]))
+        return
+    rows = scores.table.select("test", "score", "conclusion").rows()
+    if as_json:
+        print(json.dumps([{"id": name, "llr": llr, "conclusion": words} for name, llr, words in rows]))
+        return
+    print(text_table([[name, f"{llr:+.2f}", words] for name, llr, words in rows]), flush=True)
+    if len(rows) == 1:
+        log.info(
+            "The number is a log-likelihood ratio: below 0 it speaks for synthesis, and near 0 it says little.\n"
+            "A good fake may leave no sign. --timeline shows where in the audio any signs lie."
+        )
+
+
+@app.command("attach-detector")
+def attach_detector(
+    detector: Annotated[Path, Argument(metavar="DETECTOR", help="A model file that has a detector, or `bundled`.")],
+    out: options.NewModel,
+    model: options.Model = None,
+    force: Force = False,
+) -> None:
+    """Put a trained spoof detector into a verifier's model. Its stores and embeddings go on working."""
+    check_destination(out, [detector, model], kind=MODEL, force=force)
+    ew.load(model).with_detector(detector).save(out, force=force)
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """These commands compare recordings, and enrol, verify, identify, forget, migrate, export and import speakers."""
 
 import json
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -16,7 +15,6 @@ from earwitness.data.file_kinds import EXPORT
 from earwitness.evaluation.text import text_table
 
 if TYPE_CHECKING:
-    from earwitness.audio.source import Audio
     from earwitness.voiceprints.store import Speaker
 
 app = options.command_group()
@@ -55,11 +53,17 @@ def compare(
     miss_cost: MissCost = None,
     false_alarm_cost: FalseAlarmCost = None,
     spoof_check: options.SpoofCheck = True,
+    spoof_share: options.SpoofShare = None,
     channel: options.Channel = None,
 ) -> None:
     """Say whether two recordings are of the same person. Exits 0 on accept, 1 on reject and 3 on inconclusive."""
-    costs, audio = _costs(prior, miss_cost, false_alarm_cost), [_audio(text, channel) for text in (first, second)]
-    verdict = ew.load(model).compare(*audio, costs=costs, threshold=threshold, spoof_check=spoof_check)
+    costs, audio = (
+        _costs(prior, miss_cost, false_alarm_cost),
+        [options.audio(text, channel) for text in (first, second)],
+    )
+    verdict = ew.load(model).compare(
+        *audio, costs=costs, threshold=threshold, spoof_check=spoof_check, spoof_share=spoof_share
+    )
     _print_and_exit(verdict, as_json)
 
 
@@ -76,7 +80,7 @@ def enroll(
     channel: options.Channel = None,
 ) -> None:
     """Make a speaker's voiceprint, or add to it."""
-    sources = [_audio(text, channel) for text in audio]
+    sources = [options.audio(text, channel) for text in audio]
     voiceprints = ew.Voiceprints(store, ew.load(model))
     speaker = voiceprints.enroll(name, *sources, replace=replace, force=force, keep_audio=keep_audio)
     recordings = f"{speaker.recordings:,} recording{'s' * (speaker.recordings > 1)}"
@@ -123,12 +127,18 @@ def verify(
     miss_cost: MissCost = None,
     false_alarm_cost: FalseAlarmCost = None,
     spoof_check: options.SpoofCheck = True,
+    spoof_share: options.SpoofShare = None,
     channel: options.Channel = None,
 ) -> None:
     """Say whether a recording is of an enrolled speaker. Exits as compare does."""
     costs, voiceprints = _costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
     verdict = voiceprints.verify(
-        name, _audio(audio, channel), costs=costs, threshold=threshold, spoof_check=spoof_check
+        name,
+        options.audio(audio, channel),
+        costs=costs,
+        threshold=threshold,
+        spoof_check=spoof_check,
+        spoof_share=spoof_share,
     )
     _print_and_exit(verdict, as_json)
 
@@ -144,11 +154,18 @@ def identify(
     miss_cost: MissCost = None,
     false_alarm_cost: FalseAlarmCost = None,
     spoof_check: options.SpoofCheck = True,
+    spoof_share: options.SpoofShare = None,
     channel: options.Channel = None,
 ) -> None:
     """Say which enrolled speaker a recording is of, or that it is nobody. Exits as compare does."""
     costs, voiceprints = _costs(prior, miss_cost, false_alarm_cost), ew.Voiceprints(store, ew.load(model))
-    verdict = voiceprints.identify(_audio(audio, channel), costs=costs, threshold=threshold, spoof_check=spoof_check)
+    verdict = voiceprints.identify(
+        options.audio(audio, channel),
+        costs=costs,
+        threshold=threshold,
+        spoof_check=spoof_check,
+        spoof_share=spoof_share,
+    )
     _print_and_exit(verdict, as_json)
 
 
@@ -234,21 +251,6 @@ def _costs(prior: float | None, miss: float | None, false_alarm: float | None) -
     values = {"prior": prior, "miss": miss, "false_alarm": false_alarm}
     given = {name: value for name, value in values.items() if value is not None}
     return ew.Costs(**given) if given else None
-
-
-def _audio(text: str, channel: int | None) -> "Audio | ew.Embeddings":
-    """Parse an AUDIO argument, `FILE[@ENCODING-RATE][@START-END][:CHANNEL]`, or the name of stored embeddings.
-
-    If a file exists under the whole text as its name, that file is read. `--channel` is ignored for mono audio.
-    """
-    from earwitness.audio.names import parse_name
-    from earwitness.inference.sources import stored_in
-
-    if stored := stored_in(text):
-        return stored
-    name = parse_name(text)
-    audio = ew.Audio.named(sys.stdin.buffer.read(), name) if name.path == "-" else ew.Audio.of(text)
-    return ew.Audio.of(audio, channel=channel) if channel and name.channel is None and audio.layout[1] > 1 else audio
 
 
 def _print_and_exit(verdict: "ew.Verdict", as_json: bool) -> NoReturn:

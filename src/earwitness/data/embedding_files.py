@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 64 << 30
 MAX_ROWS = 100_000_000
 _DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
-_SCALARS = ("extractor", "format_version")
+_SCALARS = ("extractor", "detector", "format_version")
 TEXT = ("ids", "speakers", "sessions", "genders", "attacks", "originals", "conditions")
 _COLUMNS = {name: name.removesuffix("s") for name in (*TEXT, "embeddings", "durations", "variances")}
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _SUFFIXES = (".npz", ".parquet")
+_FINGERPRINTS = ("extractor", "detector")
 _NUMBERS = ("seconds", "covariances", "variances", "counts", "fit", "narrow", "genuine")
 OPTIONAL_ARRAYS = (*embedding_files.TEXT[1:], *_NUMBERS, "hashes")
 
@@ -38,6 +39,7 @@ class Embeddings:
         seconds: The duration (N,) of each recording's speech. Zero marks a recording that has none.
         speakers: Each row's speaker (N,), or an empty string where that is unknown.
         extractor: The fingerprint of the extractor that made the vectors, if earwitness did.
+        detector: The fingerprint of the spoof detector that gave `genuine`, if `extractor` does not cover it.
         origin: What to call the table in messages.
         **arrays: Other optional arrays, each with N rows.
 
@@ -56,6 +58,7 @@ class Embeddings:
         speakers: ArrayLike | None = None,
         *,
         extractor: str | None = None,
+        detector: str | None = None,
         origin: str = "the embeddings",
         **arrays: Any,
     ) -> None:
@@ -64,7 +67,7 @@ class Embeddings:
         given = {"ids": ids, "vectors": vectors, "seconds": seconds, "speakers": speakers} | arrays
         self.arrays = _checked({name: array for name, array in given.items() if array is not None}, origin)
         self.ids, self.vectors = self.arrays.pop("ids"), self.arrays.pop("vectors")
-        self.extractor, self.origin = extractor, origin
+        self.extractor, self.detector, self.origin = extractor, detector, origin
 
     def __getattr__(self, name: str) -> Any:
         return self.arrays.get(name) if name in OPTIONAL_ARRAYS else object.__getattribute__(self, name)
@@ -99,7 +102,7 @@ class Embeddings:
 
     def replace(self, **changes: Any) -> "Embeddings":
         """Return a table with some of the constructor's arguments changed. None removes an optional array."""
-        arguments: dict[str, Any] = self._columns() | {"extractor": self.extractor, "origin": self.origin}
+        arguments: dict[str, Any] = self._columns() | self._fingerprints() | {"origin": self.origin}
         return Embeddings(**arguments | changes)
 
     def take(self, rows: Integers | slice) -> "Embeddings":
@@ -131,11 +134,14 @@ class Embeddings:
         """
         check_embeddings_destination(path, force=force)
         arrays = {"ids": self.ids, **self.arrays, "format_version": FORMAT_VERSION, "embeddings": self.vectors}
-        arrays |= {"extractor": self.extractor} if self.extractor else {}
+        arrays |= self._fingerprints()
         if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
             embedding_files.write_kaldi(path, arrays, encoding)
         else:
             (embedding_files.write_npz if suffix == ".npz" else embedding_files.write_parquet)(path, arrays)
+
+    def _fingerprints(self) -> dict[str, str]:
+        return {name: value for name in _FINGERPRINTS if (value := getattr(self, name))}
 
     def _columns(self) -> dict[str, Any]:
         return {"ids": self.ids, "vectors": self.vectors} | self.arrays
@@ -224,7 +230,7 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
     """
     if isinstance(path, Embeddings):
         return path
-    known = ["ids", "embeddings", "durations", "format_version", "extractor", *OPTIONAL_ARRAYS]
+    known = ["ids", "embeddings", "durations", "format_version", *_FINGERPRINTS, *OPTIONAL_ARRAYS]
     if (suffix := Path(path).suffix.lower()) in kaldi.SUFFIXES:
         arrays = embedding_files.read_kaldi(path)
     else:
@@ -234,6 +240,6 @@ def read_embeddings(path: PathLike | Embeddings) -> Embeddings:
         raise ModelError(f"{path}: is in format {version:.20}, which needs a newer earwitness")
     if missing := [name for name in ("ids", "embeddings") if name not in arrays]:
         raise ModelError(f"{path}: has no array named {' or '.join(missing)}")
-    extractor = str(arrays.pop("extractor")) if "extractor" in arrays else None
+    arrays |= {name: str(arrays[name]) for name in _FINGERPRINTS if name in arrays}
     vectors, arrays["seconds"] = arrays.pop("embeddings"), arrays.get("seconds", arrays.pop("durations", None))
-    return Embeddings(vectors=vectors, **arrays, extractor=extractor, origin=str(path))
+    return Embeddings(vectors=vectors, **arrays, origin=str(path))

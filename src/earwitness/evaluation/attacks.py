@@ -25,6 +25,8 @@ _LABELS = {
     "min_adcf": "min a-DCF",
     "cm_min_dcf": "minDCF",
     "cm_act_dcf": "actDCF",
+    "cllr": "Cllr",
+    "min_cllr": "minCllr",
     "min_tdcf_2019": "t-DCF 2019",
     "min_tdcf_2021": "t-DCF 2021",
 }
@@ -99,7 +101,7 @@ def verifier_under_attack(scores: Scores, roc: Roc | None, costs: SpoofCosts, ee
 def detector_under_attack(
     scores: Scores, verifier: Scores | None, costs: SpoofCosts, eer: EerConvention
 ) -> UnderAttack:
-    """Compute a spoof detector's EER, minDCF and actDCF.
+    """Compute a spoof detector's EER, minDCF, actDCF, Cllr and minCllr.
 
     Given `verifier`, the labelled scores of the system that the detector protects, this also computes t-DCF.
     """
@@ -116,6 +118,8 @@ def detector_under_attack(
             "eer": roc.eer(eer),
             "cm_min_dcf": roc.min_dcf(costs.detector),
             "cm_act_dcf": roc.act_dcf(costs.detector),
+            "cllr": roc.cllr(),
+            "min_cllr": roc.min_cllr(),
         }
         if not (verifier and verifier_roc):
             return detection

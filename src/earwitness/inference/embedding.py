@@ -164,7 +164,7 @@ def embed_recordings(
 def as_table(model: Model, ids: Sequence[str], columns: Columns) -> Embeddings:
     """Make a table of the model's embeddings, leaving out `counts` if none of its extractors has any."""
     arrays = {name: array for name, array in columns.items() if np.size(array)}
-    return Embeddings(ids, **arrays, extractor=model.provenance.extractor)
+    return Embeddings(ids, **arrays, extractor=model.provenance.extractor, detector=model.provenance.detector)
 
 
 def joined_columns(parts: Sequence[Columns]) -> Columns:

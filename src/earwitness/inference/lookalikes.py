@@ -30,6 +30,7 @@ from earwitness.inference.verdicts import Verdict
 from earwitness.model.model import BOUND_MARGIN
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.threads import even_slices
+from earwitness.spoofing.joint import least_llr
 
 MOST_TRIALS = 4_000_000
 _TRIALS_AT_A_TIME = 250_000
@@ -72,12 +73,16 @@ class LookalikeSearch:
     def identify(self, search: Callable[[Gallery], Found], threshold: float) -> Found:
         """Return what `search` finds in the gallery, under δ′ if the bound could be what decides the verdict.
 
-        It could not if it is well above the threshold, or if the ratio would fall short even with no bound. The
-        `threshold` given is that for one speaker.
+        It could not if it is well above the speaker's ratio that an accept needs, which an unsure spoof check raises,
+        or if the ratio would fall short even with no bound. The `threshold` given is that for one speaker.
         """
         found, calibration, count = search(self.gallery), self.gallery.model.calibration, len(self.gallery.seconds)
         if not isinstance(calibration, ConditionCalibration) or count < 2:
             return found
+        spoof_llr, spoof_share = found[0].spoof_llr, found[0].spoof_share
+        if spoof_llr is not None and spoof_share:
+            needed = least_llr(threshold, spoof_llr, 1 - spoof_share)
+            threshold = needed if threshold < needed < math.inf else threshold
         threshold, (misses, share) = threshold + math.log(count), calibration.calibrator.outliers.tolist()
         if not share or threshold < -math.log(share) - BOUND_MARGIN:
             return found

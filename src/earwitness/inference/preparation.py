@@ -41,9 +41,18 @@ class PreparedEmbeddings:
 
 
 def prepare(
-    model: Model, table: Embeddings, *, spoof_check: bool = False, needs_posteriors: bool = False
+    model: Model,
+    table: Embeddings,
+    *,
+    spoof_check: bool = False,
+    needs_posteriors: bool = False,
+    is_enrolled: bool = False,
 ) -> PreparedEmbeddings:
-    """Prepare a table for scoring, or raise `ModelError` if it is another model's or lacks what is asked for."""
+    """Prepare a table for scoring, or raise `ModelError` if it is another model's or lacks what is asked for.
+
+    The rows of a store are `is_enrolled`. They keep the spoof scores with which they were admitted, whichever detector
+    gave them, since an enrolment's score can only count against a trial.
+    """
     model.check_verifies()
     where, arrays, extractors = table.origin, table.arrays, model.extractors
     if (given := table.vectors.shape[1]) != (size := sum(extractor.size for extractor in extractors)):
@@ -70,8 +79,14 @@ def prepare(
         seconds,
         arrays.get("narrow", np.zeros(len(table))) > 0,
         fits,
-        _countermeasure_llrs(model, table, seconds) if spoof_check else None,
+        _countermeasure_llrs(model, table, seconds, is_enrolled) if spoof_check else None,
     )
+
+
+def has_other_detectors_scores(model: Model, table: Embeddings) -> bool:
+    """Return True if the model would read the table's spoof scores, but another detector gave them."""
+    reads_scores = model.detector is not None and not model.detector.countermeasure.reads_embeddings
+    return reads_scores and "genuine" in table.arrays and table.detector != model.provenance.detector
 
 
 def seconds_by_variance(variances: Floats, typical: float) -> Floats:
@@ -90,16 +105,24 @@ def _seconds(model: Model, table: Embeddings) -> Floats:
     return np.full(len(table), typical or _UNKNOWN_SECONDS)
 
 
-def _countermeasure_llrs(model: Model, table: Embeddings, seconds: Floats) -> Floats | None:
+def _countermeasure_llrs(model: Model, table: Embeddings, seconds: Floats, is_enrolled: bool) -> Floats | None:
     if model.detector is None:
         return None
     if model.detector.countermeasure.reads_embeddings:
         return model.detector.llrs([], table.vectors, seconds)
+    if is_enrolled:
+        return table.arrays.get("genuine", np.zeros(len(table)))
     if "genuine" not in table.arrays:
         raise ModelError(
             f"{table.origin}: lacks the spoof detector's scores; embed the audio with {model.origin} as .npz or "
             ".parquet, or do without the spoof check"
         )
+    if has_other_detectors_scores(model, table):
+        log.warning(
+            f"{table.origin}: its spoof scores are not those of the detector in {model.origin}, so they count against "
+            "a recording but never for it; embed the audio again to have this detector check it"
+        )
+        return np.minimum(table.arrays["genuine"], 0)
     return table.arrays["genuine"]
 
 

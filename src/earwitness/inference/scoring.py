@@ -95,14 +95,24 @@ def scoring_settings(model: Model, method: str | None, settings: Mapping[str, ob
 
 
 def score_trials(
-    model: Model, data: TrialData, scoring: ScoringSettings | None, calibrated: bool, spoof_check: bool
+    model: Model,
+    data: TrialData,
+    scoring: ScoringSettings | None,
+    calibrated: bool,
+    spoof_check: bool,
+    spoof_share: float | None = None,
 ) -> Scores:
     """Score trials as log-likelihood ratios where the model can, and otherwise raw, with a note that says so."""
+    share = model.spoof_share(spoof_share, spoof_check)
     as_trained, spoof_check = scoring == model.recipe.scoring, spoof_check and model.checks_spoofs
-    if scoring and calibrated and as_trained and spoof_check and model.recipe.spoofing.fusion == "sum":
+    is_summed = spoof_check and model.recipe.spoofing.fusion == "sum"
+    if spoof_share is not None and (is_summed or not (calibrated and as_trained and model.calibration)):
+        raise EarwitnessError("a spoof share applies to likelihood ratios, and these scores would be raw")
+    if scoring and calibrated and as_trained and is_summed:
         columns, has_speech = _summed(trials := data.enrolled(model, scoring, spoof_check)), trials.has_speech
     elif scoring and calibrated and as_trained and model.calibration:
-        columns, has_speech = _calibrated(trials := data.enrolled(model, scoring, spoof_check)), trials.has_speech
+        trials = data.enrolled(model, scoring, spoof_check)
+        columns, has_speech = _calibrated(trials, share), trials.has_speech
         if model.recipe.decision.repeats and (shares := _cap_shared_audio(trials, columns)).any():
             log.warning(
                 f"{shares.sum():,} of the trials score at most 0, since their two sides share audio, such as a "
@@ -158,7 +168,7 @@ def _summed(trials: EnrolledTrials) -> dict[str, Floats]:
     return {"score": summed_scores(trials)}
 
 
-def _calibrated(trials: EnrolledTrials) -> dict[str, Floats]:
+def _calibrated(trials: EnrolledTrials, spoof_share: float) -> dict[str, Floats]:
     model = trials.gallery.model
     with stage("Scoring", len(trials.has_speech)) as advance:
         evidence = evidence_of(trials.gallery, trials.embeddings, trials.pairing.tests, trials.pairing.pairs, advance)
@@ -167,7 +177,7 @@ def _calibrated(trials: EnrolledTrials) -> dict[str, Floats]:
             f"{unfamiliar:,} trials have audio unlike any that {model.origin} was calibrated on, so their ratios "
             "claim little; calibrate it on such audio"
         )
-    columns = {"score": evidence.joint_llrs(model.recipe.spoofing.spoof_share)}
+    columns = {"score": evidence.joint_llrs(spoof_share)}
     if evidence.countermeasure_llrs is None:
         return columns
     return columns | {"speaker_llr": evidence.speaker_llrs, "spoof_llr": evidence.countermeasure_llrs}

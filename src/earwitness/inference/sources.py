@@ -119,5 +119,5 @@ def completed(model: Model, table: Embeddings, spoof_check: bool) -> Embeddings:
     if any(extractor.background_model for extractor in model.extractors) and not is_complete:
         raise ModelError(f"{table.origin}: was not made by {model.origin}; embed the audio with it")
     ready = prepare(model, table, spoof_check=spoof_check, needs_posteriors=model.recipe.scoring.needs_posteriors)
-    table = table.replace(seconds=ready.seconds, fit=ready.log_likelihoods)
+    table = table.replace(seconds=ready.seconds, fit=ready.log_likelihoods, detector=model.provenance.detector)
     return table.replace(narrow=ready.is_narrow_band, genuine=ready.countermeasure_llrs)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from earwitness.model.detectors import with_detector_of
 from earwitness.model.model import Model
 from earwitness.model.storage import BUNDLED, load_model
 from earwitness.runtime.errors import ModelError
@@ -23,13 +24,16 @@ class EarlierModel:
         path: A model file with its extractor. The back end and the calibration may have been fitted again since.
         extractor: The fingerprint of that extractor, which embeddings carry.
         fingerprint: The model's fingerprint as stores record it. A version 1 store records nothing else.
+        renews_detector: Whether its spoof detector is a bundled one, whose place today's takes for audio.
     """
 
     release: str | None
     path: Path
     extractor: str
     fingerprint: str
+    renews_detector: bool = False
     _model: Model | None = field(default=None, init=False, repr=False)
+    _renewed: Model | None = field(default=None, init=False, repr=False)
 
     @property
     def origin(self) -> str:
@@ -38,8 +42,11 @@ class EarlierModel:
             return f"the bundled model of release {self.release}"
         return "the bundled model" if self.path == BUNDLED else str(self.path)
 
-    def load(self, needed_by: str) -> Model:
-        """Return the model. The first call reads it, and notes that `needed_by` is the reason."""
+    def load(self, needed_by: str, for_audio: bool = False) -> Model:
+        """Return the model. The first call reads it, and notes that `needed_by` is the reason.
+
+        Audio gets today's bundled detector. Stored embeddings alone keep the detector whose scores they hold.
+        """
         with _LOADING:
             if self._model is None:
                 self._model = replace(load_model(self.path), origin=self.origin)
@@ -47,7 +54,11 @@ class EarlierModel:
                     f"{needed_by}: was made with {self.origin}, so that model is used; to change to your default "
                     "model, run `earwitness migrate` on a store, or embed the audio again"
                 )
-            return self._model
+            if not (for_audio and self.renews_detector and self._model.detector):
+                return self._model
+            if self._renewed is None:
+                self._renewed = replace(with_detector_of(load_model(), self._model), sha256=self._model.sha256)
+            return self._renewed
 
 
 def todays_bundled_model() -> EarlierModel:
@@ -58,7 +69,8 @@ def todays_bundled_model() -> EarlierModel:
 def earlier_bundled_models() -> tuple[EarlierModel, ...]:
     """List the models that were bundled before today's, without reading any of them."""
     path = BUNDLED.with_name("release-0.1.safetensors")
-    return (EarlierModel("0.1", path, "bbdecd5fc172a600e238cb3477c26aeb", "bf6c607f549e36d54186ce0ac563d86f"),)
+    fingerprints = "bbdecd5fc172a600e238cb3477c26aeb", "bf6c607f549e36d54186ce0ac563d86f"
+    return (EarlierModel("0.1", path, *fingerprints, renews_detector=True),)
 
 
 def released_extractor(fingerprint: str, earlier: Sequence[EarlierModel]) -> str | None:
@@ -72,12 +84,14 @@ def choose_model(
     earlier: Sequence[EarlierModel],
     inputs: Sequence[tuple[str, str | None]],
     store_model: str | None = None,
+    for_audio: bool = False,
 ) -> Model:
     """Return the earlier model that made the inputs, or else the current one.
 
     Each input is its name in messages, and its extractor's fingerprint if that is known. Models that share an extractor
     can score the same inputs, so the current one is preferred, and then the first. But if an input is a store,
     `store_model` is the fingerprint of the model that made it, and only a descendant takes that model's place.
+    `for_audio` says that there is audio besides, to be checked for spoofs.
 
     `ModelError` is raised if an earlier model made some of the inputs but not all.
     """
@@ -91,5 +105,5 @@ def choose_model(
                 f"{origin}: was made with {model.origin}, but {origins.popitem()[1]} with another extractor, and the "
                 "two cannot be mixed; embed or enrol the audio again with one model"
             )
-        return model.load(origin)
+        return model.load(origin, for_audio)
     return current

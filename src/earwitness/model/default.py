@@ -120,5 +120,6 @@ def _kept_models() -> list[EarlierModel]:
             if match := _FOLDER_NAME.fullmatch(folder.name):
                 with suppress(OSError):
                     path = folder / _MODEL_FILE
-                    found.append((path.stat().st_mtime_ns, EarlierModel(None, path, match[1], match[2])))
+                    model = EarlierModel(None, path, match[1], match[2], renews_detector=True)
+                    found.append((path.stat().st_mtime_ns, model))
     return [model for _, model in sorted(found, key=lambda pair: -pair[0])]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 from pydantic import Field
@@ -15,7 +16,7 @@ from earwitness.evaluation.metrics import DEFAULT_COSTS
 from earwitness.extractors.base import Extractor
 from earwitness.model.recipe import Recipe
 from earwitness.runtime.arrays import Floats
-from earwitness.runtime.errors import ModelError, first_few
+from earwitness.runtime.errors import EarwitnessError, ModelError, first_few
 from earwitness.runtime.parts import NamedArrays, fingerprint, named_arrays
 from earwitness.runtime.settings import Settings
 from earwitness.spoofing.detector import Detector
@@ -44,12 +45,15 @@ class Provenance(Settings):
         skipped: The number of further recordings that could not be read or had no speech.
         speech_seconds: The total duration of the training speech, or 0 if that is unknown.
         extractor: The fingerprint that its embeddings carry.
+        detector: The fingerprint that the spoof scores of its embeddings carry, if its detector came from another
+            model. Otherwise it is None, and `extractor` covers the detector.
         calibration: The trials on which it was calibrated, in words.
         narrow_band: Whether it was calibrated mostly on narrow-band speech. Only format version 1 recorded this.
         variance: The median total variance of the training embeddings, if they had variances and no durations.
         attacks: The attacks that its spoof detector has seen.
         adaptations: The data to which it has since been adapted, in words.
-        ancestors: The parameter fingerprints of the models from which it was recalibrated or adapted, oldest first.
+        ancestors: The parameter fingerprints of the models from which it was recalibrated, adapted or given another
+            detector, oldest first.
     """
 
     version: str
@@ -58,6 +62,7 @@ class Provenance(Settings):
     skipped: int
     speech_seconds: float
     extractor: str | None
+    detector: str | None = None
     calibration: str | None = None
     narrow_band: bool = False
     variance: float = 0
@@ -123,6 +128,24 @@ class Model:
         if not self.subsystems:
             raise ModelError(f"{self.origin}: only detects spoofs, since its recipe has no verifier")
 
+    def checked_detector(self) -> Detector:
+        """Return the spoof detector, or raise `ModelError` if there is none."""
+        if self.detector is None:
+            raise ModelError(f"{self.origin}: has no spoof detector; train it on data with an attack column")
+        return self.detector
+
+    def spoof_share(self, given: float | None, spoof_check: bool) -> float:
+        """Return the share of spoofs that a caller gave, or else the recipe's. A given one must be able to count."""
+        if given is None:
+            return self.recipe.spoofing.spoof_share
+        if not (isinstance(given, Real) and 0 < given < 1):
+            raise EarwitnessError(f"the spoof share must lie between 0 and 1, as 0.05 does, and not be {given!r}")
+        if not spoof_check:
+            raise EarwitnessError("give a spoof share, or do without the spoof check, but not both")
+        if not self.checks_spoofs:
+            raise ModelError(f"{self.origin}: has no spoof check, so a spoof share would guard against nothing")
+        return float(given)
+
     def arrays(self) -> dict[str, Floats]:
         """Return every fitted array under its name in the model file. The fingerprints depend on their order."""
         arrays = dict(self.calibration.arrays()) if self.calibration else {}
@@ -185,6 +208,19 @@ class Model:
             f"  and is lower if some scored as targets do. {wanted:+.1f} would take {targets:,} target trials,",
             f"  and {speakers:,} speakers or more, each tried against the rest.",
             "  The lower bound is likewise at least −ln(target trials).",
+            *self._describe_spoof_bound(),
+        ]
+
+    def _describe_spoof_bound(self) -> list[str]:
+        """Say what the spoof check must give for an accept, however well the voice matches."""
+        if not self.checks_spoofs:
+            return []
+        share, threshold, veto = self.recipe.spoofing.spoof_share, DEFAULT_COSTS.threshold, self.recipe.decision.veto
+        least = max(threshold + math.log(share), veto)
+        return [
+            f"At a spoof share of {share:g}, the joint ratio is at most the spoof check's {-math.log(share):+.1f},",
+            f"  so an accept at the default threshold needs a spoof check above {least:+.1f}.",
+            f"  Below {veto:+.1f}, speech is likely synthetic.",
         ]
 
     @property
@@ -207,6 +243,7 @@ class Model:
             f"Calibrated on {facts.calibration}" if self.calibration else "Not calibrated: its scores are raw",
             *self.describe_bounds(),
             detector if self.detector else "No spoof detector",
+            *([f"Detector fingerprint: {facts.detector}"] if facts.detector else []),
             *(f"Adapted on {data}" for data in facts.adaptations),
         ]
         for name, subsystem in self.subsystems.items():

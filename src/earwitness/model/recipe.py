@@ -25,6 +25,7 @@ from earwitness.spoofing.base import CountermeasureRecipe
 from earwitness.spoofing.registry import COUNTERMEASURES
 
 MOST_TRIANGLE_BYTES = 4 << 30
+SYNTHETIC, SOME_SIGN, NO_SIGN = "likely synthetic", "some sign of synthesis", "no sign of synthesis"
 _NAMED = Path(__file__).with_name("recipes")
 _SUBSYSTEM_KEY = r"streams\.([a-z][a-z0-9_-]*)\.((?:features|ubm|extractor|encoder|backend)\.\w+)"
 
@@ -58,6 +59,10 @@ class DecisionPolicy(Settings):
             just by saying the same words.
         ample_seconds: The speech from which weak evidence is no longer put down to having too little.
         clearly_against: The log-likelihood ratio below which evidence counts as clearly against.
+        synthetic_below: The spoof detector's ratio below which speech is likely synthetic. It vetoes an accept,
+            whatever the voice, the threshold and the spoof share. The default of 0 suits a detector that is sure of
+            real speech: `clearly_against` then takes its place, and any ratio below 0 rejects a matching voice that
+            is not accepted.
         repeats: Whether embeddings leave out loops and keep hashes, by which `score` withholds evidence in favour from
             trials whose sides share audio. Verdicts on audio look for repeats either way.
     """
@@ -66,7 +71,19 @@ class DecisionPolicy(Settings):
     least_seconds_to_accept: float = Field(default=2, gt=0)
     ample_seconds: float = Field(default=4, gt=0)
     clearly_against: float = Field(default=-math.log(3), le=0)
+    synthetic_below: float = Field(default=0, le=0)
     repeats: bool = False
+
+    @property
+    def veto(self) -> float:
+        """The detector's ratio below which verdicts, enrolment and `detect` call speech likely synthetic."""
+        return self.synthetic_below or self.clearly_against
+
+    def conclusion(self, llr: float) -> str:
+        """Put a spoof detector's ratio into words. None says that speech is real, since a fake may leave no sign."""
+        if llr < self.veto:
+            return SYNTHETIC
+        return SOME_SIGN if llr < (self.clearly_against if self.synthetic_below else 0) else NO_SIGN
 
 
 class Recipe(CountermeasureRecipe):

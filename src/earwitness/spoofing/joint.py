@@ -9,6 +9,8 @@ sounds like its target, which is the worst case, and that other speakers are bon
 high value of one ratio cannot make up for a low value of the other.
 """
 
+import math
+
 import numpy as np
 
 from earwitness.runtime.arrays import Floats
@@ -22,6 +24,17 @@ def mixture_llr(first: Floats, second: Floats, share: float) -> Floats:
     `share` is the prior weight of the second alternative.
     """
     return -np.logaddexp(np.log1p(-share) - first, np.log(share) - second)
+
+
+def least_llr(mixture: float, other: float, share: float) -> float:
+    """Return the ratio against one alternative, of prior weight `share`, with which the `mixture` is just reached.
+
+        llr = ln share − log(e^−mixture − (1 − share) e^−other)
+
+    It is infinite if the ratio against the `other` alternative rules that out.
+    """
+    room = -math.expm1(min(0, math.log1p(-share) + mixture - other)) if share < 1 else 1
+    return math.log(share) + mixture - math.log(room) if room else math.inf
 
 
 def trial_countermeasure_llr(enrolment: Floats, test: Floats) -> Floats:

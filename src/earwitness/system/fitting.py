@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from earwitness.data.recording import Recording
+from earwitness.model.detectors import with_detector_of
 from earwitness.model.storage import BUNDLED, load_model
 from earwitness.system.system import System
 from earwitness.system.training import train
-from earwitness.training.pipeline import with_detector_of
 from earwitness.training.selection import select_speech
 
 

@@ -14,10 +14,12 @@ from earwitness.data.embeddings import Embeddings, as_embeddings, is_embeddings_
 from earwitness.evaluation.metrics import Costs
 from earwitness.features.segments import check_some_speech
 from earwitness.inference.embedding import embed_recordings
-from earwitness.inference.sources import SpeechLike, StoredEmbedding, one_source
-from earwitness.inference.verdicts import Verdict, compare, decision_threshold
+from earwitness.inference.sources import SpeechLike, StoredEmbedding, one_source, stored_in
+from earwitness.inference.timeline import Detection, timeline
+from earwitness.inference.verdicts import Terms, Verdict, compare, decision_threshold
 from earwitness.model.bundled import EarlierModel, choose_model
 from earwitness.model.default import load_default, load_named
+from earwitness.model.detectors import with_detector_of
 from earwitness.model.encoders import ExtractorLike
 from earwitness.model.model import Model, Provenance
 from earwitness.model.recipe import Recipe
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 class System:
     """A trained speaker-verification system, as `train` and `load` return it.
 
-    It never changes, so threads may share it. `calibrate` and `adapt` return a new one.
+    It never changes, so threads may share it. `calibrate`, `adapt` and `with_detector` return a new one.
 
     Attributes:
         model: The fitted parts, as plain data.
@@ -71,6 +73,7 @@ class System:
         costs: Costs | None = None,
         threshold: float | None = None,
         spoof_check: bool = True,
+        spoof_share: float | None = None,
     ) -> Verdict:
         """Decide whether two recordings are of the same person.
 
@@ -81,16 +84,20 @@ class System:
             costs: The prior and the costs that set the threshold, which by default is ln 99.
             threshold: The least `llr` for an accept, on the scale of `score`, in place of `costs`.
             spoof_check: Whether to allow for synthetic speech, if the model has a spoof detector.
+            spoof_share: The prior share of spoofs among the trials to reject, if not the recipe's. Raise it if you
+                expect attacks.
 
         Returns:
             The verdict, which is true only for an accept.
 
         Raises:
-            EarwitnessError: A recording cannot be read, the model has no calibration, or both `costs` and
-                `threshold` are given.
+            EarwitnessError: A recording cannot be read, the model has no calibration, both `costs` and `threshold`
+                are given, or `spoof_share` is not between 0 and 1 or has no spoof check to act on.
         """
-        threshold, sources = decision_threshold(costs, threshold), [one_source(first), one_source(second)]
-        return compare(self._model_for(*sources), sources, threshold, spoof_check)
+        terms = Terms(decision_threshold(costs, threshold), spoof_check, spoof_share)
+        sources = [one_source(first), one_source(second)]
+        stored = extractors_of(sources)
+        return compare(choose_model(self.model, self.earlier, stored, for_audio=len(stored) < 2), sources, terms)
 
     def embed(
         self,
@@ -136,6 +143,7 @@ class System:
         settings: Mapping[str, object] | None = None,
         calibrated: bool = True,
         spoof_check: bool = True,
+        spoof_share: float | None = None,
         channel: int | None = None,
         skip_unreadable: bool = False,
         cluster: ClusterLike | None = None,
@@ -154,6 +162,7 @@ class System:
             settings: Changes to the scoring, such as `{"scoring.propagation": "pln"}`. The scores are then raw.
             calibrated: Whether to calibrate the scores.
             spoof_check: Whether to include the spoof detector.
+            spoof_share: As for `compare`.
             channel: As for `embed`.
             skip_unreadable: As for `embed`.
             cluster: As for `embed`.
@@ -172,7 +181,7 @@ class System:
         scoring = scoring_settings(model, method, settings)
         with running_on(cluster, device):
             given = TrialData(data, read_trials(trials), enroll, channel, skip_unreadable)
-            return score_trials(model, given, scoring, calibrated, spoof_check)
+            return score_trials(model, given, scoring, calibrated, spoof_check, spoof_share)
 
     def detect(
         self,
@@ -193,7 +202,8 @@ class System:
             device: As for `embed`.
 
         Returns:
-            Each recording's natural-log likelihood ratio of bona fide against spoof, which is 0 with no speech.
+            Each recording's natural-log likelihood ratio of bona fide against spoof, which is 0 with no speech. The
+            table's column `conclusion` puts it into words.
 
         Raises:
             EarwitnessError: The model has no spoof detector, a recording cannot be read, or none has speech.
@@ -203,6 +213,40 @@ class System:
         model = self._model_for(data := as_embeddings(data) or data)
         with running_on(cluster, device):
             return detect(model, data, channel, skip_unreadable)
+
+    def timeline(self, audio: SpeechLike) -> Detection:
+        """Check one recording for synthesis, and say where the signs lie.
+
+        Args:
+            audio: A path, a file's bytes, an open binary file, `(samples, rate)`, or an `Audio`.
+
+        Returns:
+            The recording's ratio and conclusion, the times and the ratio of each window, and the suspect stretches.
+
+        Raises:
+            EarwitnessError: The recording cannot be read, has no speech or is a stored embedding, or the model has no
+                spoof detector that scores windows.
+        """
+        return timeline(self.model, StoredEmbedding(table) if (table := stored_in(audio)) else one_source(audio))
+
+    def with_detector(self, detector: System | PathLike) -> System:
+        """Put another model's spoof detector into this one, in place of any that it has.
+
+        The detector brings its recipe's settings, such as the spoof share and the veto, and its list of attacks.
+        Voiceprint stores and embeddings that this system made open under the new one.
+
+        Args:
+            detector: A system or a model file that has a detector, with or without a verifier, or `"bundled"`.
+
+        Returns:
+            A system with this one's verifier and that detector.
+
+        Raises:
+            ModelError: This system has no verifier or takes no audio, or that one has no detector, or its detector
+                depends on a verifier, a sample rate or features that this system lacks.
+        """
+        donor = detector.model if isinstance(detector, System) else load_named(detector)
+        return System(with_detector_of(donor, self.model))
 
     def calibrate(
         self,

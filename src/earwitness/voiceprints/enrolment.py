@@ -82,7 +82,7 @@ def check_speech(
         refusals.refuse(name, no_speech_in(silent))
     for name, spoofs in _by_speaker(names, labels, table.labels("attacks") != "").items():
         refusals.doubt(name, f"{first_few(spoofs)}: are marked as spoofs")
-    is_synthetic = table.arrays.get("genuine", np.zeros(0)) < policy.clearly_against
+    is_synthetic = table.arrays.get("genuine", np.zeros(0)) < policy.veto
     for name, fakes in _by_speaker(names, labels, is_synthetic).items():
         refusals.doubt(name, f"{first_few(fakes)}: is likely synthetic")
 

@@ -52,5 +52,6 @@ def for_storage(model: Model, table: Embeddings) -> Embeddings:
 
 def gallery_of(model: Model, table: Embeddings, model_index: Integers, moments: Floats | None = None) -> Gallery:
     """Enrol each row for the speaker `model_index` gives it, scoring the cohort unless `moments` are given."""
-    embeddings = prepare(model, table, spoof_check=True, needs_posteriors=model.recipe.scoring.needs_posteriors)
+    needs_posteriors = model.recipe.scoring.needs_posteriors
+    embeddings = prepare(model, table, spoof_check=True, needs_posteriors=needs_posteriors, is_enrolled=True)
     return Gallery.of(model, embeddings, np.arange(len(table)), model_index, moments=moments)

@@ -80,7 +80,10 @@ def rows_of(names: Iterable[str], table: Embeddings) -> Iterator[Row]:
 
 
 def table_of(rows: Sequence[Row], origin: str) -> Embeddings:
-    """Return the rows as embeddings, with the optional arrays that all of them have, but without hashes."""
+    """Return the rows as embeddings, with the optional arrays that all of them have, but without hashes.
+
+    A recording that no spoof detector checked has a ratio of 0.
+    """
     _, seconds, narrow, genuine, vectors, fit, counts, variances, *_ = zip(*rows, strict=True)
     return Embeddings(
         np.arange(len(rows)).astype(str),
@@ -90,7 +93,7 @@ def table_of(rows: Sequence[Row], origin: str) -> Embeddings:
         variances=None if None in variances else from_blobs(variances, origin),
         fit=from_blobs(fit, origin),
         narrow=np.array(narrow, bool),
-        genuine=None if None in genuine else np.array(genuine),
+        genuine=np.array([llr or 0.0 for llr in genuine]),
         origin=origin,
     )
 

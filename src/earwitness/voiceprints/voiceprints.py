@@ -19,7 +19,7 @@ from earwitness.evaluation.metrics import Costs
 from earwitness.inference.embedding import embed_recordings
 from earwitness.inference.lookalikes import LookalikeSearch
 from earwitness.inference.sources import Source, SpeechLike, completed, embed_sources, one_source, sources_for
-from earwitness.inference.verdicts import Verdict, decision_threshold, search
+from earwitness.inference.verdicts import Terms, Verdict, decision_threshold, located, search
 from earwitness.model.bundled import choose_model, released_extractor
 from earwitness.model.model import Model
 from earwitness.runtime.errors import DataError, StoreError, first_few
@@ -86,7 +86,7 @@ class Voiceprints:
             path = user_data_path("earwitness", appauthor=False) / "voiceprints.sqlite"
         self.path, self._given = Path(path).absolute(), system
         self._lock = threading.Lock()
-        self._everyone: tuple[str, list[str], LookalikeSearch] | None = None
+        self._everyone: tuple[tuple[str, str], list[str], LookalikeSearch] | None = None
 
     @cached_property
     def system(self) -> System:
@@ -224,6 +224,7 @@ class Voiceprints:
         costs: Costs | None = None,
         threshold: float | None = None,
         spoof_check: bool = True,
+        spoof_share: float | None = None,
     ) -> Verdict:
         """Decide whether a recording is of an enrolled speaker.
 
@@ -233,6 +234,8 @@ class Voiceprints:
             costs: The prior and the costs that set the threshold, which by default is ln 99.
             threshold: The least `llr` for an accept, on the scale of `System.score`, in place of `costs`.
             spoof_check: Whether to allow for synthetic speech, if the model has a spoof detector.
+            spoof_share: The prior share of spoofs among the trials to reject, if not the recipe's. Raise it if you
+                expect attacks.
 
         Returns:
             The verdict, which is true only for an accept.
@@ -241,16 +244,23 @@ class Voiceprints:
             EarwitnessError: Nobody has that name, the store is another extractor's, the recording cannot be read,
                 or both `costs` and `threshold` are given.
         """
-        name, source, threshold = plain_name(name), one_source(audio), decision_threshold(costs, threshold)
+        name, source = plain_name(name), one_source(audio)
+        terms = Terms(decision_threshold(costs, threshold), spoof_check, spoof_share)
         with transaction(self.path) as store:
-            model = self._model_for(store, [source])
+            terms.check(model := self._model_for(store, [source]))
             name = store.spellings([name])[name]
             enrolments, hashes = read_enrolments(store, model, name), store.hashes(name)
         gallery, table = enrolments.gallery(model), embed_sources(model, [source], spoof_check)
-        return search(gallery, source, table, lambda _: hashes, threshold, spoof_check)[0]
+        return located(model, search(gallery, source, table, lambda _: hashes, terms)[0], source)
 
     def identify(
-        self, audio: SpeechLike, *, costs: Costs | None = None, threshold: float | None = None, spoof_check: bool = True
+        self,
+        audio: SpeechLike,
+        *,
+        costs: Costs | None = None,
+        threshold: float | None = None,
+        spoof_check: bool = True,
+        spoof_share: float | None = None,
     ) -> Identification:
         """Decide which enrolled speaker a recording is of, if any. The threshold rises with their number.
 
@@ -259,6 +269,7 @@ class Voiceprints:
             costs: As for `verify`.
             threshold: As for `verify`. It is that for one enrolled speaker, and rises in the same way.
             spoof_check: As for `verify`.
+            spoof_share: As for `verify`.
 
         Returns:
             The verdict on the likeliest speaker, with the name if it is an accept.
@@ -267,24 +278,24 @@ class Voiceprints:
             EarwitnessError: Nobody is enrolled, the store is another extractor's, the recording cannot be read,
                 or both `costs` and `threshold` are given.
         """
-        source, threshold = one_source(audio), decision_threshold(costs, threshold)
+        source, terms = one_source(audio), Terms(decision_threshold(costs, threshold), spoof_check, spoof_share)
         with transaction(self.path) as store:
-            model = self._model_for(store, [source])
+            terms.check(model := self._model_for(store, [source]))
         table = embed_sources(model, [source], spoof_check)
         with transaction(self.path) as store:
             self._check(store, model)
             with self._lock:
-                if not self._everyone or self._everyone[0] != store.revision():
+                state = store.revision(), model.fingerprint
+                if not self._everyone or self._everyone[0] != state:
                     enrolments = read_enrolments(store, model)
                     everyone = LookalikeSearch.of(enrolments.gallery(model), enrolments.table, enrolments.model_index)
-                    self._everyone = store.revision(), enrolments.names, everyone
+                    self._everyone = state, enrolments.names, everyone
                 _, names, everyone = self._everyone
             verdict, best = everyone.identify(
-                lambda gallery: search(
-                    gallery, source, table, lambda at: store.hashes(names[at]), threshold, spoof_check
-                ),
-                threshold,
+                lambda gallery: search(gallery, source, table, lambda at: store.hashes(names[at]), terms),
+                terms.threshold,
             )
+        verdict = located(model, verdict, source)
         candidates = tuple(Candidate(names[at], llr) for at, llr in best.items())
         name = candidates[0].name if verdict else None
         return Identification(**vars(verdict), name=name, candidates=candidates, enrolled=len(names))
@@ -435,10 +446,12 @@ class Voiceprints:
 
     def _model_for(self, store: Transaction, inputs: Sequence[object], *more: tuple[str, str | None]) -> Model:
         """Return the model for this store and these inputs. `more` are further origins, each with its extractor."""
-        extractors = [*extractors_of(inputs), *more]
+        stored = extractors_of(inputs)
+        extractors, for_audio = [*stored, *more], len(stored) < len(inputs)
         if made_by := store.fingerprints():
             extractors.append((str(self.path), self._with_extractor(made_by).extractor))
-        model = choose_model(self.system.model, self.system.earlier, extractors, made_by.model if made_by else None)
+        maker = made_by.model if made_by else None
+        model = choose_model(self.system.model, self.system.earlier, extractors, maker, for_audio)
         self._check(store, model)
         return model
 
