@@ -89,6 +89,9 @@ def test_another_detectors_stored_scores_count_only_against(old, new, caplog):
     verdict = new.compare(AUDIO["ann1"], f"{STORED}#ann3", threshold=0)
     assert verdict.spoof_llr <= 0 and verdict.reason.endswith("no sign of synthesis in another detector's stored score")
     assert new.compare(f"{STORED}#ann1", AUDIO["ann3"], threshold=0).reason.endswith("with no sign of synthesis")
+    caplog.clear()
+    new.compare(f"{STORED}#ann1", f"{STORED}#ann3")
+    assert caplog.text.count("never for it") == 1
     with pytest.raises(ModelError, match="not those of the detector"):
         new.detect(STORED)
 

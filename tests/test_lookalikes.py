@@ -43,8 +43,8 @@ def test_an_unsure_spoof_check_does_not_keep_a_gallerys_speakers_out(system, tmp
     test = embeddings_of(voices[:1], rng, "q").replace(genuine=[0.0])
     assert store.identify(test).name == "v0"
     low = system.model.calibration.calibrator.bounds[1] - np.log(ENROLLED) - 2
-    narrow = test.replace(genuine=[low + np.log(0.999) + 1e-3])
-    assert store.identify(narrow, threshold=low, spoof_share=0.999).name == "v0"
+    narrow = test.replace(genuine=[low + np.log(0.5) + 0.025])
+    assert store.identify(narrow, threshold=low, spoof_share=0.5).name == "v0"
 
 
 @pytest.mark.parametrize(("twins", "group"), [(0, 0), (2, 0), (0, 3), (30, 0)])

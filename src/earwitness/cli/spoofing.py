@@ -57,10 +57,8 @@ def detect(
         return
     print(text_table([[name, f"{llr:+.2f}", words] for name, llr, words in rows]), flush=True)
     if len(rows) == 1:
-        log.info(
-            "The number is a log-likelihood ratio: below 0 it speaks for synthesis, and near 0 it says little.\n"
-            "A good fake may leave no sign. --timeline shows where in the audio any signs lie."
-        )
+        log.info("The number is a log-likelihood ratio: below 0 it speaks for synthesis, and near 0 it says little.")
+        log.info("A good fake may leave no sign. --timeline shows where in the audio any signs lie.")
 
 
 @app.command("attach-detector")

@@ -17,7 +17,7 @@ from earwitness.inference.embedding import embed_recordings
 from earwitness.inference.preparation import prepare
 from earwitness.model.model import Model
 from earwitness.runtime.errors import DataError, ModelError
-from earwitness.runtime.progress import no_progress
+from earwitness.runtime.progress import captured_notes, log, no_progress
 
 SpeechLike: TypeAlias = AudioLike | Embeddings
 _ONE_ROW = r"(?is)(.+?\.(?:npz|parquet|ark|scp))#(.+)"
@@ -106,9 +106,12 @@ def embed_sources(model: Model, sources: Sequence[Source], spoof_check: bool) ->
     parts = []
     if recordings:
         parts.append(embed_recordings(model, recordings, spoof_check, advance=no_progress, finds_repeats=True))
-    for at, source in enumerate(sources):
-        if isinstance(source, StoredEmbedding):
-            parts.append(completed(model, source.table, spoof_check).replace(ids=[at]))
+    with captured_notes() as notes:
+        for at, source in enumerate(sources):
+            if isinstance(source, StoredEmbedding):
+                parts.append(completed(model, source.table, spoof_check).replace(ids=[at]))
+    for note in dict.fromkeys(notes):  # rows of one file give the same notes
+        log.warning(note)
     table = Embeddings.joined(parts)
     return table if len(parts) == 1 else table.take(np.argsort(table.ids.astype(int)))
 
