@@ -1,12 +1,13 @@
 """The protocol that every kind of spoof countermeasure follows, and the data that it is trained on."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic import Field
 
+from earwitness.augmentation.corpus import AugmentationSettings
 from earwitness.backend.back_end import Backend
 from earwitness.backend.examples import TrainingExamples
 from earwitness.data.recording import Recording
@@ -17,10 +18,12 @@ from earwitness.features.segments import Segment
 from earwitness.features.shards import FeatureShard
 from earwitness.features.skipped import Skipped
 from earwitness.runtime.arrays import Flags, Floats, Integers, indices_by_label
+from earwitness.runtime.cache import Cache
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays
 from earwitness.runtime.progress import captured_notes, stage
 from earwitness.runtime.settings import Settings
+from earwitness.spoofing.network.settings import NetworkSettings
 
 Kind = TypeVar("Kind")
 
@@ -36,12 +39,15 @@ class SpoofingSettings(Settings):
     recordings: int = Field(default=6000, ge=40, le=50_000)
     spoof_share: float = Field(default=0.5, gt=0, lt=1)
     unseen_share: float = Field(default=0.2, gt=0, lt=1)
+    undetected_share: float = Field(default=0, ge=0, lt=1)
+    partial_share: float = Field(default=0, ge=0, lt=1)
 
 
 class CountermeasureRecipe(ExtractorRecipe):
     """The part of a recipe that its countermeasure is given."""
 
     spoofing: SpoofingSettings = Field(default_factory=SpoofingSettings)
+    network: NetworkSettings = Field(default_factory=NetworkSettings)
 
 
 class SpoofTrainingSet(NamedTuple):
@@ -52,12 +58,20 @@ class SpoofTrainingSet(NamedTuple):
         features: Computes and caches their features, and returns the shards of each front end that it is given.
         verifier: The training examples and the back end of each subsystem of the verifier.
         skipped: The tally of recordings that cannot be used, which `features` adds to by itself.
+        held_out: The speakers of each corpus among the recordings that is meant for calibration alone.
+        augmentation: The sounds and the kinds of degradation that training may use.
+        cache: The folder for large files and checkpoints.
+        start: The countermeasure of the model that `network.start` names, if it names one.
     """
 
     recordings: Sequence[Recording] = ()
     features: Callable[[list[FrontEnd]], list[list[FeatureShard]]] = lambda _: []
     verifier: Sequence[tuple[TrainingExamples, Backend]] = ()
     skipped: Skipped | None = None
+    held_out: Sequence[Collection[str]] = ()
+    augmentation: AugmentationSettings = AugmentationSettings()
+    cache: Cache = Cache("spoofing")
+    start: "Countermeasure | None" = None
 
 
 class SpoofLabels(NamedTuple):

@@ -67,9 +67,8 @@ def audio_training_data(
     groups = {name: _Group.of(members[name], recipe, cache, places[name], pretrained, skipped) for name in members}
 
     shards = [shard for group in groups.values() for shard in group.sets["main"].shards]
-    for_detector = SpoofTrainingSet(
-        both_classes, partial(_features, both_classes, cache=cache, skipped=skipped), skipped=skipped
-    )
+    features = partial(_features, both_classes, cache=cache, skipped=skipped)
+    for_detector = SpoofTrainingSet(both_classes, features, (), skipped, held_out, recipe.augmentation, cache)
     facts, needs_detector = _facts(shards, recordings), verifier != "bona-fide"
     usable = [recording for shard in shards for recording in shard.usable if is_original(recording)]
     flags = [entry.is_narrow_band for shard in shards for entry in shard.entries if entry.length]

@@ -10,17 +10,19 @@ import numpy as np
 
 from earwitness.audio.source import Audio
 from earwitness.augmentation.channels import resampled
-from earwitness.augmentation.conditions import KINDS, Condition
+from earwitness.augmentation.conditions import Condition
 from earwitness.augmentation.library import SoundLibrary
 from earwitness.features.frames import SpeechActivity, analyse_together
 from earwitness.features.speech_activity import HOP, SpeechLogOdds, speech_flags
 from earwitness.runtime.arrays import Flags, Floats, Integers
 from earwitness.runtime.errors import AudioError
-from earwitness.spoofing.network.settings import CHUNK, CHUNK_STEPS, RATE, STEP, STEP_SECONDS
+from earwitness.spoofing.network.analyser import speech_steps
+from earwitness.spoofing.network.settings import CHUNK, CHUNK_STEPS, RATE, STEP
 
 CLIP_SECONDS = 8  # that are used of each recording
 _LEAST_STEPS = 4  # of speech
 _SPEED_CHANCE, _MOST_SPEED_CHANGE = 0.3, 0.12
+_SILENCE_CHANCE = 0.2
 
 
 class Clip(NamedTuple):
@@ -40,7 +42,7 @@ def read_clip(audio: Audio) -> Clip | str:
     except AudioError as error:
         return str(error)
     flags = speech_flags(analyse_together(iter([samples]), [SpeechLogOdds(RATE)])[0])
-    speech = SpeechActivity(flags, HOP / RATE).on_grid(2 * (len(samples) // STEP), STEP_SECONDS / 2)[1::2]
+    speech = speech_steps(SpeechActivity(flags, HOP / RATE), len(samples) // STEP)
     if len(steps := np.flatnonzero(speech)) < _LEAST_STEPS:
         return f"{audio}: has no speech"
     samples = samples[steps[0] * STEP : (steps[-1] + 1) * STEP]
@@ -48,11 +50,12 @@ def read_clip(audio: Audio) -> Clip | str:
 
 
 class Batch(NamedTuple):
-    """B chunks of `samples` (B, CHUNK), which of their steps (B, S) are `speech`, and the `rows` (B,) they are from."""
+    """B chunks of `samples` (B, CHUNK), which of their steps (B, S) are `speech`, and their labels (B,)."""
 
     samples: Floats
     speech: Flags
-    rows: Integers
+    is_bona_fide: Flags
+    is_degraded: Flags
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,23 +79,28 @@ class Batches:
     starts: Integers
     is_bona_fide: Flags
     library: SoundLibrary
+    kinds: Sequence[str]
     degraded_share: float
     size: int
     seed: int
-    kinds: Sequence[str] = KINDS
 
     def __getitem__(self, update: int) -> Batch:
-        rng, classes = np.random.default_rng([self.seed, update]), self._classes
-        rows = np.array([rng.choice(classes[at % 2]) for at in range(self.size)])
-        samples, speech = zip(*(self._chunk(row, rng) for row in rows), strict=True)
-        return Batch(np.stack(samples), np.stack(speech), rows)
+        rng = np.random.default_rng([self.seed, update])
+        rows = [rng.choice(self._classes[at % 2]) for at in range(self.size)]
+        is_degraded = rng.random(self.size) < self.degraded_share
+        chunks = [self.chunk(row, degrades, rng) for row, degrades in zip(rows, is_degraded, strict=True)]
+        samples, speech = map(np.stack, zip(*chunks, strict=True))
+        return Batch(samples, speech, self.is_bona_fide[rows], is_degraded)
 
     @cached_property
     def _classes(self) -> tuple[Integers, Integers]:
         return np.flatnonzero(self.is_bona_fide), np.flatnonzero(~self.is_bona_fide)
 
-    def _chunk(self, row: int, rng: np.random.Generator) -> tuple[Floats, Flags]:
-        """Cut a chunk around a step of speech. A clip that is too short is repeated."""
+    def chunk(self, row: int, is_degraded: bool, rng: np.random.Generator) -> tuple[Floats, Flags]:
+        """Cut a chunk around a step of speech. A clip that is too short is repeated.
+
+        Some chunks are played at another speed, and some fall silent at one end, as they do where a recording starts.
+        """
         first, stop = self.starts[row : row + 2]
         clip = np.fromfile(self.path, np.int16, (stop - first) * STEP, offset=2 * first * STEP)
         speech = self.speech[first:stop]
@@ -101,7 +109,10 @@ class Batches:
         start = np.clip(anchor - rng.integers(length), 0, max(len(clip) - length, 0))
         samples = clip.take(np.arange(start, start + length), mode="wrap") * np.float32(rng.choice([-1, 1]) / 32_768)
         samples = resampled(samples, speed * RATE, RATE)[:CHUNK]
-        if rng.random() < self.degraded_share:
-            samples = Condition.draw(rng, self.library, self.kinds)(samples, RATE, rng)
-        steps = (start / STEP + speed * (np.arange(CHUNK_STEPS) + 0.5)).astype(np.intp)
-        return samples.astype(np.float32), speech.take(steps, mode="wrap")
+        speech = speech.take((start / STEP + speed * (np.arange(CHUNK_STEPS) + 0.5)).astype(np.intp), mode="wrap")
+        if rng.random() < _SILENCE_CHANCE:
+            is_kept = np.arange(CHUNK_STEPS)[:: rng.choice([-1, 1])] >= rng.integers(1, CHUNK_STEPS // 2)
+            gains = np.interp(np.arange(CHUNK) / STEP - 0.5, np.arange(CHUNK_STEPS), is_kept)
+            hiss = rng.standard_normal(CHUNK) * samples.std() * 10 ** rng.uniform(-5, -2)
+            samples, speech = (gains * samples + (1 - gains) * hiss).astype(np.float32), speech & is_kept
+        return Condition.draw(rng, self.library, self.kinds)(samples, RATE, rng) if is_degraded else samples, speech
