@@ -39,8 +39,7 @@ def with_detector_of(donor: Model, model: Model) -> Model:
 def _detector_fingerprint(model: Model) -> str | None:
     if model.detector is None:
         return None
-    settings = model.recipe.spoofing
-    return fingerprint(settings.detector, settings.unseen_share, arrays=model.detector.arrays().values())
+    return fingerprint(model.recipe.spoofing.detector, model.detector.shares, arrays=model.detector.arrays().values())
 
 
 def _check_fits(donor: Model, model: Model) -> None:

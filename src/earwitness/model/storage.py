@@ -93,4 +93,4 @@ def _detector(arrays: NamedArrays, recipe: Recipe, sum_scale: float) -> Detector
     countermeasure = COUNTERMEASURES[recipe.spoofing.detector].restore(arrays, recipe)
     names = ["calibrator0", *["calibrator1"] * bool(below(arrays, "calibrator1"))]
     calibrators = tuple(restore(Calibrator, arrays, name) for name in names)
-    return Detector(countermeasure, calibrators, recipe.spoofing.unseen_share, float(sum_scale))
+    return Detector(countermeasure, calibrators, recipe.spoofing, float(sum_scale))

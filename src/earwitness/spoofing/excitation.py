@@ -95,9 +95,7 @@ class ExcitationCountermeasure(base.Countermeasure):
         return named_arrays({"svm": self.svm, "one_class": self.one_class})
 
     def windows(self, segment: Segment) -> list[Segment]:
-        """Cut a recording into windows with near-equal numbers of loud frames."""
-        parts = even_slices(len(cues := segment.frames[self.analyser]), WINDOW_FRAMES)
-        return [segment.between(*cues.span_of(part)) for part in parts] if len(parts) > 1 else [segment]
+        return loud_windows(segment, self.analyser, WINDOW_FRAMES)
 
     def score(self, segments: Sequence[Segment], embeddings: Floats) -> Floats:
         summaries = [summarise(segment.frames[self.analyser].values) for segment in segments]
@@ -110,6 +108,12 @@ class ExcitationCountermeasure(base.Countermeasure):
     def _score_summaries(self, summaries: Floats) -> Floats:
         known = self.svm(summaries)
         return np.column_stack([known, self.one_class(summaries[:, STEADY]) + np.maximum(known - 1, 0) / 2])
+
+
+def loud_windows(segment: Segment, analyser: ExcitationAnalyser, most_frames: int) -> list[Segment]:
+    """Cut a recording into windows with near-equal numbers of loud frames."""
+    parts = even_slices(len(cues := segment.frames[analyser]), most_frames)
+    return [segment.between(*cues.span_of(part)) for part in parts] if len(parts) > 1 else [segment]
 
 
 def _matched_lengths(lengths: Floats, is_bona_fide: Flags, rng: np.random.Generator) -> np.ndarray:

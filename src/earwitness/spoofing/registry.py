@@ -4,8 +4,9 @@ from earwitness.spoofing.base import Countermeasure
 from earwitness.spoofing.embedding_svm import EmbeddingSvm
 from earwitness.spoofing.excitation import ExcitationCountermeasure
 from earwitness.spoofing.gmm_pair import GmmPair
+from earwitness.spoofing.network.countermeasure import NetworkCountermeasure
 
-_BUILT_IN: list[type[Countermeasure]] = [GmmPair, EmbeddingSvm, ExcitationCountermeasure]
+_BUILT_IN: list[type[Countermeasure]] = [GmmPair, EmbeddingSvm, ExcitationCountermeasure, NetworkCountermeasure]
 COUNTERMEASURES = {kind.kind: kind for kind in _BUILT_IN}
 
 

@@ -18,6 +18,7 @@ from earwitness.features.front_end import FrontEnd
 from earwitness.features.segments import note_no_speech
 from earwitness.features.shards import Entry, FeatureShard, feature_shards, note_unreadable
 from earwitness.features.skipped import Skipped
+from earwitness.model.default import load_named
 from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.cache import Cache
 from earwitness.runtime.errors import DataError, ListError
@@ -53,6 +54,7 @@ def audio_training_data(
     # With no real spoofs, the forgeries' twins are all the bona fide speech that the detector gets, so both are alike.
     both_classes = recordings + forgeries if spoofs else forgeries
     attacks = _attacks_to_learn(both_classes, recipe, where)
+    start = load_named(recipe.network.start) if attacks and recipe.network.start else None
 
     speech = corpus.without_excerpts([recording for recording in recordings if recording.attack is None])
     speech += [] if verifier == "bona-fide" else spoofs + forgeries
@@ -69,6 +71,9 @@ def audio_training_data(
     shards = [shard for group in groups.values() for shard in group.sets["main"].shards]
     features = partial(_features, both_classes, cache=cache, skipped=skipped)
     for_detector = SpoofTrainingSet(both_classes, features, (), skipped, held_out, recipe.augmentation, cache)
+    if start:
+        for_detector = for_detector._replace(start=start.checked_detector().countermeasure)
+        attacks = sorted({*attacks, *start.provenance.attacks})
     facts, needs_detector = _facts(shards, recordings), verifier != "bona-fide"
     usable = [recording for shard in shards for recording in shard.usable if is_original(recording)]
     flags = [entry.is_narrow_band for shard in shards for entry in shard.entries if entry.length]

@@ -79,21 +79,6 @@ def train_model(data: TrainingData) -> Model:
     return model
 
 
-def with_detector_of(donor: Model, model: Model) -> Model:
-    """Return the model with the donor's spoof detector, which must read audio at the same rate and not embeddings."""
-    return replace(
-        model,
-        recipe=model.recipe.model_copy(update={"spoofing": donor.recipe.spoofing}),
-        provenance=model.provenance.model_copy(
-            update={
-                "attacks": donor.provenance.attacks,
-                "extractor": _extractor_fingerprint(model.recipe, model.subsystems, donor.detector),
-            }
-        ),
-        detector=donor.detector,
-    )
-
-
 def do_without_detector(cause: DataError, needs_detector: bool, where: str) -> None:
     """Note that there will be no spoof detector, or raise `DataError` if the recipe has no point without one."""
     if needs_detector:
@@ -104,7 +89,7 @@ def do_without_detector(cause: DataError, needs_detector: bool, where: str) -> N
 def _train_detector(data: TrainingData, spoofs: SpoofTrainingSet, trials: LabelledScores | None) -> Detector | None:
     try:
         trained = COUNTERMEASURES[data.recipe.spoofing.detector].train(spoofs, data.recipe)
-        return calibrate_detector(trained, data.recipe.spoofing.unseen_share, trials.scores.std() if trials else None)
+        return calibrate_detector(trained, data.recipe.spoofing, trials.scores.std() if trials else None)
     except DataError as error:
         do_without_detector(error, data.needs_detector, data.origin)
         return None
@@ -119,4 +104,4 @@ def _extractor_fingerprint(recipe: Recipe, subsystems: Mapping[str, Subsystem], 
         for part in recipe.by_subsystem().values()
     ]
     front_ends = [extractor.front_end for extractor in extractors]
-    return fingerprint(front_ends, settings, detector and detector.unseen_share, arrays=arrays)
+    return fingerprint(front_ends, settings, detector and detector.shares, arrays=arrays)
