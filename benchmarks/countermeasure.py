@@ -65,7 +65,8 @@ def spliced(system: ew.System, spoof: Path, trials: int = 100) -> None:
         real = [clips[model, "target"][at].head(RATE, 3) for at in rng.permutation(len(clips[model, "target"]))[:4]]
         fake = clips[model, "spoof"][rng.integers(len(clips[model, "spoof"]))].head(RATE, 3)
         mixed, known = list(real), recordings[enrolment[model]].audio.head(RATE, 30)
-        mixed[place] = match_level(fake, real[(place := rng.integers(4))])
+        place = rng.integers(4)
+        mixed[place] = match_level(fake, real[place])
         verdicts = [system.compare((known, RATE), (np.concatenate(parts), RATE)) for parts in (real, mixed)]
         is_found = any(s.start < 3 * place + 3 and s.end > 3 * place for s in verdicts[1].suspect)
         outcomes.append([*map(bool, verdicts), is_found])

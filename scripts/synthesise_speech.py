@@ -96,8 +96,8 @@ def main(text: Path, out: Path, kokoro_voices: Path) -> None:
     sentences = re.findall(r"(?<=[.?!%] )[A-Z][A-Za-z ,']{40,65}[.?!]", " ".join(text.read_text("utf-8").split()))
     synthesisers: dict[str, tuple[Callable[[str, Generator], Speech], int]] = {
         "parametric": (parametric, 150),
-        "piper": (piper, 500),
-        "kokoro": (Kokoro(kokoro_voices), 700),
+        "piper": (piper, 400),
+        "kokoro": (Kokoro(kokoro_voices), 500),
     }
     out.mkdir(parents=True, exist_ok=True)
     for kind, (attack, (speak, count)) in enumerate(synthesisers.items()):

@@ -163,11 +163,13 @@ class Countermeasure(Protocol):
         columns: The number of scores for a segment. The first is against the attacks that training saw, and a second
             is against any others.
         reads_embeddings: Whether it needs the verifier's embeddings and nothing else, so that it can score stored ones.
+        leaves_held_out: Whether it only calibrates on the held-out corpora, so that their attacks remain unseen.
     """
 
     kind: ClassVar[str]
     columns: ClassVar[int] = 1
     reads_embeddings: ClassVar[bool] = False
+    leaves_held_out: ClassVar[bool] = False
 
     @property
     def analysers(self) -> Sequence[Analyser]:

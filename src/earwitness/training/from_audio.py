@@ -25,6 +25,7 @@ from earwitness.runtime.errors import DataError, ListError
 from earwitness.runtime.parts import fingerprint
 from earwitness.runtime.progress import log
 from earwitness.spoofing.base import SpoofLabels, SpoofTrainingSet
+from earwitness.spoofing.registry import COUNTERMEASURES
 from earwitness.training import corpus
 from earwitness.training.examples import Extraction
 from earwitness.training.pipeline import TrainingData, do_without_detector
@@ -53,7 +54,7 @@ def audio_training_data(
     spoofs = [recording for recording in recordings if recording.attack is not None]
     # With no real spoofs, the forgeries' twins are all the bona fide speech that the detector gets, so both are alike.
     both_classes = recordings + forgeries if spoofs else forgeries
-    attacks = _attacks_to_learn(both_classes, recipe, where)
+    attacks = _attacks_to_learn(both_classes, held_out, recipe, where)
     start = load_named(recipe.network.start) if attacks and recipe.network.start else None
 
     speech = corpus.without_excerpts([recording for recording in recordings if recording.attack is None])
@@ -126,7 +127,9 @@ class _Group:
         return extractions
 
 
-def _attacks_to_learn(recordings: Sequence[Recording], recipe: Recipe, where: str) -> list[str]:
+def _attacks_to_learn(
+    recordings: Sequence[Recording], held_out: Sequence[Collection[str]], recipe: Recipe, where: str
+) -> list[str]:
     """Return the attacks on which to train a detector, or none. This is settled before any long work."""
     attacks, spoofing = [recording.attack for recording in recordings if recording.attack], recipe.spoofing
     if not attacks and spoofing.verifier != "bona-fide":
@@ -141,7 +144,8 @@ def _attacks_to_learn(recordings: Sequence[Recording], recipe: Recipe, where: st
     except DataError as error:
         do_without_detector(error, spoofing.verifier != "bona-fide", where)
         return []
-    return sorted(set(attacks))
+    unheard = set[str]().union(*held_out) if COUNTERMEASURES[spoofing.detector].leaves_held_out else ()
+    return sorted({r.attack for r in recordings if r.attack and str(r.speaker) not in unheard})
 
 
 def _features(

@@ -56,6 +56,7 @@ class NetworkCountermeasure(base.Countermeasure):
 
     kind = "network"
     columns = 2
+    leaves_held_out = True
 
     @property
     def analysers(self) -> list[Analyser]:

@@ -1,8 +1,8 @@
 """The time grid of the neural countermeasure, and the settings of its training."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from earwitness.runtime.settings import LISTED, Settings
 
@@ -23,3 +23,9 @@ class NetworkSettings(Settings):
     learning_rate: float = Field(default=0.002, gt=0, le=1)
     degraded_share: float = Field(default=0.5, ge=0, le=1)
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
+
+    @model_validator(mode="after")
+    def _has_weights(self) -> Self:
+        if not (self.updates or self.start):
+            raise ValueError("network.updates=0 only calibrates, so it needs a network.start")
+        return self
