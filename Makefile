@@ -1,5 +1,5 @@
-# Each target sets up its own virtual environment, so Python 3.11 or later is all that they need.
-PYTHON ?= python3
+# Each target sets up its own virtual environment, so the Python of .python-version is all that they need.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test lowest lint docs
@@ -27,6 +27,9 @@ docs: .venv/tools
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/tools: .venv/package
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+# PyTorch is some gigabytes, which uv installs several times as fast as pip.
+.venv/tools: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python .venv --editable '.[dev]'
 	touch $@

@@ -120,6 +120,7 @@ def no_user_default(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("EARWITNESS_MODEL", raising=False)
         patch.delenv("EARWITNESS_MIRROR", raising=False)
+        patch.setenv("HF_HUB_ETAG_TIMEOUT", "30")  # the tests' hubs are on loopback, whatever the real one needs
         patch.setenv("EARWITNESS_MODEL_FOLDER", str(folder / "models"))
         patch.setenv("EARWITNESS_SETUP_CACHE", str(folder / "cache"))
         yield

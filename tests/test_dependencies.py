@@ -35,7 +35,7 @@ def test_every_imported_library_has_a_lower_bound():
     )
     libraries, providers = imported - {*sys.stdlib_module_names, *INDIRECT, "earwitness"}, packages_distributions()
     needed = {canonicalize_name(providers.get(library, [library])[0]) for library in libraries}
-    assert "numpy" in needed and not needed - lower_bounds("cluster", "gpu").keys()
+    assert "numpy" in needed and not needed - lower_bounds("cluster", "gpu", "train").keys()
 
 
 @pytest.mark.skipif(not os.environ.get("EARWITNESS_LOWEST"), reason="runs under .ci/lowest")

@@ -102,10 +102,7 @@ def download(archive: Archive, folder: Path) -> Path:
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Write an archive's regular files below `folder`. Links and devices are skipped, and permissions are ignored.
-
-    This does not rely on the extraction filters of `tarfile`, which Python has only since 3.11.4.
-    """
+    """Write an archive's regular files below `folder`. Links and devices are skipped, and permissions are ignored."""
     try:
         with stage(f"Unpacking {archive.name}", 1), tarfile.open(archive, "r|*") as members:
             for member in members:

@@ -125,7 +125,7 @@ def _uses_bfloat16(settings: NetworkSettings, device: torch.device) -> bool:
         return settings.precision == "bfloat16"
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def _laid_out_as(parameter: Tensor, moment: Tensor) -> Tensor:
