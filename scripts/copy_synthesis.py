@@ -10,9 +10,11 @@ often a microphone, a room and a noise floor. OUT gets FLAC files and `manifest.
 """
 
 import argparse
+import csv
+import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -27,8 +29,11 @@ from earwitness.augmentation import channels
 from earwitness.augmentation.attacks import vocoded
 from earwitness.augmentation.codecs import Codec
 from earwitness.features.spectrum import mel_filters
+from earwitness.spoofing.network.examples import Clip, read_clip
 
-RATE, SECONDS, BATCH = 16_000, 4, 32
+RATE, SECONDS = 16_000, 3.2
+TAKES = 4  # of each text-to-speech clip
+LENGTH = round(SECONDS * RATE)
 MIMI = os.environ.get("MIMI", "kyutai/mimi")
 DELIVERY = {
     "librispeech": [Codec("opus", "libopus", RATE, 16_000, (("application", use),)) for use in ("voip", "audio")],
@@ -94,9 +99,9 @@ def griffin_lim(clips: Tensor, rng: Generator) -> Tensor:
     return transform.with_magnitudes(magnitudes, torch.randn_like(magnitudes, dtype=torch.cfloat), rng.integers(20, 80))
 
 
-def guided_mimi(clips: Tensor, rng: Generator) -> Tensor:
-    """Give Mimi's copy the original's energy in each mel band and frame, as a mel vocoder's output has."""
-    transform, copies = Transform(clips, rng), mimi(clips, rng)
+def guided(copies: Tensor, clips: Tensor, rng: Generator) -> Tensor:
+    """Give copies their originals' energy in each mel band and frame, as a mel vocoder's output has."""
+    transform = Transform(clips, rng)
     filters = torch.tensor(mel_filters(int(rng.integers(50, 100)), transform.size, RATE, 0, RATE / 2).T).to(clips)
     wanted = filters.T @ transform(clips).abs()
     for _ in range(rng.integers(1, 5)):
@@ -106,21 +111,20 @@ def guided_mimi(clips: Tensor, rng: Generator) -> Tensor:
     return copies
 
 
-def unchanged(clips: Tensor, _: Generator) -> Tensor:
-    return clips
+def resynthesised(clips: Tensor, rng: Generator) -> Iterator[tuple[str, Tensor]]:
+    """Yield each kind of copy that a batch gets. The source-filter vocoder runs later, in `deliver`."""
+    yield "mimi", (copies := mimi(clips, rng))
+    yield "guided-mimi", guided(copies, clips, rng)
+    if rng.random() < 0.4:
+        yield "griffin-lim", griffin_lim(clips, rng)
+    if rng.random() < 0.1:
+        yield "source-filter", clips
 
 
-# Each method, and the share of real clips that it copies. The source-filter vocoder runs later, in `deliver`.
-METHODS: dict[str, tuple[Callable[[Tensor, Generator], Tensor], float]] = {
-    "mimi": (mimi, 1),
-    "guided-mimi": (guided_mimi, 0.7),
-    "griffin-lim": (griffin_lim, 0.35),
-    "source-filter": (unchanged, 0.1),
-}
-
-
-def read(row: Row) -> np.ndarray:
-    return Audio(row["path"]).head(RATE, SECONDS)
+def read(row: Row) -> np.ndarray | None:
+    """Return a clip from where its speech starts, if it has any."""
+    clip = read_clip(Audio(row["path"]))
+    return clip.samples[:LENGTH] / np.float32(32_768) if isinstance(clip, Clip) else None
 
 
 def recorded(samples: np.ndarray, rng: Generator) -> np.ndarray:
@@ -139,7 +143,7 @@ def deliver(job: tuple[Row, np.ndarray, Path, int]) -> Row:
     rng = np.random.default_rng(number)
     if row["attack"] == "source-filter":
         samples = vocoded(samples, RATE, rng)
-    elif row["attack"] not in METHODS and rng.random() < 0.7:
+    elif "is_spoken" in row and rng.random() < 0.7:
         samples = recorded(samples, rng)
     if codecs := DELIVERY.get(row["corpus"]):
         samples = codecs[rng.integers(len(codecs))](samples, RATE, rng)
@@ -149,14 +153,14 @@ def deliver(job: tuple[Row, np.ndarray, Path, int]) -> Row:
 
 
 def copies(rows: list[Row], clips: list[np.ndarray], device: str, rng: Generator) -> Iterator[tuple[Row, np.ndarray]]:
-    for attack, (method, share) in METHODS.items():
-        chosen = rng.permutation(len(rows))[: round(share * len(rows))]
-        for batch in np.array_split(chosen, len(chosen) // BATCH + 1):
-            padded = np.stack([np.pad(clips[at], (0, SECONDS * RATE - len(clips[at]))) for at in batch])
-            padded *= rng.uniform(0.2, 0.9, (len(batch), 1)) / np.abs(padded).max(axis=1, keepdims=True).clip(1e-9)
-            with torch.inference_mode():
-                made = method(torch.from_numpy(padded).to(device), rng).cpu().numpy()
-            for at, copy in zip(batch, made, strict=True):
+    order = rng.permutation([at for at, clip in enumerate(clips) if clip is not None])
+    for batch in itertools.batched(order, 1 if device == "cpu" else 24):  # noqa: B911
+        padded = np.stack([np.pad(clips[at], (0, LENGTH - len(clips[at]))) for at in batch])
+        padded *= rng.uniform(0.2, 0.9, (len(batch), 1)) / np.abs(padded).max(axis=1, keepdims=True).clip(1e-9)
+        with torch.inference_mode():
+            kinds = list(resynthesised(torch.from_numpy(padded).to(device), rng))
+        for attack, made in kinds:
+            for at, copy in zip(batch, made.cpu().numpy(), strict=True):
                 yield rows[at] | {"attack": attack}, copy[: len(clips[at])]
 
 
@@ -168,18 +172,16 @@ def rows_of(manifest: Path) -> list[Row]:
 def main(real: Path, synthetic: Path, out: Path, device: str) -> None:
     rng, originals = np.random.default_rng(0), rows_of(real)
     corpora = [row["corpus"] for row in originals]
-    spoken = [row | {"corpus": corpora[rng.integers(len(corpora))]} for row in 3 * rows_of(synthetic)]
+    spoken = [row | {"corpus": rng.choice(corpora), "is_spoken": "yes"} for row in TAKES * rows_of(synthetic)]
     out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    with multiprocessing.Pool() as pool:
-        clips = pool.map(read, originals)
-
-        def spoofs() -> Iterator[tuple[Row, np.ndarray]]:
-            yield from ((row, read(row)) for row in spoken)
-            yield from copies(originals, clips, device, rng)
-
-        jobs = ((row, samples, out, number) for number, (row, samples) in enumerate(spoofs()))
-        pl.DataFrame(list(pool.imap(deliver, jobs, 16))).write_csv(out / "manifest.tsv", separator="\t")
+    with multiprocessing.Pool() as pool, (out / "manifest.tsv").open("w", 1, "utf-8") as file:
+        voices = [pair for pair in zip(spoken, pool.map(read, spoken), strict=True) if pair[1] is not None]
+        spoofs = itertools.chain(voices, copies(originals, pool.map(read, originals), device, rng))
+        writer = csv.DictWriter(file, ["path", "speaker", "attack", "corpus"], delimiter="\t", lineterminator="\n")
+        writer.writeheader()
+        jobs = ((row, samples, out, number) for number, (row, samples) in enumerate(spoofs))
+        writer.writerows(pool.imap(deliver, jobs, 8))
 
 
 if __name__ == "__main__":
