@@ -34,7 +34,8 @@ from earwitness.spoofing.network.examples import Clip, read_clip
 RATE, SECONDS = 16_000, 3.2
 TAKES = 4  # of each text-to-speech clip
 LENGTH = round(SECONDS * RATE)
-MIMI = os.environ.get("MIMI", "kyutai/mimi")
+COLUMNS = ["path", "speaker", "session", "attack", "corpus"]
+MIMI = os.environ.get("MIMI", "kyutai/mimi")  # or a folder with a copy
 DELIVERY = {
     "librispeech": [Codec("opus", "libopus", RATE, 16_000, (("application", use),)) for use in ("voip", "audio")],
     "common-voice": [Codec("mp3", "libmp3lame", 48_000, bit_rate) for bit_rate in (48_000, 64_000)],
@@ -149,7 +150,7 @@ def deliver(job: tuple[Row, np.ndarray, Path, int]) -> Row:
         samples = codecs[rng.integers(len(codecs))](samples, RATE, rng)
     name = f"{row['attack']}-{number:06}.flac"
     soundfile.write(out / name, samples * 0.7 / max(np.abs(samples).max(), 1e-9), RATE)
-    return {"path": name, "speaker": row["speaker"], "attack": row["attack"], "corpus": row["corpus"]}
+    return row | {"path": name}
 
 
 def copies(rows: list[Row], clips: list[np.ndarray], device: str, rng: Generator) -> Iterator[tuple[Row, np.ndarray]]:
@@ -178,7 +179,7 @@ def main(real: Path, synthetic: Path, out: Path, device: str) -> None:
     with multiprocessing.Pool() as pool, (out / "manifest.tsv").open("w", 1, "utf-8") as file:
         voices = [pair for pair in zip(spoken, pool.map(read, spoken), strict=True) if pair[1] is not None]
         spoofs = itertools.chain(voices, copies(originals, pool.map(read, originals), device, rng))
-        writer = csv.DictWriter(file, ["path", "speaker", "attack", "corpus"], delimiter="\t", lineterminator="\n")
+        writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore", delimiter="\t", lineterminator="\n")
         writer.writeheader()
         jobs = ((row, samples, out, number) for number, (row, samples) in enumerate(spoofs))
         writer.writerows(pool.imap(deliver, jobs, 8))

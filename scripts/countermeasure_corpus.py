@@ -62,7 +62,7 @@ def main(speech: Path, corpus: Path, clips: Path, fakes: Path, debian: Path, out
     pages = read(fakes).with_columns(corpus=pl.col("repository").str.split("/").list.first())
     pages = pages.select("path", "attack", "corpus", speaker="corpus")
     parts = {
-        "real": pl.concat(real),
+        "real": pl.concat(real).with_row_index("session"),  # so that a copy can name its original
         "held-out-fakes": pages.filter(~pl.col("corpus").is_in(TEST_PAGES)),
         "held-out-common-voice": some(voices.filter(is_aside), 300),
         "held-out-an4": some(read(corpus / "an4.tsv"), 100),

@@ -22,11 +22,11 @@ from earwitness.runtime.progress import stage
 from earwitness.runtime.threads import check_not_cancelled, thread_count
 from earwitness.spoofing.network.examples import Batch, Batches
 from earwitness.spoofing.network.layers import Network
+from earwitness.spoofing.network.muon import Muon
 from earwitness.spoofing.network.settings import CHUNK, NetworkSettings
 
 _WARM_UP = 0.05  # the share of the updates over which the learning rate rises
-_WEIGHT_DECAY = 0.05
-_DEGRADATION_WEIGHT = 0.1
+_ADAM_RATE = 0.15  # of the biases and scales, relative to Muon's
 CHECKPOINT_SECONDS = 60
 
 
@@ -43,37 +43,40 @@ def _unchanged(item: Any) -> Any:
 def fit_weights(
     batches: Batches, settings: NetworkSettings, start: NamedArrays | None, checkpoint: Checkpoint
 ) -> NamedArrays:
-    """Train the network by AdamW, from `start` if that is given, and return its weights by name.
+    """Train the network, from `start` if that is given, and return its weights by name.
 
     The state is saved every minute and at the end, and a run that resumes gives the weights of an unbroken one.
     """
     device = torch.device(name if (name := current_device()).startswith("cuda") else "cpu")
     with torch.random.fork_rng([]):
         torch.manual_seed(batches.seed)
-        network = Network(settings.branches)
+        network = Network(settings.width)
     saved = checkpoint.load()
     if weights := below(saved, "weights") or start:
         network.load_state_dict(_tensors(weights))
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
-    for name, parameter in network.named_parameters() if saved else ():
-        moments = _tensors(below(saved, f"moments/{name}")).items()
-        optimiser.state[parameter] = {key: _laid_out_as(parameter, moment) for key, moment in moments}
+    network.to(device)
+    parameters = dict(network.named_parameters())
+    matrices = {name for name, value in parameters.items() if name.endswith("weight") and value.ndim > 1 and len(value) > 1}
+    muon = Muon(value for name, value in parameters.items() if name in matrices)
+    adam = torch.optim.AdamW([value for name, value in parameters.items() if name not in matrices], fused=True)
+    states = {name: (muon if name in matrices else adam).state[value] for name, value in parameters.items()}
+    for name, state in states.items():
+        state.update({key: moment.to(device) for key, moment in _tensors(below(saved, f"moments/{name}")).items()})
 
     def save(done: int) -> None:
-        arrays = {f"weights/{name}": array for name, array in _arrays(network.state_dict()).items()}
-        for name, parameter in network.named_parameters():
-            arrays |= {f"moments/{name}/{key}": array for key, array in _arrays(optimiser.state[parameter]).items()}
-        checkpoint.save(done=done, **arrays)
+        parts = {"weights": network.state_dict()} | {f"moments/{name}": state for name, state in states.items()}
+        checkpoint.save(done=done, **{f"{part}/{key}": array for part in parts for key, array in _arrays(parts[part]).items()})
 
     updates, saved_at = range(int(saved.get("done", 0)), settings.updates), time.monotonic()
     with stage("Network", len(updates)) as advance, explaining_full_device(), exact_convolutions():
         for update, batch in zip(updates, in_order(batches, updates), strict=True):
             check_not_cancelled()
-            optimiser.param_groups[0]["lr"] = settings.learning_rate * _schedule((update + 0.5) / settings.updates)
-            optimiser.zero_grad()
+            network.zero_grad()
             batch_loss(network, batch, device, _uses_bfloat16(settings, device)).backward()
-            optimiser.step()
+            rate = settings.learning_rate * _schedule((update + 0.5) / settings.updates)
+            for optimiser, factor in ((muon, 1), (adam, _ADAM_RATE)):
+                optimiser.param_groups[0]["lr"] = factor * rate
+                optimiser.step()
             advance(1)
             if update == updates[-1] or time.monotonic() >= saved_at + CHECKPOINT_SECONDS:
                 save(update + 1)
@@ -85,15 +88,17 @@ def fit_weights(
 
 
 def batch_loss(network: torch.nn.Module, batch: Batch, device: torch.device, in_bfloat16: bool) -> Tensor:
-    """Return the cross-entropy of each chunk's mean logits over its speech, summed over the branches."""
-    samples, speech, *labels = (torch.as_tensor(array, device=device) for array in batch)
+    """Return the mean loss of the pairs, from their bona fide and spoofed chunks' mean logits b and s over the speech.
+
+        loss = (softplus(−b) + softplus(s)) / 2 + softplus(s − b)
+
+    The last term cancels whatever a pair's chunks share, which is most of the noise in the gradient.
+    """
+    samples, speech = (torch.as_tensor(array, device=device) for array in batch)
     with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
-        logits = network(samples)
-    shares = speech / speech.sum(1, keepdim=True).clamp(min=1)
-    means = (logits.float() * shares[..., None, None]).sum(1)
-    targets = torch.stack(labels, 1)[:, None].float().expand_as(means)
-    spoofing, degradation = functional.binary_cross_entropy_with_logits(means, targets, reduction="none").mean(0).sum(0)
-    return spoofing + _DEGRADATION_WEIGHT * degradation
+        logits = network(samples.flatten(0, 1)).float().view(speech.shape)
+    real, spoofed = ((logits * speech).sum(2) / speech.sum(2).clamp(min=1)).T
+    return ((functional.softplus(-real) + functional.softplus(spoofed)) / 2 + functional.softplus(spoofed - real)).mean()
 
 
 def exact_convolutions() -> Any:
@@ -103,7 +108,7 @@ def exact_convolutions() -> Any:
 
 def export_graph(weights: NamedArrays, settings: NetworkSettings) -> bytes:
     """Return the network as an ONNX graph that takes one chunk, without the exporter's notes on source files."""
-    network = Network(settings.branches).eval()
+    network = Network(settings.width).eval()
     network.load_state_dict(_tensors(weights))
     with _quietly():
         program = torch.onnx.export(network, (torch.zeros(1, CHUNK),), input_names=["samples"], dynamo=True, verbose=False)
@@ -126,11 +131,6 @@ def _uses_bfloat16(settings: NetworkSettings, device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
-
-def _laid_out_as(parameter: Tensor, moment: Tensor) -> Tensor:
-    """Give a saved moment its parameter's device and strides, which the fused optimiser needs."""
-    return torch.empty_like(parameter).copy_(moment) if moment.ndim else moment.to(parameter.device)
 
 
 def _tensors(arrays: NamedArrays) -> dict[str, Tensor]:

@@ -1,27 +1,27 @@
 """The time grid of the neural countermeasure, and the settings of its training."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from earwitness.runtime.settings import LISTED, Settings
+from earwitness.runtime.settings import Settings
 
 RATE = 16_000
 STEP = 1280  # samples, so that the network gives a score every 80 ms
 STEP_SECONDS = STEP / RATE
-CHUNK_STEPS = 25  # two seconds, which the network takes at a time
+CHUNK_STEPS = 12  # about a second, which the network takes at a time
 CHUNK = CHUNK_STEPS * STEP
 
 
 class NetworkSettings(Settings):
     """How the neural countermeasure is trained: a recipe's `[network]` group."""
 
-    branches: Annotated[tuple[str, ...], LISTED] = ("spectrum", "pulses")
+    width: int = Field(default=16, ge=4, le=128)
     start: str = ""
-    updates: int = Field(default=4000, ge=0, le=10_000_000)
-    batch: int = Field(default=32, ge=2, le=4096)
-    learning_rate: float = Field(default=0.002, gt=0, le=1)
-    degraded_share: float = Field(default=0.5, ge=0, le=1)
+    updates: int = Field(default=20_000, ge=0, le=10_000_000)
+    pairs: int = Field(default=8, ge=1, le=2048)
+    learning_rate: float = Field(default=0.015, gt=0, le=1)
+    degraded_share: float = Field(default=0.35, ge=0, le=1)
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
 
     @model_validator(mode="after")

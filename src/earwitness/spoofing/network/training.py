@@ -13,7 +13,7 @@ from earwitness.runtime.errors import needing_extra
 from earwitness.runtime.parts import NamedArrays, fingerprint
 from earwitness.runtime.progress import stage
 from earwitness.spoofing.base import CountermeasureRecipe, SpoofLabels, SpoofTrainingSet
-from earwitness.spoofing.network.examples import Batches, Clip, read_clip
+from earwitness.spoofing.network.examples import Batches, Clip, read_clip, twins_of
 
 with needing_extra("train", "training the network detector"):
     import onnxscript  # noqa: F401  # which the export needs, after the long work
@@ -37,14 +37,15 @@ def train_network(
     """Return the weights of a network trained on all the recordings, and its graph."""
     batches, digest = stored_batches(data, recipe)
     settings = recipe.network.model_dump(exclude={"start"}), batches.library, batches.kinds, recipe.seed
-    key = fingerprint("network", digest, settings, arrays=[batches.is_bona_fide, *(start or {}).values()])
+    key = fingerprint("network", digest, settings, arrays=(start or {}).values())
     weights = fit_weights(batches, recipe.network, start, data.cache.checkpoint(key))
     return weights, export_graph(weights, recipe.network)
 
 
 def stored_batches(data: SpoofTrainingSet, recipe: CountermeasureRecipe) -> tuple[Batches, str]:
-    """Decode the recordings into one file of the cache. Return the batches that read it, and its samples' digest."""
-    recordings, digest, speech, causes = data.recordings, "", [], list[str | None]()
+    """Decode the recordings into one file of the cache. Return the batches that read it, and a digest of them."""
+    recordings, speech, causes = data.recordings, [], list[str | None]()
+    digest = fingerprint([(recording.speaker, recording.session, recording.attack) for recording in recordings])
     name = f"{fingerprint([recording.id for recording in recordings])}.{_CLIPS_FILE}"
     with stage("Network's clips", len(recordings)) as advance, data.cache.writing(name) as (file,):
         for clip in in_order(_Clips([recording.audio for recording in recordings]), range(len(recordings))):
@@ -63,10 +64,11 @@ def stored_batches(data: SpoofTrainingSet, recipe: CountermeasureRecipe) -> tupl
         path=data.cache.folder / name,
         speech=np.concatenate(speech),
         starts=np.cumsum([0, *map(len, speech)]),
-        is_bona_fide=labels.is_bona_fide,
+        bona_fide=np.flatnonzero(labels.is_bona_fide).tolist(),
+        twins=twins_of(used),
         library=SoundLibrary.of(data.augmentation.sounds_from, used),
         kinds=data.augmentation.kinds,
         degraded_share=recipe.network.degraded_share,
-        size=recipe.network.batch,
+        pairs=recipe.network.pairs,
         seed=recipe.seed,
     ), digest
