@@ -29,12 +29,12 @@ from earwitness.augmentation import channels
 from earwitness.augmentation.attacks import vocoded
 from earwitness.augmentation.codecs import Codec
 from earwitness.features.spectrum import mel_filters
-from earwitness.spoofing.network.examples import Clip, read_clip
+from earwitness.spoofing.network.clips import Clip, read_clip
 
 RATE, SECONDS = 16_000, 3.2
 TAKES = 4  # of each text-to-speech clip
 LENGTH = round(SECONDS * RATE)
-COLUMNS = ["path", "speaker", "session", "attack", "corpus"]
+COLUMNS = ["id", "path", "speaker", "session", "attack", "corpus"]
 MIMI = os.environ.get("MIMI", "kyutai/mimi")  # or a folder with a copy
 DELIVERY = {
     "librispeech": [Codec("opus", "libopus", RATE, 16_000, (("application", use),)) for use in ("voip", "audio")],
@@ -150,7 +150,7 @@ def deliver(job: tuple[Row, np.ndarray, Path, int]) -> Row:
         samples = codecs[rng.integers(len(codecs))](samples, RATE, rng)
     name = f"{row['attack']}-{number:06}.flac"
     soundfile.write(out / name, samples * 0.7 / max(np.abs(samples).max(), 1e-9), RATE)
-    return row | {"path": name}
+    return row | {"id": f"{row['corpus']}-{name}", "path": name}
 
 
 def copies(rows: list[Row], clips: list[np.ndarray], device: str, rng: Generator) -> Iterator[tuple[Row, np.ndarray]]:

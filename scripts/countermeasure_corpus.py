@@ -7,7 +7,7 @@ from papers' demonstration pages, with `repository` and `attack` columns. DEBIAN
 festvox-ru, asterisk-core-sounds-{en,es,fr,it,ru}-g722 and fillets-ng-data-{cs,nl} were unpacked. This needs the
 program ffmpeg, to give Asterisk's files a header. OUT gets:
 
-    real.tsv          what the network trains on, and `copy_synthesis.py` copies
+    real.tsv          what the detector trains on; each clip is a session, by which a copy names its original
     held-out-*.tsv    five pages of fakes and four corpora of real speech, on which to choose settings and calibrate
     test-*.tsv        the other four pages and three other corpora, on which to report
 """
@@ -62,7 +62,7 @@ def main(speech: Path, corpus: Path, clips: Path, fakes: Path, debian: Path, out
     pages = read(fakes).with_columns(corpus=pl.col("repository").str.split("/").list.first())
     pages = pages.select("path", "attack", "corpus", speaker="corpus")
     parts = {
-        "real": pl.concat(real).with_row_index("session"),  # so that a copy can name its original
+        "real": pl.concat(real).with_row_index("session").with_columns(id=pl.format("{}-{}", "corpus", "session")),
         "held-out-fakes": pages.filter(~pl.col("corpus").is_in(TEST_PAGES)),
         "held-out-common-voice": some(voices.filter(is_aside), 300),
         "held-out-an4": some(read(corpus / "an4.tsv"), 100),

@@ -95,6 +95,8 @@ class Detector:
         """Turn raw scores (N, columns) into ratios (N,), which are 0 where there is no speech."""
         pairs, columns = Pairs(np.zeros(len(scores), np.intp), np.arange(len(scores))), iter(scores.T)
         known, *unseen = (calibrator(next(columns), pairs, np.ones(1), seconds) for calibrator in self.calibrators)
+        if self.countermeasure.leaves_held_out and not unseen:  # no spoofs were held out, so nothing is known of others
+            unseen = [np.zeros(len(known))]
         llrs = mixture_llr(known, unseen[0], self.settings.unseen_share) if unseen else known
         if undetected := self.settings.undetected_share:
             llrs = mixture_llr(llrs, np.zeros(len(llrs)), undetected)

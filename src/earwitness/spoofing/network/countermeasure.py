@@ -1,54 +1,43 @@
-"""The neural countermeasure, fused with the excitation countermeasure's SVM."""
+"""The neural countermeasure, fused with the coherence discriminant and the excitation countermeasure's SVM."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
 
-from earwitness.augmentation.conditions import Condition
-from earwitness.augmentation.library import SoundLibrary
-from earwitness.audio.source import Audio
 from earwitness.backend.svm import Svm
-from earwitness.data.recording import Recording
 from earwitness.features.frames import Analyser
 from earwitness.features.segments import Segment
-from earwitness.features.shards import note_unreadable
-from earwitness.runtime.arrays import Flags, Floats
-from earwitness.runtime.errors import AudioError, DataError
+from earwitness.runtime.arrays import Floats
+from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays, below, named_arrays, restore
-from earwitness.runtime.progress import stage
-from earwitness.runtime.threads import map_recordings
 from earwitness.spoofing import base
 from earwitness.spoofing.excitation import ExcitationCountermeasure, loud_windows
 from earwitness.spoofing.excitation_features import ExcitationAnalyser, summarise
-from earwitness.spoofing.network.analyser import NetworkAnalyser
+from earwitness.spoofing.network.analysers import SynthesisAnalyser
+from earwitness.spoofing.network.discriminant import Discriminants
 from earwitness.spoofing.network.fusion import CueFusion, train_fusion
-from earwitness.spoofing.network.settings import RATE
 
 WINDOW_FRAMES = 75  # of the excitation's loud frames, which make a second and a half
-_SET_ASIDE = 10  # one speaker in this many
-_CALIBRATION_SECONDS = 15  # that are read of each recording
 
 
 @dataclass(frozen=True, eq=False)
 class NetworkCountermeasure(base.Countermeasure):
-    """Score windows by a network's branches and by the excitation's SVM, weighed by how degraded the speech is.
+    """Score windows by a network, by their coherence and by their excitation, weighed by how degraded they are.
 
     The first column is fitted to the attacks that training saw, in voices that it did not. The second is fitted to the
     spoofs of held-out corpora, which stand for attacks that are yet to come.
 
     Attributes:
-        network: Runs the network's graph.
+        synthesis: Runs the network's graph and the coherence discriminants.
         weights: The same network's weights by name, from which it can be fine-tuned.
         excitation: Computes the excitation cues.
         svm: Scores their summaries.
         fusion: Turns a window's cues into its two columns.
     """
 
-    network: NetworkAnalyser
+    synthesis: SynthesisAnalyser
     weights: NamedArrays
     excitation: ExcitationAnalyser
     svm: Svm
@@ -60,41 +49,49 @@ class NetworkCountermeasure(base.Countermeasure):
 
     @property
     def analysers(self) -> list[Analyser]:
-        return [self.network, self.excitation]
+        return [self.synthesis, self.excitation]
 
     @classmethod
     def train(cls, data: base.SpoofTrainingSet, recipe: base.CountermeasureRecipe) -> base.TrainedCountermeasure:
-        """Train on all but the held-out corpora and a tenth of the other speakers, and fuse on those."""
-        held_out = set[str]().union(*data.held_out)
-        corpora = [[r for r in data.recordings if str(r.speaker) in speakers] for speakers in data.held_out]
-        others = [recording for recording in data.recordings if str(recording.speaker) not in held_out]
-        is_aside = _set_aside(others)
-        aside, learnt = ([r for r, flag in zip(others, is_aside, strict=True) if flag == side] for side in (True, False))
-        weights, graph = _network(training := data._replace(recordings=learnt), recipe)
-        excitation = ExcitationCountermeasure.train(training, recipe).countermeasure
-        assert isinstance(excitation, ExcitationCountermeasure)
-        network = NetworkAnalyser(graph, len(recipe.network.branches), recipe.features.sample_rate)
-        unfused = cls(network, weights, excitation.analyser, excitation.svm, CueFusion(np.empty(0)))
+        """Train on all but the held-out corpora and the speakers who are set aside, and fuse on those.
 
-        library = SoundLibrary.of(data.augmentation.sounds_from, learnt)
-        parts = [_calibration_cues(unfused, corpus, data, library, recipe) for corpus in (aside, *corpora)]
-        cues, seconds, is_bona_fide = map(np.concatenate, zip(*parts, strict=True))
-        sources = np.repeat(np.arange(len(parts)), [len(part[0]) for part in parts])
+        A start gives its discriminants as they are, and its network to fine-tune. With no updates that too stays as it
+        is, and PyTorch is not needed.
+        """
+        from earwitness.spoofing.network.corpora import Corpora
+
+        start, corpora = _checked_start(data.start, recipe), Corpora.of(data, recipe)
+        if start and not recipe.network.updates:
+            weights, graph = start.weights, start.synthesis.graph
+        else:
+            from earwitness.spoofing.network.training import train_network
+
+            weights, graph = train_network(corpora, start.weights if start else None)
+        discriminants = start.synthesis.discriminants if start else corpora.discriminants()
+        excitation = ExcitationCountermeasure.train(corpora.training, recipe).countermeasure
+        assert isinstance(excitation, ExcitationCountermeasure)
+        synthesis = SynthesisAnalyser(graph, discriminants, recipe.features.sample_rate)
+        unfused = cls(synthesis, weights, excitation.analyser, excitation.svm, CueFusion(np.empty(0)))
+
+        def cues_of(segment: Segment) -> tuple[Floats, Floats]:
+            return unfused.cues(windows := unfused.windows(segment)), np.array([window.seconds for window in windows])
+
+        cues, seconds, is_bona_fide, sources = corpora.stretches(unfused.analysers, cues_of)
         calibrates = np.column_stack([is_bona_fide | (sources == 0), is_bona_fide | (sources > 0)])
-        fusion = train_fusion(cues, is_bona_fide, sources, calibrates)
-        return base.TrainedCountermeasure(replace(unfused, fusion=fusion), fusion(cues), is_bona_fide, seconds, calibrates)
+        fused = replace(unfused, fusion=train_fusion(cues, is_bona_fide, sources, calibrates))
+        return base.TrainedCountermeasure(fused, fused.fusion(cues), is_bona_fide, seconds, calibrates)
 
     @classmethod
     def restore(cls, arrays: NamedArrays, recipe: base.CountermeasureRecipe) -> Self:
-        rate = recipe.features.sample_rate
-        network = NetworkAnalyser(arrays["network/graph"].tobytes(), len(recipe.network.branches), rate)
+        rate, graph = recipe.features.sample_rate, arrays["network/graph"].tobytes()
+        synthesis = SynthesisAnalyser(graph, restore(Discriminants, arrays, "discriminants"), rate)
         parts = restore(Svm, arrays, "svm"), restore(CueFusion, arrays, "fusion")
-        return cls(network, below(arrays, "weights"), ExcitationAnalyser(rate), *parts)
+        return cls(synthesis, below(arrays, "weights"), ExcitationAnalyser(rate), *parts)
 
     def arrays(self) -> NamedArrays:
         weights = {f"weights/{name}": self.weights[name] for name in sorted(self.weights)}
-        graph = {"network/graph": np.frombuffer(self.network.graph, np.uint8)}
-        return {**graph, **weights, **named_arrays({"svm": self.svm, "fusion": self.fusion})}
+        parts = {"discriminants": self.synthesis.discriminants, "svm": self.svm, "fusion": self.fusion}
+        return {"network/graph": np.frombuffer(self.synthesis.graph, np.uint8), **weights, **named_arrays(parts)}
 
     def windows(self, segment: Segment) -> list[Segment]:
         return loud_windows(segment, self.excitation, WINDOW_FRAMES)
@@ -103,80 +100,17 @@ class NetworkCountermeasure(base.Countermeasure):
         return self.fusion(self.cues(segments))
 
     def cues(self, windows: Sequence[Segment]) -> Floats:
-        """Return each window's mean logit under every branch, the SVM's score, and its logit of being degraded."""
-        steps = [window.frames[self.network].values for window in windows]
-        logits = np.array([rows.sum(axis=0) / max(len(rows), 1) for rows in steps])
+        """Return each window's score under the SVM, and the means of its steps' three scores, (W, 4)."""
         summaries = np.array([summarise(window.frames[self.excitation].values) for window in windows])
-        return np.column_stack([logits[:, ::2], self.svm(summaries), logits[:, 1::2].mean(axis=1)])
+        steps = (window.frames[self.synthesis].values for window in windows)
+        return np.column_stack([self.svm(summaries), [rows.sum(axis=0) / max(len(rows), 1) for rows in steps]])
 
 
-def _set_aside(recordings: Sequence[Recording]) -> Flags:
-    """Mark the recordings of a tenth of the speakers or, if that leaves either part too few, of half of them.
-
-    The tenth depends on the speakers' names alone, so a network that is trained further has still not heard them.
-    """
-    names = ((recording.speaker or recording.id).encode(errors="replace") for recording in recordings)
-    is_aside, labels = np.array([zlib.crc32(name) % _SET_ASIDE == 0 for name in names]), base.SpoofLabels.of(recordings)
-    labels.check()
-    least = np.bincount(2 * is_aside + labels.is_bona_fide, minlength=4).min()
-    return is_aside if least >= base.LEAST_RECORDINGS else labels.halves()
-
-
-def _network(data: base.SpoofTrainingSet, recipe: base.CountermeasureRecipe) -> tuple[NamedArrays, bytes]:
-    """Return the network's weights and graph. With no updates they are the start's, and PyTorch is not needed."""
-    settings, start = recipe.network, data.start
-    if start is not None and not isinstance(start, NetworkCountermeasure):
-        raise DataError(f"network.start names {settings.start}, whose detector is not a network")
-    if start and {name.split(".")[1] for name in start.weights} != set(settings.branches):
-        raise DataError(f"network.start names {settings.start}, whose network has other branches than network.branches")
-    if start and not settings.updates:
-        return start.weights, start.network.graph
-    from earwitness.spoofing.network.training import train_network
-
-    return train_network(data, recipe, start.weights if start else None)
-
-
-def _calibration_cues(
-    countermeasure: NetworkCountermeasure,
-    recordings: Sequence[Recording],
-    data: base.SpoofTrainingSet,
-    library: SoundLibrary,
-    recipe: base.CountermeasureRecipe,
-) -> tuple[Floats, Floats, Flags]:
-    """Return the mean cues (N, C), the seconds and the class of stretches of a sample of these recordings."""
-    chosen = [recordings[row] for row in base.SpoofLabels.of(recordings).sample(recipe.spoofing.recordings, recipe.seed)]
-    stretches_of = partial(_stretches, countermeasure, library, data.augmentation.kinds, recipe)
-    results = []
-    with stage("Calibrating the detector", len(chosen)) as advance:
-        for result in map_recordings(stretches_of, chosen):
-            results.append(result)
-            advance(1)
-    causes = [result if isinstance(result, str) else None for result in results]
-    note_unreadable([cause for cause in causes if cause], len(chosen))
-    if data.skipped is not None:
-        data.skipped.add(zip(chosen, causes, strict=True))
-    rows = [(*row, r.attack is None) for r, rows in zip(chosen, results, strict=True) if isinstance(rows, list) for row in rows]
-    if not rows:
-        raise DataError("a held-out corpus has no speech")
-    cues, seconds, is_bona_fide = map(np.array, zip(*rows, strict=True))
-    return cues, seconds, is_bona_fide
-
-
-def _stretches(
-    countermeasure: NetworkCountermeasure,
-    library: SoundLibrary,
-    kinds: Sequence[str],
-    recipe: base.CountermeasureRecipe,
-    recording: Recording,
-) -> list[tuple[Floats, float]] | str:
-    """Return the mean cues and the seconds of the whole and of one window, as it is and in a random condition."""
-    try:
-        samples = recording.audio.head(RATE, _CALIBRATION_SECONDS)
-    except AudioError as error:
-        return str(error)
-    rng, rows = np.random.default_rng([recipe.seed, zlib.crc32(samples.tobytes())]), []
-    for signal in (samples, Condition.draw(rng, library, kinds)(samples, RATE, rng)):
-        if (segment := Segment.of(Audio((signal, RATE)), recipe.features, countermeasure.analysers)).seconds:
-            cues = countermeasure.cues(windows := countermeasure.windows(segment))
-            rows += [(cues.mean(axis=0), segment.seconds), (cues[at := rng.integers(len(cues))], windows[at].seconds)]
-    return rows
+def _checked_start(start: base.Countermeasure | None, recipe: base.CountermeasureRecipe) -> NetworkCountermeasure | None:
+    if start is None:
+        return None
+    if not isinstance(start, NetworkCountermeasure):
+        raise DataError(f"network.start names {recipe.network.start}, whose detector is not a network")
+    if (width := len(start.weights["stages.0.strided.0.weight"])) != recipe.network.width:
+        raise DataError(f"network.start names {recipe.network.start}, so network.width must be {width}, as its is")
+    return start

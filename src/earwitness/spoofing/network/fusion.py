@@ -1,8 +1,8 @@
 """Weigh a window's cues of synthesis by how degraded it is.
 
-    z = (1 − d) · w₀ᵀ [s, 1] + d · w₁ᵀ [s, 1]        d = σ(the network's logit that the window is degraded)
+    z = (1 − d) · w₀ᵀ [s, 1] + d · w₁ᵀ [s, 1]        d = σ(the logit that the window is degraded)
 
-s holds the scores of the network's branches and of the SVM. A line, a codec or a room hides the traces of synthesis and
+s holds the scores of the SVM, the network and coherence. A line, a codec or a room hides the traces of synthesis and
 leaves traces of its own, so the same scores mean less there. No weight of a score is below zero.
 """
 

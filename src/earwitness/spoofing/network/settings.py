@@ -1,10 +1,10 @@
 """The time grid of the neural countermeasure, and the settings of its training."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from earwitness.runtime.settings import Settings
+from earwitness.runtime.settings import LISTED, Settings
 
 RATE = 16_000
 STEP = 1280  # samples, so that the network gives a score every 80 ms
@@ -18,10 +18,11 @@ class NetworkSettings(Settings):
 
     width: int = Field(default=16, ge=4, le=128)
     start: str = ""
-    updates: int = Field(default=20_000, ge=0, le=10_000_000)
+    updates: int = Field(default=16_000, ge=0, le=10_000_000)
     pairs: int = Field(default=8, ge=1, le=2048)
     learning_rate: float = Field(default=0.015, gt=0, le=1)
     degraded_share: float = Field(default=0.35, ge=0, le=1)
+    coded: Annotated[tuple[str, ...], LISTED] = ()
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
 
     @model_validator(mode="after")
