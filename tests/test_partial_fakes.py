@@ -13,12 +13,13 @@ from earwitness.augmentation.voices import RATE
 from earwitness.backend.calibration import Calibrator
 from earwitness.spoofing.base import SpoofingSettings
 from earwitness.spoofing.detector import Detector
+from earwitness.spoofing.excitation import ExcitationCountermeasure
 
 
 def exact_detector(**shares):
     """Return a detector whose calibrator leaves a score as it is."""
     identity = Calibrator(np.ones((2, 2)), np.zeros((2, 2)), np.array([[1.0, 1], [1, 9]]), np.full(2, 1e-30))
-    return Detector(None, (identity, identity), SpoofingSettings(**shares))
+    return Detector(ExcitationCountermeasure, (identity, identity), SpoofingSettings(**shares))
 
 
 @given(st.integers(2, 20), st.integers(0, 100))

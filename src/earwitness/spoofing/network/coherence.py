@@ -41,7 +41,7 @@ def coherence_cues(samples: Floats) -> Floats:
         powers = spectra.real**2 + spectra.imag**2 + np.float32(_FLOOR)
         energies, logs = np.log(powers.mean(axis=1)), np.log(powers)
         is_loud = (energies > np.quantile(energies, 0.9) - _LOUD_RANGE).astype(np.float32)
-        phasors, envelopes = spectra * powers**-0.5, logs @ smoothing
+        phasors, envelopes = spectra * (1 / np.sqrt(powers)), logs @ smoothing
         rows = [*_phase_cues(phasors, is_loud, lags, blocks), *_magnitude_cues(logs, envelopes, is_loud, lags)]
         parts.append(np.stack(rows) @ bands)
     return np.concatenate(parts).ravel()
