@@ -75,9 +75,15 @@ class Corpora:
         library = SoundLibrary.of(data.augmentation.sounds_from, learnt)
         return cls(data._replace(recordings=learnt), [aside, *held_out], library, recipe)
 
+    def vocoded(self) -> SpoofTrainingSet:
+        """Select the bona fide speech and the attacks that the excitation's SVM is to learn."""
+        patterns = self.recipe.network.vocoders
+        kept = [r for r in self.training.recordings if r.attack is None or _matches(r.attack, patterns)]
+        return self.training._replace(recordings=kept)
+
     def discriminants(self) -> Discriminants:
         """Fit the coherence discriminants. No clip is longer than a random one of each class, so length is no clue."""
-        is_coded = [any(fnmatchcase(r.id, glob) for glob in self.recipe.network.coded) for r in self.training.recordings]
+        is_coded = [_matches(recording.id, self.recipe.network.coded) for recording in self.training.recordings]
         clean, coded = (list(compress(self.training.recordings, np.equal(is_coded, flag))) for flag in (False, True))
         SpoofLabels.of(clean).check()
         most, rng = self.recipe.spoofing.recordings, np.random.default_rng(self.recipe.seed)
@@ -140,6 +146,10 @@ def _with_progress(label: str, function: Callable[[Item], Result], items: Sequen
             results.append(result)
             advance(1)
     return results
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _number_of(name: str) -> int:

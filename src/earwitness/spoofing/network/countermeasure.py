@@ -68,7 +68,7 @@ class NetworkCountermeasure(base.Countermeasure):
 
             weights, graph = train_network(corpora, start.weights if start else None)
         discriminants = start.synthesis.discriminants if start else corpora.discriminants()
-        excitation = ExcitationCountermeasure.train(corpora.training, recipe).countermeasure
+        excitation = ExcitationCountermeasure.train(corpora.vocoded(), recipe).countermeasure
         assert isinstance(excitation, ExcitationCountermeasure)
         synthesis = SynthesisAnalyser(graph, discriminants, recipe.features.sample_rate)
         unfused = cls(synthesis, weights, excitation.analyser, excitation.svm, CueFusion(np.empty(0)))

@@ -23,6 +23,7 @@ class NetworkSettings(Settings):
     learning_rate: float = Field(default=0.015, gt=0, le=1)
     degraded_share: float = Field(default=0.35, ge=0, le=1)
     coded: Annotated[tuple[str, ...], LISTED] = ()
+    vocoders: Annotated[tuple[str, ...], LISTED] = ("*",)
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
 
     @model_validator(mode="after")
