@@ -28,7 +28,7 @@ from earwitness.spoofing.network.coherence import coherence_cues, long_term_cohe
 from earwitness.spoofing.network.corpora import Corpora
 from earwitness.spoofing.network.discriminant import train_discriminants
 from earwitness.spoofing.network.examples import twins_of
-from earwitness.spoofing.network.fusion import CueFusion, train_fusion
+from earwitness.spoofing.network.fusion import BONA_FIDE, OTHER, CueFusion, train_fusion
 from earwitness.spoofing.network.muon import orthogonalised
 from earwitness.spoofing.network.settings import CHUNK, STEP
 from earwitness.spoofing.network.training import stored_batches
@@ -191,13 +191,12 @@ def test_the_fusion_recovers_known_weights(rng):
     is_bona_fide, is_degraded = rng.random((2, 20_000)) < 0.5
     means = np.where(is_degraded[:, None], [0, 0.25], [0.5, 0]) * np.where(is_bona_fide, 1, -1)[:, None]
     cues = np.column_stack([rng.normal(means), np.where(is_degraded, 20, -20)])
-    used = np.column_stack([np.ones(len(cues), bool), is_bona_fide])
-    fusion = train_fusion(cues, is_bona_fide, np.zeros(len(cues), int), used)
-    np.testing.assert_allclose(fusion.weights[0], [[1, 0, 0], [0, 0.5, 0]], atol=0.08)
-    assert not fusion.weights[1].any()
-    weights, (*scores, logit) = rng.normal(size=(2, 2, 3)), (cue := np.array([0.3, -2, 0.7]))
-    expected = ((1 - expit(logit)) * weights[:, 0] + expit(logit) * weights[:, 1]) @ [*scores, 1]
-    np.testing.assert_allclose(CueFusion(weights)(cue[None])[0], expected)
+    fusion = train_fusion(cues, np.where(is_bona_fide, BONA_FIDE, OTHER), np.zeros(len(cues), int))
+    np.testing.assert_allclose(fusion.weights[OTHER], [[1, 0, 0], [0, 0.5, 0]], atol=0.08)
+    assert not np.delete(fusion.weights, OTHER, axis=0).any()
+    weights, (*scores, logit) = rng.normal(size=(3, 2, 3)), (cue := np.array([0.3, -2, 0.7]))
+    families = ((1 - expit(logit)) * weights[:, 0] + expit(logit) * weights[:, 1]) @ [*scores, 1]
+    np.testing.assert_allclose(CueFusion(weights)(cue[None])[0], [-np.log(np.exp(-families[:2]).mean()), families[2]])
 
 
 def test_fine_tuning_with_a_generator_held_out_gives_a_detector_that_needs_no_torch(

@@ -15,7 +15,7 @@ from earwitness.augmentation.library import SoundLibrary
 from earwitness.data.recording import Recording
 from earwitness.features.frames import Analyser
 from earwitness.features.segments import Segment
-from earwitness.runtime.arrays import Flags, Floats, Integers
+from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import AudioError
 from earwitness.runtime.progress import stage
 from earwitness.runtime.threads import map_shards
@@ -23,6 +23,7 @@ from earwitness.spoofing.base import LEAST_RECORDINGS, CountermeasureRecipe, Spo
 from earwitness.spoofing.network.clips import no_speech, read_clip, without_skipped
 from earwitness.spoofing.network.coherence import coherence_cues
 from earwitness.spoofing.network.discriminant import Discriminants, train_discriminants
+from earwitness.spoofing.network.fusion import BONA_FIDE, HELD_OUT, OTHER, VOCODED
 from earwitness.spoofing.network.settings import RATE
 
 Item, Result = TypeVar("Item"), TypeVar("Result")
@@ -34,11 +35,11 @@ _CALIBRATION_SECONDS = 15  # that are read of each recording
 
 
 class Stretches(NamedTuple):
-    """The mean `cues` (N, C) of N stretches, their `seconds`, their class, and the number of their corpus."""
+    """The mean `cues` (N, C) of N stretches, their `seconds`, their `families`, and the number of their corpus."""
 
     cues: Floats
     seconds: Floats
-    is_bona_fide: Flags
+    families: Integers
     corpora: Integers
 
 
@@ -107,22 +108,34 @@ class Corpora:
     def stretches(self, analysers: Sequence[Analyser], cues_of: CuesOf) -> Stretches:
         """Cut stretches from the calibration recordings: each whole and one window, as it is and in a condition."""
 
-        def rows_of(recording: Recording) -> list[tuple[Floats, float]] | str:
+        def rows_of(recording: Recording) -> list[tuple[Floats, float, bool]] | str:
             try:
                 samples, rng, rows = recording.audio.head(RATE, _CALIBRATION_SECONDS), self._rng(recording), []
             except AudioError as error:
                 return str(error)
-            for signal in (samples, self._degraded(samples, rng)):
+            for signal, is_degraded in ((samples, False), (self._degraded(samples, rng), True)):
                 if (segment := Segment.of(Audio((signal, RATE)), self.recipe.features, analysers)).seconds:
                     cues, seconds = cues_of(segment)
-                    rows += [(cues.mean(axis=0), segment.seconds), (cues[at := rng.integers(len(cues))], seconds[at])]
+                    at = rng.integers(len(cues))
+                    rows += [(cues.mean(axis=0), segment.seconds, is_degraded), (cues[at], seconds[at], is_degraded)]
             return rows or no_speech(recording.audio)
 
         table = []
         for corpus, recordings in enumerate(self.calibration):
             results = self._map("Calibration", rows_of, self._sample(recordings, self.recipe.spoofing.recordings // 4))
-            table += [(*row, recording.attack is None, corpus) for recording, rows in results for row in rows]
+            table += [
+                (cues, seconds, self._family(recording, corpus > 0, is_degraded), corpus)
+                for recording, rows in results
+                for cues, seconds, is_degraded in rows
+            ]
         return Stretches(*map(np.array, zip(*table, strict=True)))
+
+    def _family(self, recording: Recording, is_held_out: bool, is_degraded: bool) -> int:
+        if recording.attack is None:
+            return BONA_FIDE
+        if is_held_out:
+            return HELD_OUT
+        return VOCODED if not is_degraded and _matches(recording.attack, self.recipe.network.vocoders) else OTHER
 
     def _sample(self, recordings: Sequence[Recording], most: int) -> list[Recording]:
         return [recordings[row] for row in SpoofLabels.of(recordings).sample(most, self.recipe.seed)]

@@ -17,7 +17,7 @@ from earwitness.spoofing.excitation import ExcitationCountermeasure, loud_window
 from earwitness.spoofing.excitation_features import ExcitationAnalyser, summarise
 from earwitness.spoofing.network.analysers import SynthesisAnalyser
 from earwitness.spoofing.network.discriminant import Discriminants
-from earwitness.spoofing.network.fusion import CueFusion, train_fusion
+from earwitness.spoofing.network.fusion import BONA_FIDE, HELD_OUT, CueFusion, train_fusion
 
 WINDOW_FRAMES = 75  # of the excitation's loud frames, which make a second and a half
 
@@ -76,10 +76,10 @@ class NetworkCountermeasure(base.Countermeasure):
         def cues_of(segment: Segment) -> tuple[Floats, Floats]:
             return unfused.cues(windows := unfused.windows(segment)), np.array([window.seconds for window in windows])
 
-        cues, seconds, is_bona_fide, sources = corpora.stretches(unfused.analysers, cues_of)
-        calibrates = np.column_stack([is_bona_fide | (sources == 0), is_bona_fide | (sources > 0)])
-        fused = replace(unfused, fusion=train_fusion(cues, is_bona_fide, sources, calibrates))
-        return base.TrainedCountermeasure(fused, fused.fusion(cues), is_bona_fide, seconds, calibrates)
+        cues, seconds, families, sources = corpora.stretches(unfused.analysers, cues_of)
+        fused = replace(unfused, fusion=train_fusion(cues, families, sources))
+        calibrates = np.column_stack([families != HELD_OUT, np.isin(families, [BONA_FIDE, HELD_OUT])])
+        return base.TrainedCountermeasure(fused, fused.fusion(cues), families == BONA_FIDE, seconds, calibrates)
 
     @classmethod
     def restore(cls, arrays: NamedArrays, recipe: base.CountermeasureRecipe) -> Self:

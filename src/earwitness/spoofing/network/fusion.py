@@ -1,10 +1,13 @@
-"""Weigh a window's cues of synthesis by how degraded it is, against two families of attack.
+"""Weigh a window's cues of synthesis by how degraded it is, against each of three families of attack.
 
-    z_j = (1 − d) · w₀ⱼᵀ [s, 1] + d · w₁ⱼᵀ [s, 1]        z = −log(e^−z₁ + e^−z₂)
+    z = (1 − d) · w₀ᵀ [s, 1] + d · w₁ᵀ [s, 1]        known = mix(z_vocoded, z_other; ½)        unseen = z_held_out
 
 s holds the scores of the SVM, the network and coherence, and d is the probability that the window is degraded. A line, a
 codec or a room hides the traces of synthesis and leaves traces of its own, so the same scores mean less there. No weight
-of a score is below zero. Classical vocoders and neural ones show in different cues, so one sum would dilute each.
+of a score is below zero.
+
+The first family is the classical vocoders of training, injected as they are. They are so plain that one fit to them and
+to the other training attacks would throw away most of the evidence against them.
 """
 
 from dataclasses import dataclass
@@ -12,51 +15,51 @@ from dataclasses import dataclass
 import numpy as np
 
 from earwitness.runtime.arrays import Fitted, Flags, Floats, Integers
+from earwitness.spoofing.joint import mixture_llr
 
+BONA_FIDE, VOCODED, OTHER, HELD_OUT = range(-1, 3)  # the family of a stretch
 _RIDGE = 0.0003
 
 
 @dataclass(frozen=True, eq=False)
 class CueFusion(Fitted):
-    """The `weights` (columns, 2, 2, C) of each column and family: w₀ for clean speech, and w₁ for degraded."""
+    """The `weights` (3, 2, C) of each family: w₀ for clean speech, and w₁ for degraded."""
 
     weights: Floats
 
     def __call__(self, cues: Floats) -> Floats:
-        """Turn cues (N, C), of which the last is the logit of being degraded, into scores (N, columns)."""
-        families = np.einsum("nt,cft->ncf", _terms(cues), self.weights.reshape(len(self.weights), 2, -1))
-        return -np.logaddexp.reduce(-families, axis=2)
+        """Turn cues (N, C), of which the last is the logit of being degraded, into known and unseen scores (N, 2)."""
+        vocoded, other, held_out = self.weights.reshape(3, -1) @ _terms(cues).T
+        return np.column_stack([mixture_llr(vocoded, other, 0.5), held_out])
 
 
-def train_fusion(cues: Floats, is_bona_fide: Flags, corpora: Integers, used: Flags) -> CueFusion:
-    """Fit each column by its cross-entropy on the rows that it uses (N, columns). One with no spoofs is constant.
+def train_fusion(cues: Floats, families: Integers, corpora: Integers) -> CueFusion:
+    """Fit each family against all the bona fide stretches by logistic regression. One with no spoofs scores 0.
 
-    The classes weigh the same, and so do the corpora (N,) within a class. The first family starts from the SVM's score,
-    and the second from the others.
+    The classes weigh the same, and so do the corpora (N,) within a class.
     """
     from scipy.optimize import minimize
     from scipy.special import expit
 
-    places = np.tile(np.arange(count := cues.shape[1]), 2)
     scales = np.tile(np.r_[cues[:, :-1].std(axis=0).clip(1e-6), 1], 2)
-    start = np.array([places == 0, (places > 0) & (places < count - 1)], float)
-    bounds = 2 * [(0 if place < count - 1 else None, None) for place in places]
+    bounds = 2 * [*[(0, None)] * (cues.shape[1] - 1), (None, None)]
 
     def fit(rows: Flags) -> Floats:
-        design, labels, groups = _terms(cues[rows]) / scales, is_bona_fide[rows], 2 * corpora[rows] + is_bona_fide[rows]
+        if (labels := families[rows] == BONA_FIDE).all():
+            return np.zeros(len(scales))
+        design, groups = _terms(cues[rows]) / scales, 2 * corpora[rows] + labels
         shares = 1 / np.bincount(groups)[groups]
         shares /= 2 * np.bincount(labels, shares)[labels.astype(np.intp)]
 
         def objective(weights: Floats) -> tuple[float, Floats]:
-            odds = -np.logaddexp.reduce(-(families := weights.reshape(2, -1) @ design.T))
+            odds = design @ weights
             loss = shares @ (np.logaddexp(0, odds) - labels * odds) + _RIDGE * weights @ weights / 2
-            gradient = (shares * (expit(odds) - labels) * np.exp(odds - families)) @ design
-            return loss, gradient.ravel() + _RIDGE * weights
+            return loss, (shares * (expit(odds) - labels)) @ design + _RIDGE * weights
 
-        return minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", bounds=bounds).x.reshape(2, -1) / scales
+        return minimize(objective, np.zeros(len(scales)), jac=True, method="L-BFGS-B", bounds=bounds).x / scales
 
-    columns = [0 * start if is_bona_fide[rows].all() else fit(rows) for rows in used.T]
-    return CueFusion(np.reshape(columns, (len(columns), 2, 2, count)))
+    weights = [fit(np.isin(families, [BONA_FIDE, family])) for family in (VOCODED, OTHER, HELD_OUT)]
+    return CueFusion(np.reshape(weights, (3, 2, -1)))
 
 
 def _terms(cues: Floats) -> Floats:
