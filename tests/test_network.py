@@ -95,8 +95,8 @@ def test_a_fixed_echo_is_coherent_and_a_wandering_one_is_not(rng):
 def test_the_discriminant_recovers_a_known_shift_from_the_clean_rows_alone(rng):
     is_bona_fide, is_degraded = rng.random((2, 40_000)) < 0.5
     cues = rng.normal(size=(40_000, 3)) + np.outer(is_bona_fide != is_degraded, [0.4, 0, 0]) + np.outer(is_degraded, [0, 0.4, 0])
-    fitted = train_discriminants(5 * cues + 3, is_bona_fide, is_degraded)
-    np.testing.assert_allclose(fitted.weights, 0.4 / 1.3 * np.eye(3, 2), atol=0.04)  # the ridge adds 0.3 to each variance
+    fitted = train_discriminants(5 * cues + 3, np.where(is_bona_fide, "", "x"), is_degraded)
+    np.testing.assert_allclose(fitted.weights[:, [0, -1]], 0.4 / 1.3 * np.eye(3, 2), atol=0.04)  # the ridge adds 0.3 to each variance
     assert fitted(5 * np.array([0.2, 0.2, 0]) + 3) == pytest.approx(0, abs=0.02)
 
 

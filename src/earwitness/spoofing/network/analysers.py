@@ -22,9 +22,9 @@ _LOUD_RANGE = 30 * DB
 
 @dataclass(frozen=True, eq=False)
 class SynthesisAnalyser:
-    """Give three scores for every 80 ms step of samples at `rate`.
+    """Give four scores for every 80 ms step of samples at `rate`.
 
-    They are the network's logit of bona fide speech, that of the coherence cues, and their logit of degraded speech.
+    They are the network's logit of bona fide speech, and the three logits of the coherence `discriminants`.
     The recording is cut into stretches of about five seconds, of which the last takes what is left and may be up to
     twice as long. All the steps of a stretch share its coherence, and the network takes it a second at a time.
     """
@@ -32,7 +32,7 @@ class SynthesisAnalyser:
     graph: bytes = field(repr=False)
     discriminants: Discriminants
     rate: int
-    analysis_size = 4
+    analysis_size = 5
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.graph, self.discriminants, self.rate)
@@ -42,7 +42,7 @@ class SynthesisAnalyser:
         return cpu_session(self.graph)
 
     def analyse(self, blocks: Iterator[Floats]) -> Iterator[Floats]:
-        """Yield each step's log energy and its three scores, (S, 4)."""
+        """Yield each step's log energy and its four scores, (S, 5)."""
         pending: Floats = np.empty(0, np.float32)
         for block in resampled_blocks(blocks, self.rate, RATE):
             pending = np.concatenate([pending, block])

@@ -88,19 +88,19 @@ class Corpora:
         clean, coded = (list(compress(self.training.recordings, np.equal(is_coded, flag))) for flag in (False, True))
         SpoofLabels.of(clean).check()
         most, rng = self.recipe.spoofing.recordings, np.random.default_rng(self.recipe.seed)
-        clean, coded = self._sample(clean, most), self._sample(coded, most // 8)
+        clean, coded = self._sample(clean, most), self._sample(coded, most // 3)
         clips = self._map("Coherence clips", lambda recording: read_clip(recording.audio), clean + coded)
         is_bona_fide = np.array([recording.attack is None for recording, _ in clips])
         lengths = np.array([len(clip.samples) for _, clip in clips])
         lengths = np.min([rng.choice(lengths[is_bona_fide == flag], len(clips)) for flag in (True, False)], axis=0)
         coded_ids = {recording.id for recording in coded}
 
-        def rows_of(row: int) -> list[tuple[Floats, bool, bool]]:
+        def rows_of(row: int) -> list[tuple[Floats, str, bool]]:
             recording, clip = clips[row]
             signals = [(samples := clip.samples[: lengths[row]] / np.float32(32_768), recording.id in coded_ids)]
             if (rng := self._rng(recording)).random() < _DEGRADED_CLIPS:
                 signals.append((self._degraded(samples, rng), True))
-            return [(coherence_cues(signal), is_bona_fide[row], is_degraded) for signal, is_degraded in signals]
+            return [(coherence_cues(signal), recording.attack or "", is_degraded) for signal, is_degraded in signals]
 
         rows = chain.from_iterable(_with_progress("Coherence cues", rows_of, range(len(clips))))
         return train_discriminants(*map(np.array, zip(*rows, strict=True)))

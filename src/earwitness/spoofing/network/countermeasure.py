@@ -100,7 +100,7 @@ class NetworkCountermeasure(base.Countermeasure):
         return self.fusion(self.cues(segments))
 
     def cues(self, windows: Sequence[Segment]) -> Floats:
-        """Return each window's score under the SVM, and the means of its steps' three scores, (W, 4)."""
+        """Return each window's score under the SVM, and the means of its steps' four scores, (W, 5)."""
         summaries = np.array([summarise(window.frames[self.excitation].values) for window in windows])
         steps = (window.frames[self.synthesis].values for window in windows)
         return np.column_stack([self.svm(summaries), [rows.sum(axis=0) / max(len(rows), 1) for rows in steps]])

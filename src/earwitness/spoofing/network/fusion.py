@@ -18,7 +18,7 @@ from earwitness.runtime.arrays import Fitted, Flags, Floats, Integers
 from earwitness.spoofing.joint import mixture_llr
 
 BONA_FIDE, VOCODED, OTHER, HELD_OUT = range(-1, 3)  # the family of a stretch
-_RIDGE = 0.0003
+_RIDGE = 0.00003
 
 
 @dataclass(frozen=True, eq=False)
