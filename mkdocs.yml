@@ -24,6 +24,7 @@ nav:
       - neural.md
       - encoders.md
       - spoofing.md
+      - countermeasure.md
       - repeats.md
       - uncertainty.md
       - scale.md

@@ -32,7 +32,7 @@ from earwitness.features.spectrum import mel_filters
 from earwitness.spoofing.network.clips import Clip, read_clip
 
 RATE, SECONDS = 16_000, 3.2
-TAKES = 4  # of each text-to-speech clip
+TAKES = 3  # of each text-to-speech clip
 LENGTH = round(SECONDS * RATE)
 COLUMNS = ["id", "path", "speaker", "session", "attack", "corpus"]
 MIMI = os.environ.get("MIMI", "kyutai/mimi")  # or a folder with a copy
