@@ -38,7 +38,9 @@ def generators(system: ew.System, manifest: Path) -> None:
     left_out, veto = fakes.filter(~pl.col("attack").is_in(RELATIVES)), system.recipe.decision.veto
     parts = {"All": fakes, "Left out": left_out}
     parts |= {f"Page {name}": part for (name,), part in sorted(left_out.partition_by("corpus", as_dict=True).items())}
-    parts |= {name: part for (name,), part in sorted(fakes.partition_by("attack", as_dict=True).items()) if len(part) > 20}
+    parts |= {
+        name: part for (name,), part in sorted(fakes.partition_by("attack", as_dict=True).items()) if len(part) > 20
+    }
     print("| Fakes | Clips | EER | Cllr | Vetoed | Below −1.6 |\n" + "|---" * 6 + "|")
     for name, part in parts.items():
         print(f"| {name} | {separation(real, part['llr'].to_numpy(), veto)} |")
@@ -71,7 +73,9 @@ def spliced(system: ew.System, spoof: Path, trials: int = 100) -> None:
         is_found = any(s.start < 3 * place + 3 and s.end > 3 * place for s in verdicts[1].suspect)
         outcomes.append([*map(bool, verdicts), is_found])
     unspliced, accepted, found = np.mean(outcomes, axis=0)
-    print(f"\nOf {trials} spliced tests, {accepted:.0%} are accepted and {found:.0%} vetoed with the right stretch named.")
+    print(
+        f"\nOf {trials} spliced tests, {accepted:.0%} are accepted and {found:.0%} vetoed with the right stretch named."
+    )
     print(f"With real speech in the fake's place, {unspliced:.0%} are accepted.")
 
 

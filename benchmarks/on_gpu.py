@@ -11,7 +11,6 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +19,6 @@ import earwitness as ew
 from earwitness.augmentation.voices import simulate
 from earwitness.runtime.threads import thread_count
 
-Result = TypeVar("Result")
-
 SYSTEMS = {
     "baseline": {},
     "paper": {"ubm.components": 2048, "extractor.rank": 400},
@@ -29,7 +26,7 @@ SYSTEMS = {
 }
 
 
-def timed(function: Callable[..., Result], *arguments: object, **options: object) -> tuple[Result, float]:
+def timed[Result](function: Callable[..., Result], *arguments: object, **options: object) -> tuple[Result, float]:
     start = time.perf_counter()
     return function(*arguments, **options), time.perf_counter() - start
 

@@ -155,7 +155,7 @@ def deliver(job: tuple[Row, np.ndarray, Path, int]) -> Row:
 
 def copies(rows: list[Row], clips: list[np.ndarray], device: str, rng: Generator) -> Iterator[tuple[Row, np.ndarray]]:
     order = rng.permutation([at for at, clip in enumerate(clips) if clip is not None])
-    for batch in itertools.batched(order, 1 if device == "cpu" else 24):  # noqa: B911
+    for batch in itertools.batched(order, 1 if device == "cpu" else 24, strict=False):
         padded = np.stack([np.pad(clips[at], (0, LENGTH - len(clips[at]))) for at in batch])
         padded *= rng.uniform(0.2, 0.9, (len(batch), 1)) / np.abs(padded).max(axis=1, keepdims=True).clip(1e-9)
         with torch.inference_mode():

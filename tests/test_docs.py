@@ -42,7 +42,7 @@ def test_the_reference_is_complete(tmp_path):
     recipes, commands = ((DOCS / page).read_text(encoding="utf-8") for page in ("recipes.md", "commands.md"))
     groups = [group for group in ew.Recipe().model_dump().values() if isinstance(group, dict)]
     assert not [key for group in groups for key in group if f"`{key}`" not in recipes]
-    assert not [method for method in get_args(Method) if f"`{method}`" not in commands]
+    assert not [method for method in get_args(Method.__value__) if f"`{method}`" not in commands]
     assert not [name for name in recipe_names() if f"`{name}`" not in recipes and not name.startswith("saeidi-alku-")]
     (tmp_path / "own.toml").write_text(blocks("recipes.md", "toml")[0])
     assert ew.load_recipe(tmp_path / "own.toml").features.sample_rate == 8000

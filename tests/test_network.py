@@ -29,8 +29,8 @@ from earwitness.spoofing.network.corpora import Corpora
 from earwitness.spoofing.network.discriminant import train_discriminants
 from earwitness.spoofing.network.examples import twins_of
 from earwitness.spoofing.network.fusion import BONA_FIDE, OTHER, CueFusion, train_fusion
+from earwitness.spoofing.network.grid import CHUNK, STEP
 from earwitness.spoofing.network.muon import orthogonalised
-from earwitness.spoofing.network.settings import CHUNK, STEP
 from earwitness.spoofing.network.training import stored_batches
 
 BRIEF = {"network.updates": 4, "network.pairs": 2, "network.precision": "float32"}
@@ -94,15 +94,23 @@ def test_a_fixed_echo_is_coherent_and_a_wandering_one_is_not(rng):
 
 def test_the_discriminant_recovers_a_known_shift_from_the_clean_rows_alone(rng):
     is_bona_fide, is_degraded = rng.random((2, 40_000)) < 0.5
-    cues = rng.normal(size=(40_000, 3)) + np.outer(is_bona_fide != is_degraded, [0.4, 0, 0]) + np.outer(is_degraded, [0, 0.4, 0])
+    cues = (
+        rng.normal(size=(40_000, 3))
+        + np.outer(is_bona_fide != is_degraded, [0.4, 0, 0])
+        + np.outer(is_degraded, [0, 0.4, 0])
+    )
     fitted = train_discriminants(5 * cues + 3, np.where(is_bona_fide, "", "x"), is_degraded)
-    np.testing.assert_allclose(fitted.weights[:, [0, -1]], 0.4 / 1.3 * np.eye(3, 2), atol=0.04)  # the ridge adds 0.3 to each variance
+    np.testing.assert_allclose(
+        fitted.weights[:, [0, -1]], 0.4 / 1.3 * np.eye(3, 2), atol=0.04
+    )  # the ridge adds 0.3 to each variance
     assert fitted(5 * np.array([0.2, 0.2, 0]) + 3) == pytest.approx(0, abs=0.02)
 
 
 def test_the_discriminants_find_a_vocoder_and_count_coded_speech_as_degraded(corpora, testing, testing_spoofs):
     fitted = corpora.discriminants()
-    real, spoofed = (fitted(np.array([coherence_cues(r.audio.read(RATE)) for r in part[:12]])) for part in (testing, testing_spoofs))
+    real, spoofed = (
+        fitted(np.array([coherence_cues(r.audio.read(RATE)) for r in part[:12]])) for part in (testing, testing_spoofs)
+    )
     assert ew.Roc(real[:, 0], spoofed[:, 0]).eer() < 0.1
     with pytest.raises(EarwitnessError, match="needs 20 bona fide"):
         replace(corpora, recipe=load_recipe("countermeasure", {"network.coded": "S1/*"})).discriminants()
@@ -138,7 +146,7 @@ def test_gain_and_pickling_change_no_logit(bundled, speech):
 def test_a_batch_depends_on_its_number_alone_and_treats_a_copy_as_it_does_its_original(batches):
     large = replace(batches, pairs=32)
     first, again = large[3], pickle.loads(pickle.dumps(large))[3]
-    assert all(map(np.array_equal, first, again)) and not np.array_equal(first.samples, large[4].samples)
+    assert all(map(np.array_equal, first, again, strict=True)) and not np.array_equal(first.samples, large[4].samples)
     itself = replace(large, bona_fide=[0], twins=[(0, [0])])[0].samples
     assert itself.shape == (32, 2, CHUNK) and np.array_equal(itself[:, 0], itself[:, 1])
 
@@ -204,11 +212,19 @@ def test_fine_tuning_with_a_generator_held_out_gives_a_detector_that_needs_no_to
 ):
     held_out = testing[::2] + spoofs_of(testing[::2], "replay", replayed)
     settings = BRIEF | {"network.start": "bundled", "network.learning_rate": 1e-4}
-    trained = ew.train(training[:48], training_spoofs[:48], recipe="countermeasure", settings=settings, held_out=[held_out])
+    trained = ew.train(
+        training[:48], training_spoofs[:48], recipe="countermeasure", settings=settings, held_out=[held_out]
+    )
     detector, start = trained.model.detector, ew.load("bundled").model
-    changes = [np.abs(array - start.detector.countermeasure.weights[name]).max() for name, array in detector.countermeasure.weights.items() if name.endswith("weight")]
+    changes = [
+        np.abs(array - start.detector.countermeasure.weights[name]).max()
+        for name, array in detector.countermeasure.weights.items()
+        if name.endswith("weight")
+    ]
     assert 0 < max(changes) < 0.01
-    assert "replay" not in trained.provenance.attacks and set(start.provenance.attacks) <= set(trained.provenance.attacks)
+    assert "replay" not in trained.provenance.attacks and set(start.provenance.attacks) <= set(
+        trained.provenance.attacks
+    )
     assert len(detector.calibrators) == 2 and b".py" not in detector.countermeasure.synthesis.graph
     assert ew.evaluate(trained.detect(testing[1::2] + testing_spoofs)).eer < 0.1
 
@@ -222,7 +238,9 @@ def test_fine_tuning_with_a_generator_held_out_gives_a_detector_that_needs_no_to
 def test_with_no_spoofs_held_out_it_says_next_to_nothing_in_favour(training, training_spoofs, testing, testing_spoofs):
     settings = {"network.start": "bundled", "network.updates": 0}
     trained = ew.train(training[:48], training_spoofs[:48], recipe="countermeasure", settings=settings)
-    assert trained.detect(testing[:8]).values.max() < -np.log(0.8) and trained.detect(testing_spoofs[:8]).values.max() < -1
+    assert (
+        trained.detect(testing[:8]).values.max() < -np.log(0.8) and trained.detect(testing_spoofs[:8]).values.max() < -1
+    )
 
 
 @pytest.mark.parametrize(

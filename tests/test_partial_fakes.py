@@ -59,5 +59,7 @@ def test_a_spliced_attack_is_found_where_it_is_and_not_accepted(testing, rng):
     assert 5 < worst.start < worst.end < 11 and found.llr < clean.llr - 1
     assert not system.compare((first, RATE), (mixed, RATE))
 
-    whole = replace(detector := system.model.detector, settings=detector.settings.model_copy(update={"partial_share": 0}))
+    whole = replace(
+        detector := system.model.detector, settings=detector.settings.model_copy(update={"partial_share": 0})
+    )
     assert ew.System(replace(system.model, detector=whole)).timeline((mixed, RATE)).llr > found.llr

@@ -54,7 +54,7 @@ def test_every_container_trains_scores_and_calibrates_alike(run, backend, tmp_pa
         (folder := tmp_path / name).mkdir()
         embeddings.save(folder / f"vectors{suffix}")
         for file, labels in {"utt2spk": embeddings.speakers, "utt2dur": embeddings.seconds}.items():
-            (folder / file).write_text("".join(map("{} {}\n".format, embeddings.ids, labels)))
+            (folder / file).write_text("".join(map("{} {}\n".format, embeddings.ids, labels, strict=True)))
     (key := tmp_path / "trials").write_text("".join(" ".join(trial) + "\n" for trial in trials_of(tests)))
     model, data = tmp_path / "model", tmp_path / f"test/vectors{suffix}"
     assert run("train", tmp_path / f"train/vectors{suffix}", "--out", model)[0] == 0

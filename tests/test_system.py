@@ -11,7 +11,7 @@ from earwitness.augmentation.voices import RATE
 from earwitness.backend.back_end import Method
 from earwitness.runtime.errors import AudioError, ListError, ModelError
 
-methods = pytest.mark.parametrize("method", [*get_args(Method), "gmm-ubm"])
+methods = pytest.mark.parametrize("method", [*get_args(Method.__value__), "gmm-ubm"])
 
 
 @methods

@@ -38,7 +38,7 @@ def choose_track(tracks: Sequence[Iterator[Floats]], rates: Sequence[int], chann
     """
     contours = []
     for blocks, rate in zip(tracks, rates, strict=True):
-        step, rest, contour = round(STEP_SECONDS * rate), list[Floats](), [np.empty(0)]
+        step, rest, contour = round(STEP_SECONDS * rate), list[Floats](), list[Floats]([np.empty(0)])
         for block in blocks:
             block = np.concatenate([*rest, block])
             whole = len(block) // step * step

@@ -30,7 +30,7 @@ class RawFormat(NamedTuple):
     channels: int
 
     @classmethod
-    def parse(cls, text: str) -> "RawFormat":
+    def parse(cls, text: str) -> RawFormat:
         """Parse `ENCODING-RATE` or `ENCODING-RATE-CHANNELS`, or raise `AudioError`."""
         match = re.fullmatch(_RAW, text)
         if not match or (encoding := re.sub("^ulaw$", "mulaw", match[1].lower())) not in ENCODINGS:

@@ -4,14 +4,14 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _MOST_PADDING = 4096  # bytes after the samples that may fill a disk block, and are too few to matter
 _MOST_CHUNKS = 1000
 _PLACEHOLDER_BYTES = 0x7F00_0000  # programs that write to a pipe claim about 2 GB or 4 GB, or more
 
-_Read: TypeAlias = Callable[[int, int], bytes]  # gives a count of bytes from an offset
+type _Read = Callable[[int, int], bytes]  # gives a count of bytes from an offset
 
 
 class Hole(NamedTuple):

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -31,7 +31,7 @@ MOST_HOURS = 24
 OVERSHOOT_SECONDS = 0.5  # how far a span may run past the end, as lists made from rounded times do
 HELD_SECONDS = 600  # the longest audio that is kept in memory to spare decoding it again
 
-Effect: TypeAlias = Callable[["Audio", int], Floats]
+type Effect = Callable[["Audio", int], Floats]
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,13 @@ class Audio:
     @classmethod
     def of(
         cls,
-        source: "AudioLike",
+        source: AudioLike,
         start: float | None = None,
         end: float | None = None,
         channel: int | None = None,
         *,
         raw: str | None = None,
-    ) -> "Audio":
+    ) -> Audio:
         """Create an `Audio` from any supported source, without decoding it.
 
         Args:
@@ -116,7 +116,7 @@ class Audio:
         return cls(bytes(content), start, end, channel, raw=raw)
 
     @classmethod
-    def named(cls, source: Path | bytes | StoredFeatures, name: Name) -> "Audio":
+    def named(cls, source: Path | bytes | StoredFeatures, name: Name) -> Audio:
         """Create an `Audio` with the span, the channel and the raw format of a parsed name."""
         return cls(source, name.start, name.end, name.channel, raw=name.raw)
 
@@ -206,7 +206,7 @@ class Audio:
                 break
         return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty(0, np.float32), *blocks])
 
-    def held(self, rate: int) -> "Audio":
+    def held(self, rate: int) -> Audio:
         """Decode the audio into memory, so that reading it again is cheap.
 
         Args:
@@ -224,7 +224,7 @@ class Audio:
         return Audio((samples, rate)) if len(samples) < HELD_SECONDS * rate else self
 
     @property
-    def original(self) -> "Audio":
+    def original(self) -> Audio:
         """Return the same audio without its `effect`."""
         return replace(self, effect=None) if self.effect else self
 
@@ -324,7 +324,7 @@ class Audio:
             raise AudioError(f"the recording ends at {reached:.2f} s, before the span does")
 
 
-AudioLike: TypeAlias = Audio | PathLike | bytes | BinaryIO | tuple[ArrayLike, int]
+type AudioLike = Audio | PathLike | bytes | BinaryIO | tuple[ArrayLike, int]
 
 
 def _as_array(samples: Any) -> NDArray[Any]:

@@ -49,7 +49,7 @@ def vocoded(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
 def replayed(samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
     """Play speech through a simulated loudspeaker with little bass and some distortion, a room and a microphone."""
     driven = convolved(samples, microphone(rate, rng, low_hz=rng.uniform(80, 600)))
-    driven = driven * np.float32(rng.uniform(0.05, 0.6) / max(driven.std(), 1e-10))
+    driven = driven * np.float32(rng.uniform(0.05, 0.6) / max(float(driven.std()), 1e-10))
     played = np.tanh(driven + np.float32(rng.uniform(-0.1, 0.1)) * driven**2)
     return match_level(convolved(played, convolved(room(rate, rng), microphone(rate, rng))), samples)
 

@@ -169,4 +169,4 @@ def match_length(samples: Floats, original: Floats) -> Floats:
 
 def match_level(samples: Floats, original: Floats) -> Floats:
     """Scale samples to the standard deviation of the original."""
-    return samples * np.float32(original.std() / max(samples.std(), 1e-20))
+    return samples * np.float32(original.std() / max(float(samples.std()), 1e-20))

@@ -93,7 +93,7 @@ class Condition:
         """Return float32 samples degraded, with the same length, timing and level. Under 0.1 s is left as it is."""
         if len(samples) < _LEAST_SECONDS * rate:
             return samples
-        degraded = samples - samples.mean()  # an offset would use up the range of a clipper or a codec
+        degraded: Floats = samples - samples.mean()  # an offset would use up the range of a clipper or a codec
         for step in self.steps:
             degraded = step(degraded, rate, rng)
         return match_level(degraded, samples)

@@ -4,13 +4,11 @@ The helpers return plain, rounded Python values, so that a step's `repr` is shor
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
 from earwitness.runtime.arrays import Floats
-
-Option = TypeVar("Option")
 
 
 class Degradation(Protocol):
@@ -34,12 +32,12 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return round(low * (high / low) ** float(rng.random()), 3)
 
 
-def one_of(rng: np.random.Generator, options: Sequence[Option]) -> Option:
+def one_of[Option](rng: np.random.Generator, options: Sequence[Option]) -> Option:
     """Draw one of the options, all with the same probability."""
     return options[int(rng.integers(len(options)))]
 
 
-def weighted(rng: np.random.Generator, weights: Mapping[Option, float]) -> Option:
+def weighted[Option](rng: np.random.Generator, weights: Mapping[Option, float]) -> Option:
     """Draw one of the keys, with a probability in proportion to its weight."""
     limits = np.cumsum(list(weights.values()))
     return list(weights)[limits.searchsorted(rng.random() * limits[-1])]

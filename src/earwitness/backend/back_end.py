@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -32,7 +32,7 @@ from earwitness.runtime.arrays import Fitted, Floats, Integers
 from earwitness.runtime.progress import Advance, no_progress
 from earwitness.runtime.settings import Settings
 
-Method: TypeAlias = Literal[
+type Method = Literal[
     "cosine",
     "fisher",
     "plda",
@@ -111,7 +111,7 @@ class Cohort(Fitted):
     seconds: Floats
 
 
-Scorer: TypeAlias = Callable[[UncertainEmbeddings, Advance], Scoring]
+type Scorer = Callable[[UncertainEmbeddings, Advance], Scoring]
 
 
 class EnrolledSpeakers(NamedTuple):

@@ -71,11 +71,11 @@ class LabelledScores(NamedTuple):
     strata: Any = None
 
     @classmethod
-    def joined(cls, parts: Sequence["LabelledScores"]) -> "LabelledScores":
+    def joined(cls, parts: Sequence[LabelledScores]) -> LabelledScores:
         """Concatenate several sets of trials."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def take(self, rows: Flags | Integers) -> "LabelledScores":
+    def take(self, rows: Flags | Integers) -> LabelledScores:
         """Select some of the trials."""
         fields: list[Any] = [None if field is None else field[rows] for field in self]
         return LabelledScores(*fields)

@@ -94,7 +94,7 @@ class ConditionCalibration:
         return {**named_arrays(parts), "narrow_band_share": np.array([self.narrow_band_share], np.float64)}
 
     @classmethod
-    def restore(cls, arrays: NamedArrays) -> "ConditionCalibration":
+    def restore(cls, arrays: NamedArrays) -> ConditionCalibration:
         network = restore(Perceptron, arrays, "conditions") if below(arrays, "conditions") else None
         parts = restore(Calibrator, arrays, "calibrator"), restore(QualityRange, arrays, "quality")
         return cls(*parts, network, arrays["narrow_band_share"].item())

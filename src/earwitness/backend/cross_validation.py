@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,7 @@ from earwitness.backend.uncertainty import Covariances
 from earwitness.runtime.arrays import Flags, Floats, Integers, indices_by_label
 from earwitness.runtime.errors import DataError
 
-Names: TypeAlias = NDArray[np.str_]
+type Names = NDArray[np.str_]
 
 _LEAST_SPEAKERS_A_FOLD, _MOST_SPEAKERS_A_FOLD = 10, 150
 _CLUSTERS = 3

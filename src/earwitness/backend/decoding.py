@@ -5,7 +5,6 @@ factorisation, and then cost one triangular solve together. Only the listed tria
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from earwitness.runtime.threads import even_slices, for_each
 _TESTS_A_TASK, _GAPS_AT_A_TIME = 24, 1 << 17  # on the processor
 _GROUPS_AT_A_TIME = 256
 
-Group: TypeAlias = tuple[Integers, Floats, Floats]  # some models' indices, their means, and their covariance
+type Group = tuple[Integers, Floats, Floats]  # some models' indices, their means, and their covariance
 
 
 def decode(plda: Plda, models: Enrolled, tests: Uncertain, pairs: Pairs, advance: Advance = no_progress) -> Floats:

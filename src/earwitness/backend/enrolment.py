@@ -99,7 +99,7 @@ def pool(plda: Plda, recordings: Scaled, model_index: Integers, diagonal: tuple[
         weighted_means = group_means(weights * (recordings.means @ basis), model_index, counts)
         averages = weighted_means / group_means(weights, model_index, counts) @ basis.T @ plda.within
 
-    typical = max(spread.mean(), 1e-300)
+    typical = max(float(spread.mean()), 1e-300)
     places = np.round(-np.log2(np.bincount(model_index, 1 / (1 + recordings.scales * typical)) / counts) * steps)
     groups = np.unique(places * (counts.max() + 1) + counts, return_inverse=True)[1]
     return Pooled(averages, counts, (2 ** (places / steps) - 1) / typical, groups)

@@ -30,7 +30,7 @@ class Diagonalised(NamedTuple):
     log_determinant: float
 
     @classmethod
-    def of(cls, covariance: Floats, shape: Floats) -> "Diagonalised":
+    def of(cls, covariance: Floats, shape: Floats) -> Diagonalised:
         """Diagonalise the covariance C and the shape together."""
         return cls(*diagonalise(shape, covariance), float(np.linalg.slogdet(covariance)[1]))
 

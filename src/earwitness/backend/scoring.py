@@ -29,20 +29,20 @@ class Pairs(NamedTuple):
     tests: Integers
 
     @classmethod
-    def every(cls, models: int, tests: int) -> "Pairs":
+    def every(cls, models: int, tests: int) -> Pairs:
         """List all the trials, in the order of a (models, tests) matrix."""
         return cls.grid(np.arange(models, dtype=np.int32), np.arange(tests, dtype=np.int32))
 
     @classmethod
-    def grid(cls, models: Integers, tests: Integers) -> "Pairs":
+    def grid(cls, models: Integers, tests: Integers) -> Pairs:
         """List the trials of each of these models against each of these tests, one model after another."""
         return cls(models.repeat(len(tests)), np.tile(tests, len(models)))
 
-    def take(self, trials: Flags | Integers) -> "Pairs":
+    def take(self, trials: Flags | Integers) -> Pairs:
         """Select some of the trials."""
         return self if trials.dtype == bool and trials.all() else Pairs(self.models[trials], self.tests[trials])
 
-    def compacted(self) -> tuple[Integers, Integers, "Pairs"]:
+    def compacted(self) -> tuple[Integers, Integers, Pairs]:
         """Return the models and the tests that occur, and the trials as indices among those."""
         (models, among_models), (tests, among_tests) = map(occurring, self)
         return models, tests, Pairs(among_models, among_tests)

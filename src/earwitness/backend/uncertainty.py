@@ -9,15 +9,15 @@ PLN's result is singular, so no scorer inverts S alone.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self
 
 import numpy as np
 
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.devices import like, namespace, to_device
 
-Propagation: TypeAlias = Literal["ln", "pln"]
-Covariances: TypeAlias = Callable[[Integers], Floats]
+type Propagation = Literal["ln", "pln"]
+type Covariances = Callable[[Integers], Floats]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Scaled:
         return type(self)(self.means / lengths[:, None], self.shape, self.scales / lengths**2)
 
 
-Uncertain: TypeAlias = Streamed | Scaled
+type Uncertain = Streamed | Scaled
 
 
 def oracle(vectors: Floats, ideal: Floats) -> Streamed:

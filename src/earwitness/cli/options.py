@@ -71,7 +71,7 @@ def command_group(**options: Any) -> Typer:
     )
 
 
-def audio(text: str, channel: int | None) -> "ew.Audio | ew.Embeddings":
+def audio(text: str, channel: int | None) -> ew.Audio | ew.Embeddings:
     """Parse an AUDIO argument, `FILE[@ENCODING-RATE][@START-END][:CHANNEL]`, or the name of stored embeddings.
 
     If a file exists under the whole text as its name, that file is read. `--channel` is ignored for mono audio.

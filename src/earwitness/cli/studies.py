@@ -146,7 +146,7 @@ class _Source:
         self._loaded = ew.load(self.model) if self.model else None
         self.recipe = self._loaded.recipe if self._loaded else ew.load_recipe(self.recipe_name, self.changes)
 
-    def system(self, out: Path, force: bool) -> "ew.System":
+    def system(self, out: Path, force: bool) -> ew.System:
         """Return the system. A newly trained one is saved in `out` at once, in case the study then fails."""
         if self._loaded:
             return self._loaded
@@ -158,9 +158,9 @@ class _Source:
 
 def _run(
     source: _Source,
-    conditions: "Conditions",
+    conditions: Conditions,
     paths: _Paths,
-    costs: "ew.Costs",
+    costs: ew.Costs,
     resamples: int,
     cluster: str | None,
     device: str | None,

@@ -240,20 +240,20 @@ def import_(
     _print_speakers("imported", ew.Voiceprints(store, ew.load(model)).import_(file, replace=replace), as_json)
 
 
-def _print_speakers(verb: str, speakers: "list[Speaker]", as_json: bool) -> None:
+def _print_speakers(verb: str, speakers: list[Speaker], as_json: bool) -> None:
     """Print how many speakers were enrolled, exported or imported or, as JSON, their lines of the listing."""
     summary = f"{verb} {len(speakers):,} voiceprint{'s' * (len(speakers) > 1)}"
     print(json.dumps([speaker._asdict() for speaker in speakers]) if as_json else summary)
 
 
-def _costs(prior: float | None, miss: float | None, false_alarm: float | None) -> "ew.Costs | None":
+def _costs(prior: float | None, miss: float | None, false_alarm: float | None) -> ew.Costs | None:
     """Return the costs that the options give, or None if none of them was given."""
     values = {"prior": prior, "miss": miss, "false_alarm": false_alarm}
     given = {name: value for name, value in values.items() if value is not None}
     return ew.Costs(**given) if given else None
 
 
-def _print_and_exit(verdict: "ew.Verdict", as_json: bool) -> NoReturn:
+def _print_and_exit(verdict: ew.Verdict, as_json: bool) -> NoReturn:
     """Print a verdict, and exit with the status for its decision."""
     print(json.dumps(verdict.as_dict()) if as_json else verdict)
     raise Exit(_STATUS[verdict.decision])

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 from earwitness.audio import htk
 from earwitness.audio.names import Name, RawFormat, parse_name, raw_remedy
@@ -22,7 +21,7 @@ from earwitness.runtime.progress import log
 MANIFEST_SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".jsonl", ".gz")
 _TEXT_SUFFIXES = (*MANIFEST_SUFFIXES, ".md", ".ndx", ".trn")
 
-CorpusLike: TypeAlias = AudioLike | Mapping[str, AudioLike] | Iterable[Recording | PathLike]
+type CorpusLike = AudioLike | Mapping[str, AudioLike] | Iterable[Recording | PathLike]
 
 
 class Corpus(list[Recording]):

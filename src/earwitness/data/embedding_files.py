@@ -144,7 +144,7 @@ def read_kaldi(path: PathLike) -> dict[str, Any]:
     return arrays
 
 
-def write_kaldi(path: PathLike, arrays: Mapping[str, Any], encoding: "Encoding") -> None:
+def write_kaldi(path: PathLike, arrays: Mapping[str, Any], encoding: Encoding) -> None:
     """Write the vectors, and nothing else, to a Kaldi archive.
 
     The format cannot mark recordings that have no speech, so those are left out with a warning.

@@ -75,7 +75,7 @@ class Embeddings:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, name: str) -> "Embeddings":
+    def __getitem__(self, name: str) -> Embeddings:
         """Return a table of the one row with this id, or raise `ModelError` if there is none."""
         if not len(rows := np.flatnonzero(self.ids == name)):
             raise ModelError(f"{self.origin}: has no embedding with the id {name}")
@@ -100,17 +100,17 @@ class Embeddings:
             raise ModelError(f"{self.origin}: these originals are missing, or versions too: {first_few(unknown)}")
         return rows
 
-    def replace(self, **changes: Any) -> "Embeddings":
+    def replace(self, **changes: Any) -> Embeddings:
         """Return a table with some of the constructor's arguments changed. None removes an optional array."""
         arguments: dict[str, Any] = self._columns() | self._fingerprints() | {"origin": self.origin}
         return Embeddings(**arguments | changes)
 
-    def take(self, rows: Integers | slice) -> "Embeddings":
+    def take(self, rows: Integers | slice) -> Embeddings:
         """Return a table of these rows."""
         return self.replace(**{name: array[rows] for name, array in self._columns().items()})
 
     @staticmethod
-    def joined(parts: Sequence["Embeddings"]) -> "Embeddings":
+    def joined(parts: Sequence[Embeddings]) -> Embeddings:
         """Put tables of one model end to end, keeping the optional arrays that all of them have, and any hashes."""
         if len(parts) == 1:
             return parts[0]
@@ -120,7 +120,7 @@ class Embeddings:
         shared = {name: np.concatenate(rows) for name, rows in columns.items() if all(r is not None for r in rows)}
         return parts[0].replace(**dict.fromkeys(columns) | shared)
 
-    def save(self, path: PathLike, encoding: "Encoding" = "binary", *, force: bool = False) -> None:
+    def save(self, path: PathLike, encoding: Encoding = "binary", *, force: bool = False) -> None:
         """Write the table, whole or not at all, to a file that only its owner can read.
 
         Args:

@@ -40,7 +40,7 @@ class FileKind(NamedTuple):
         """Return True if the file is of this kind."""
         try:
             return bool(self.test(Path(path)))
-        except (EarwitnessError, OSError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error):
+        except EarwitnessError, OSError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error:
             return False
 
 
@@ -104,7 +104,7 @@ def _is_embeddings(path: Path) -> bool:
         try:
             with path.open("rb") as file:
                 return {"id", "embedding"} <= {name.lower().removesuffix("s") for name in pl.read_parquet_schema(file)}
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        except pl.exceptions.PolarsError, pl.exceptions.PanicException:
             return False
     return [len(shape) for shape in _kaldi_shapes(path)] == [1]
 

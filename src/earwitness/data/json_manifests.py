@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from earwitness.audio.source import Audio
 from earwitness.audio.stored_features import source_of
@@ -26,7 +26,7 @@ JSON_SUFFIXES = (".json", ".jsonl")
 _MOST_FIELDS = 200
 _FULL_RATE = 16_000  # resampling to a lower rate would remove part of the speech band
 
-Item: TypeAlias = dict[str, Any]
+type Item = dict[str, Any]
 
 
 class _Row(NamedTuple):

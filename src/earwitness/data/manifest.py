@@ -76,7 +76,7 @@ def recording_ids(table: Table, spans: tuple[pl.Series, pl.Series] | None = None
         return ids
     names, (starts, ends) = _paths(table), spans or read_spans(table)
     if starts.is_not_null().any() or ends.is_not_null().any():
-        names += pl.Series(list(map(_span_suffix, starts.to_list(), ends.to_list())))
+        names += pl.Series(list(map(_span_suffix, starts.to_list(), ends.to_list(), strict=True)))
     return ids.fill_null(names + (":" + _channels(table).cast(pl.String)).fill_null(""))
 
 

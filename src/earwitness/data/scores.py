@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -26,7 +26,7 @@ from earwitness.runtime.errors import ListError, first_few
 from earwitness.runtime.files import PathLike, atomic_write
 from earwitness.runtime.threads import map_shards
 
-Layout: TypeAlias = Literal["plain", "voxsrc", "asvspoof5"]
+type Layout = Literal["plain", "voxsrc", "asvspoof5"]
 
 SCORE_HEADINGS = ("score", "llr", "sasvscore", "cmscore")
 _PAIR = ["model", "test"]
@@ -119,7 +119,7 @@ class Scores:
                 return self.table.with_columns(**absent).select(list(_SASV_HEADINGS)).rename(_SASV_HEADINGS)
         raise ListError(f"{path}: these scores cannot be written in the layout {layout!r}")
 
-    def with_key(self, key: Trials) -> "Scores":
+    def with_key(self, key: Trials) -> Scores:
         """Label the scores by joining them to a key on their ids. The two may be in different orders.
 
         Args:
@@ -144,7 +144,7 @@ class Scores:
         scored, listed = ([table[name] for name in ids] for table in (self.table, labels))
         kept = [*scored, self.table["score"]]
         key_columns = pl.DataFrame([column for column in labels if column.name not in ids])
-        if all(map(pl.Series.equals, scored, listed)):
+        if all(map(pl.Series.equals, scored, listed, strict=True)):
             joined = Scores(pl.DataFrame([*kept, *key_columns]), self.origin)
             check_repeated_trials(joined, key.origin)
             return joined

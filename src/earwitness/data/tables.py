@@ -147,7 +147,7 @@ class Table:
     headings: Sequence[str] = ()
 
     @classmethod
-    def of(cls, path: PathLike, lines: Sequence[int], columns: Mapping[str, Sequence[str | None]]) -> "Table":
+    def of(cls, path: PathLike, lines: Sequence[int], columns: Mapping[str, Sequence[str | None]]) -> Table:
         """Build a table from columns of text under their headings, and each row's line number."""
         series = (pl.Series(str(at), column, pl.String) for at, column in enumerate(columns.values()))
         rows = pl.DataFrame([pl.Series(LINE, lines, pl.UInt32), *series])

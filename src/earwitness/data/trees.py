@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from earwitness.audio.source import Audio
 from earwitness.audio.stored_features import source_of
@@ -16,7 +15,7 @@ from earwitness.data.recording import Recording
 from earwitness.runtime.errors import DataError, first_few
 from earwitness.runtime.progress import log
 
-Tree: TypeAlias = tuple[list[Recording], set[str]]
+type Tree = tuple[list[Recording], set[str]]
 
 _ASVSPOOF = re.compile(r"(?:(?:LA|PA|DF)_([TDE])_A?\d{4,}|([TDE])(?:\d+_(?:EN)?\d{5,}|_A?\d{10}|\d{8}))\.\w+")
 _ASVSPOOF_DETECTION = (

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import polars as pl
@@ -66,8 +65,8 @@ class Trials:
         return (self.table["key"] == "target").to_numpy()
 
 
-TrialsLike: TypeAlias = Trials | PathLike | Iterable[Sequence[object]]
-EnrolmentLike: TypeAlias = PathLike | Mapping[str, str | Iterable[str]]
+type TrialsLike = Trials | PathLike | Iterable[Sequence[object]]
+type EnrolmentLike = PathLike | Mapping[str, str | Iterable[str]]
 
 
 def read_trials(source: TrialsLike) -> Trials:

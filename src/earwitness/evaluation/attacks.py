@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,7 @@ from earwitness.evaluation.tandem import SpoofCosts, min_adcf, min_tdcf
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import ListError
 
-Figures: TypeAlias = dict[str, float]
+type Figures = dict[str, float]
 
 MAX_ATTACKS = 1000
 _LABELS = {

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,8 +15,8 @@ from earwitness.runtime.errors import ListError, first_few
 from earwitness.runtime.files import PathLike
 from earwitness.runtime.progress import log
 
-ScoresLike: TypeAlias = Scores | PathLike | ArrayLike
-KeyLike: TypeAlias = TrialsLike | ArrayLike
+type ScoresLike = Scores | PathLike | ArrayLike
+type KeyLike = TrialsLike | ArrayLike
 
 
 def labelled_scores(scores: ScoresLike, key: KeyLike | None, column: str | None, subset: str | None = None) -> Scores:

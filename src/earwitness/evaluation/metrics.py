@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import DataError, EarwitnessError
 
-EerConvention: TypeAlias = Literal["hull", "nearest", "interpolated"]
+type EerConvention = Literal["hull", "nearest", "interpolated"]
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Curve:
         Raises:
             EarwitnessError: If the convention is unknown.
         """
-        if convention not in get_args(EerConvention):
+        if convention not in get_args(EerConvention.__value__):
             raise EarwitnessError(f"the EER convention {convention!r} is not hull, nearest or interpolated")
         points = self.hull if convention == "hull" else slice(None)
         misses, gap = self.misses[points], (self.misses - self.false_alarms)[points]

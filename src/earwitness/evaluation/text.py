@@ -20,11 +20,11 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
     lines = [line for row in shown for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in lines
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths, strict=True)]).rstrip() for label, *cells in lines
     )
 
 
-def write_csv(path: PathLike, table: "pl.DataFrame") -> None:
+def write_csv(path: PathLike, table: pl.DataFrame) -> None:
     """Write a table as CSV with six decimals, escaping any text that a spreadsheet would run as a formula."""
     from earwitness.data.tables import escape_formulas
 

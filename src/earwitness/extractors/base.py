@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -26,8 +26,8 @@ from earwitness.runtime.progress import Advance, log, stage
 from earwitness.runtime.threads import even_slices
 from earwitness.runtime.workers import workers
 
-Encode: TypeAlias = Callable[..., Any]  # from samples, or from samples and their rate, to a vector
-EncoderLike: TypeAlias = Encode | PathLike
+type Encode = Callable[..., Any]  # from samples, or from samples and their rate, to a vector
+type EncoderLike = Encode | PathLike
 
 
 class EmbeddingBatch(NamedTuple):
@@ -45,19 +45,19 @@ class EmbeddingBatch(NamedTuple):
     log_likelihoods: Floats
 
     @classmethod
-    def of(cls, vectors: Floats, uncertainty: Floats | None = None) -> "EmbeddingBatch":
+    def of(cls, vectors: Floats, uncertainty: Floats | None = None) -> EmbeddingBatch:
         """Make the batch of an extractor that has no UBM."""
         return cls(vectors, vectors[:, :0] if uncertainty is None else uncertainty, np.zeros(len(vectors), np.float32))
 
     @classmethod
-    def joined(cls, batches: Sequence["EmbeddingBatch"]) -> "EmbeddingBatch":
+    def joined(cls, batches: Sequence[EmbeddingBatch]) -> EmbeddingBatch:
         return cls(*map(np.concatenate, zip(*batches, strict=True)))
 
 
 class TrainedExtractor(NamedTuple):
     """An extractor, the `EmbeddingBatch` of the examples, and the `traces` (N,) of their posterior covariances."""
 
-    extractor: "Extractor"
+    extractor: Extractor
     vectors: Floats
     uncertainty: Floats
     log_likelihoods: Floats
@@ -82,7 +82,7 @@ class TrainingSet:
     cache: Cache
     keeps_uncertainty: bool
 
-    def embedded_by(self, extractor: "Extractor", settings: object) -> TrainedExtractor:
+    def embedded_by(self, extractor: Extractor, settings: object) -> TrainedExtractor:
         """Embed every example. This may take days, so each shard has a checkpoint, which `settings` help to name."""
         model = fingerprint(extractor.kind, settings, arrays=extractor.arrays().values())
         work = list(zip(self.shards, self.joined, strict=True))

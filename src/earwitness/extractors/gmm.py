@@ -126,7 +126,7 @@ class Gmm(Fitted, ABC):
         membership = np.eye(len(chunks)).repeat(chunks, axis=1)
         sums = to_host(like(membership, by_chunk) @ by_chunk.reshape(sum(chunks), -1))
         totals = membership @ (to_host(log_likelihoods) * is_frame).reshape(-1, _CHUNK).sum(axis=1, dtype=np.float64)
-        return list(map(GmmAccumulators, sums.reshape(len(chunks), len(self.weights), -1), totals))
+        return list(map(GmmAccumulators, sums.reshape(len(chunks), len(self.weights), -1), totals, strict=True))
 
     @staticmethod
     def padded_length(frames: Floats) -> int:
@@ -160,7 +160,7 @@ class Gmm(Fitted, ABC):
         covariances = self._covariances_from(offsets, products, variance_floor)
         return type(self)(counts / counts.sum(), self.centre + offsets, covariances)
 
-    def as_full(self) -> "FullGmm":
+    def as_full(self) -> FullGmm:
         """Return the same mixture with its covariances as full matrices."""
         return FullGmm(self.weights, self.means, self.roots() @ self.roots().mT)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from earwitness.extractors.sessions import cpu_session
 from earwitness.runtime.arrays import Floats
 
-Node: TypeAlias = onnx.NodeProto
+type Node = onnx.NodeProto
 SWAP = [0, 2, 1]  # the order of axes that exchanges channels and time
 RUNTIME_DOMAIN = "com.microsoft"  # ONNX Runtime's operators, which the standard lacks
 

@@ -1,6 +1,6 @@
 """The groups of a recipe's settings that extractors read. The page on recipes explains each setting."""
 
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,7 +8,7 @@ from earwitness.audio.source import HIGHEST_RATE
 from earwitness.features.front_end import FrontEnd
 from earwitness.runtime.settings import LISTED, Settings
 
-Precision: TypeAlias = Literal["float32", "int8"]
+type Precision = Literal["float32", "int8"]
 
 
 class UbmSettings(Settings):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from earwitness.runtime.arrays import Flags, Floats, Integers
 from earwitness.runtime.devices import CPU, current_device, like
 from earwitness.runtime.threads import sum_shards
 
-RowFrames: TypeAlias = tuple[int, Floats | Iterable[Floats]]  # a row, and its frames (T, D) whole or in blocks
+type RowFrames = tuple[int, Floats | Iterable[Floats]]  # a row, and its frames (T, D) whole or in blocks
 
 
 @dataclass(frozen=True, eq=False)

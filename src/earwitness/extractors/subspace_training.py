@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
@@ -25,7 +24,7 @@ _STARTING_SCALE = 0.03  # about the size of a trained loading
 _COMPONENTS_AT_A_TIME = 256
 _LEFT_OUT = 0.9999  # not quite all, so that rounding cannot make a sum of squares negative
 
-Shard: TypeAlias = Statistics | Callable[[], Statistics]
+type Shard = Statistics | Callable[[], Statistics]
 
 
 def subspace_of(loadings: Floats, settings: ExtractorSettings) -> Subspace:

@@ -1,7 +1,5 @@
 """Train a Gaussian mixture, such as the universal background model (UBM), by splitting and EM."""
 
-from typing import TypeVar
-
 import numpy as np
 
 from earwitness.extractors.gmm import DiagonalGmm, FullGmm, Gmm
@@ -13,8 +11,6 @@ from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays, restore
 from earwitness.runtime.progress import log, stage
 from earwitness.runtime.threads import even_slices, sum_shards
-
-AnyGmm = TypeVar("AnyGmm", bound=Gmm)
 
 LEAST_FRAMES_A_COMPONENT = 50
 _ROUGH_FRAMES_A_COMPONENT = 150  # enough to place components that later steps will move anyway
@@ -72,7 +68,9 @@ def train_gmm(frames: Floats, settings: UbmSettings, seed: int = 0, checkpoint: 
     return split(gmm, components)
 
 
-def em_step(gmm: AnyGmm, frames: Floats, chosen: Integers, variance_floor: Floats, pruning: float) -> AnyGmm:
+def em_step[AnyGmm: Gmm](
+    gmm: AnyGmm, frames: Floats, chosen: Integers, variance_floor: Floats, pruning: float
+) -> AnyGmm:
     """Run one step of EM on `frames[chosen]`. Components left with three frames or fewer are dropped."""
     size = _SHARD if current_device() == CPU else gmm.device_frames()
     shards = [chosen[part] for part in even_slices(len(chosen), size, multiple=2)]
@@ -80,7 +78,7 @@ def em_step(gmm: AnyGmm, frames: Floats, chosen: Integers, variance_floor: Float
     return gmm.updated(accumulators, variance_floor, least_count=3)
 
 
-def split(gmm: AnyGmm, components: int) -> AnyGmm:
+def split[AnyGmm: Gmm](gmm: AnyGmm, components: int) -> AnyGmm:
     """Split the heaviest components along their widest feature until there are `components`."""
     while (missing := components - len(gmm.weights)) > 0:
         heaviest = np.argsort(-gmm.weights, kind="stable")[:missing]

@@ -66,7 +66,7 @@ class Frames:
         start = self.start + first * self.frame_seconds
         return replace(self, values=values, kept=self.kept[grid], speech=self.speech[grid], start=start)
 
-    def resampled(self, flags: Flags, grid: "Frames") -> Flags:
+    def resampled(self, flags: Flags, grid: Frames) -> Flags:
         """Move `flags` from another `grid` of the same recording to this one (F,), by the nearest frame."""
         step, offset = self.frame_seconds / grid.frame_seconds, (self.start - grid.start) / grid.frame_seconds
         return flags.take(((np.arange(len(self.kept)) + 0.5) * step + offset).astype(np.intp), mode="clip")

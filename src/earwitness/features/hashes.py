@@ -14,7 +14,6 @@ Stored hashes depend on every constant here.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,7 @@ from earwitness.features.frames import Frames, SpeechActivity
 from earwitness.features.spectrum import framed, linear_filters
 from earwitness.runtime.arrays import Flags, Floats
 
-Hashes: TypeAlias = NDArray[np.uint32]
+type Hashes = NDArray[np.uint32]
 
 BITS = 31
 _RATE, _HOP_SECONDS, _WINDOW_SECONDS = 4000, 0.02, 0.064

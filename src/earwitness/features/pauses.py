@@ -16,10 +16,10 @@ class Waveform(NamedTuple):
     speech: Flags
 
     @classmethod
-    def joined(cls, parts: Iterable["Waveform"]) -> "Waveform":
+    def joined(cls, parts: Iterable[Waveform]) -> Waveform:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def part(self, samples: slice | Flags) -> "Waveform":
+    def part(self, samples: slice | Flags) -> Waveform:
         return Waveform(self.samples[samples], self.speech[samples])
 
     def speech_between(self, start: int, stop: int) -> Floats:

@@ -44,7 +44,7 @@ class _Windows(NamedTuple):
     starts: Integers
     reference_starts: Integers
 
-    def select(self, rows: Integers | Flags) -> "_Windows":
+    def select(self, rows: Integers | Flags) -> _Windows:
         return _Windows(*(column[rows] for column in self))
 
 

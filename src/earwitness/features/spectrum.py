@@ -1,14 +1,14 @@
 """Compute log filter-bank energies of overlapping windows, by Kaldi's conventions."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
 from earwitness.features.analysis import Analysis, analyse
 from earwitness.runtime.arrays import Floats
 
-Taper: TypeAlias = Literal["hamming", "hann", "povey", "blackman", "rectangular"]
+type Taper = Literal["hamming", "hann", "povey", "blackman", "rectangular"]
 
 
 def taper(name: Taper, length: int) -> Floats:

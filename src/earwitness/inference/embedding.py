@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from earwitness.spoofing.detector import Detector
 MOST_COVARIANCE_BYTES = 8 << 30
 _RECORDINGS_A_BATCH, _FRAMES_A_BATCH = 128, 1 << 17
 
-Columns: TypeAlias = dict[str, Any]  # arrays with a row for each recording, under their names in `Embeddings`
+type Columns = dict[str, Any]  # arrays with a row for each recording, under their names in `Embeddings`
 
 
 @dataclass(frozen=True, eq=False)

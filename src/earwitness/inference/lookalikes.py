@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -35,7 +35,7 @@ from earwitness.spoofing.joint import least_llr
 MOST_TRIALS = 4_000_000
 _TRIALS_AT_A_TIME = 250_000
 
-Found: TypeAlias = tuple[Verdict, dict[int, float]]  # as `verdicts.search` returns it
+type Found = tuple[Verdict, dict[int, float]]  # as `verdicts.search` returns it
 
 
 class _Census(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.progress import no_progress
 from earwitness.runtime.threads import map_shards
 
-Side: TypeAlias = Literal["enrolment", "test"]
+type Side = Literal["enrolment", "test"]
 
 _SAME_RECORDING_SHARE = 0.9  # of the foreground, since noise can hide the rest of a repeat
 _FRAMES_A_BATCH, _FRAMES_OF_OVERHEAD = 1 << 17, 256

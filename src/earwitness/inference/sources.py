@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from earwitness.model.model import Model
 from earwitness.runtime.errors import DataError, ModelError
 from earwitness.runtime.progress import captured_notes, log, no_progress
 
-SpeechLike: TypeAlias = AudioLike | Embeddings
+type SpeechLike = AudioLike | Embeddings
 _ONE_ROW = r"(?is)(.+?\.(?:npz|parquet|ark|scp))#(.+)"
 
 
@@ -36,7 +35,7 @@ class StoredEmbedding:
         return hashlib.sha256(self.table.vectors.astype("<f4").tobytes()).hexdigest()
 
 
-Source: TypeAlias = Audio | StoredEmbedding
+type Source = Audio | StoredEmbedding
 
 
 @dataclass(frozen=True)

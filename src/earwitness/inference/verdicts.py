@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from earwitness.model.recipe import NO_SIGN, SOME_SIGN, SYNTHETIC
 from earwitness.runtime.errors import EarwitnessError
 from earwitness.spoofing.joint import least_llr
 
-Decision: TypeAlias = Literal["accept", "reject", "inconclusive"]
+type Decision = Literal["accept", "reject", "inconclusive"]
 _CANDIDATES = 5
 _STRETCHES = 3  # that a summary shows
 _UNSURE = "the spoof check is too unsure for the share of spoofs expected"

@@ -1,7 +1,6 @@
 """Giving a recipe's subsystems the neural encoders that the caller or the recipe names."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
 
 from earwitness.extractors.base import EncoderLike, Extractor
 from earwitness.extractors.encoder import CALLABLE, Encoder
@@ -9,7 +8,7 @@ from earwitness.extractors.onnx_graph import open_graph
 from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.errors import RecipeError
 
-ExtractorLike: TypeAlias = EncoderLike | Mapping[str, EncoderLike]
+type ExtractorLike = EncoderLike | Mapping[str, EncoderLike]
 
 
 def encoders_by_subsystem(extractor: ExtractorLike | None, recipe: Recipe) -> dict[str, EncoderLike]:

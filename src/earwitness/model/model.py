@@ -218,7 +218,7 @@ class Model:
         share, threshold, veto = self.recipe.spoofing.spoof_share, DEFAULT_COSTS.threshold, self.recipe.decision.veto
         least = max(threshold + math.log(share), veto)
         return [
-            f"At a spoof share of {share:g}, the joint ratio is at most {-math.log(share):.1f} above the spoof check's,",
+            f"At a spoof share of {share:g}, the joint ratio is at most {-math.log(share):.1f} over the spoof check's,",
             f"  so an accept at the default threshold needs a spoof check above {least:+.1f}.",
             f"  Below {veto:+.1f}, speech is likely synthetic.",
         ]

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
@@ -132,7 +132,7 @@ class Recipe(CountermeasureRecipe):
             raise ValueError("an encoder takes audio, and not stored features")
         return self
 
-    def by_subsystem(self) -> dict[str, "Recipe"]:
+    def by_subsystem(self) -> dict[str, Recipe]:
         """Return each subsystem's whole recipe, with this one as `main`. Further ones do not inherit its encoder."""
         recipes, shared = {"main": self}, self.model_dump(exclude={"streams"}) if self.streams else {}
         shared["encoder"] = {}
@@ -148,7 +148,7 @@ class Recipe(CountermeasureRecipe):
         return tomli_w.dumps(self.model_dump() | ({} if self.streams else {"streams": "none"}))
 
 
-RecipeLike: TypeAlias = Recipe | PathLike
+type RecipeLike = Recipe | PathLike
 
 
 def recipe_names() -> list[str]:

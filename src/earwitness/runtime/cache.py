@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, Self
 
 from earwitness.runtime import temporary
 from earwitness.runtime.checkpoint import NO_CHECKPOINT, Checkpoint
@@ -17,8 +17,6 @@ from earwitness.runtime.errors import EarwitnessError, WriteError
 from earwitness.runtime.files import PathLike, atomic_write
 from earwitness.runtime.threads import check_not_cancelled
 from earwitness.runtime.workers import workers
-
-Result = TypeVar("Result")
 
 _CHECKPOINT = ".checkpoint"
 _CHECKSUM_BYTES, _BLOCK_BYTES = 4, 1 << 20
@@ -70,7 +68,7 @@ class Cache:
         """Return the checkpoint of this key, which keeps nothing if there is no folder for checkpoints."""
         return Checkpoint(self.checkpoints / f"{key}{_CHECKPOINT}") if self.checkpoints else NO_CHECKPOINT
 
-    def remembered(self, key: str, make: Callable[[], Result]) -> Result:
+    def remembered[Result](self, key: str, make: Callable[[], Result]) -> Result:
         """Return `make()`, calling it only once for each key if the cache has a `memory`."""
         if self.memory is None:
             return make()

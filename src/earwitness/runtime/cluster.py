@@ -22,7 +22,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from earwitness import __version__
 from earwitness.runtime import temporary
@@ -40,7 +40,6 @@ with needing_extra("cluster", "a cluster"):
     from dask.utils import parse_timedelta
     from distributed.scheduler import KilledWorker
 
-Result = TypeVar("Result")
 
 _CONNECT_SECONDS = 15
 _POLL_SECONDS = 0.5
@@ -59,7 +58,7 @@ _LOCAL_CONFIG = {
 
 
 @contextmanager
-def connected(cluster: Any, device: str) -> Iterator["Cluster"]:
+def connected(cluster: Any, device: str) -> Iterator[Cluster]:
     """Yield a `Cluster` for `"local"`, a scheduler's address, or a Dask client or cluster.
 
     A client that was given stays open, and one that is made here is closed afterwards.
@@ -122,7 +121,7 @@ class Cluster:
         self._polled = 0.0  # when the workers were last listed
         self._leases: dict[str, dict[str, Any]] = {}  # futures, by temporary folder and then by worker
 
-    def map(
+    def map[Result](
         self, function: Callable[..., Result], shards: Sequence[Any], *others: Sequence[Any], advance: Advance
     ) -> Iterator[Result]:
         """Yield `function(shard, *others, advance)` for each shard in order, running one task for each shard."""
@@ -130,10 +129,10 @@ class Cluster:
         numbers = [getattr(shard, "number", None) for shard in shards]
         self._placement.add(number for number in numbers if number is not None)
         places = [partial(self._placement.worker_of_shard, number) for number in numbers]
-        tasks = deque(map(_Task, zip(shards, *others, strict=True), places))
+        tasks = deque(map(_Task, zip(shards, *others, strict=True), places, strict=True))
         return self._results(function, tasks, advance)
 
-    def sum(
+    def sum[Result](
         self, function: Callable[[Sequence[Any], Advance], Result], shards: Sequence[Any], advance: Advance
     ) -> Result:
         """Return the sum of `function(partition, advance)` over the partitions of the shards."""
@@ -165,7 +164,7 @@ class Cluster:
         self._refresh()
         return even_slices(count, _RECORDINGS_PER_BATCH, multiple=2 * sum(self._threads.values()))
 
-    def _results(
+    def _results[Result](
         self, function: Callable[..., Result], tasks: deque[_Task], advance: Advance, is_sum: bool = False
     ) -> Iterator[Result]:
         """Send `function` to every worker, and yield the tasks' results in order, or else their sum.
@@ -180,7 +179,7 @@ class Cluster:
                     done, attempts = self._next_result(shared, tasks, is_sum), 0
                 except KilledWorker:
                     raise ClusterError("one task has killed several workers; give each worker more memory") from None
-                except (CancelledError, distributed.comm.CommClosedError):
+                except CancelledError, distributed.comm.CommClosedError:
                     if (attempts := attempts + 1) == _ATTEMPTS:
                         raise ClusterError(_LOST) from None
                     shared = None
@@ -199,7 +198,7 @@ class Cluster:
         finally:
             self._cancel(tasks)
 
-    def _start(self, function: Callable[..., Any], tasks: Sequence[_Task], is_sum: bool) -> "_Shared":
+    def _start(self, function: Callable[..., Any], tasks: Sequence[_Task], is_sum: bool) -> _Shared:
         """Send the function to every worker, and submit all the tasks."""
         self._cancel(tasks)
         self._refresh()
@@ -210,7 +209,7 @@ class Cluster:
         self._submit(shared := _Shared(future, 0 if is_sum else 1, set(self._threads)), tasks)
         return shared
 
-    def _next_result(self, shared: "_Shared", tasks: Sequence[_Task], is_sum: bool) -> "_TaskResult":
+    def _next_result(self, shared: _Shared, tasks: Sequence[_Task], is_sum: bool) -> _TaskResult:
         """Wait for the first task's result or for the sum of all, and meanwhile move tasks as workers come and go.
 
         Another thread does the waiting, since Dask waits for ever for a task that is bound to a lost worker.
@@ -248,7 +247,7 @@ class Cluster:
             return False
         return task.worker not in self._threads or (task.worker != task.place() and not task.future.done())
 
-    def _submit(self, shared: "_Shared", tasks: Sequence[_Task]) -> None:
+    def _submit(self, shared: _Shared, tasks: Sequence[_Task]) -> None:
         """Start each task in its place. It depends on its worker's leases, so that Dask keeps them while it runs."""
         for task in tasks:
             task.worker = task.place()
@@ -350,8 +349,8 @@ class _TaskResult:
     notes: list[str]
     unreadable: list[tuple[str, ReadFailure]]
 
-    def plus(self, other: Self) -> "_TaskResult":
-        return _TaskResult(*map(operator.add, vars(self).values(), vars(other).values()))
+    def plus(self, other: Self) -> _TaskResult:
+        return _TaskResult(*map(operator.add, vars(self).values(), vars(other).values(), strict=True))
 
 
 def _run(shared: _Pass, arguments: bytes, threads: int, *leases: None) -> _TaskResult:

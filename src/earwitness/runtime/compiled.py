@@ -3,14 +3,12 @@
 import threading
 from collections.abc import Callable
 from functools import update_wrapper
-from typing import Any, TypeVar, cast
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any, cast
 
 _lock = threading.Lock()
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile `function` on its first call, so that commands which need no such loop never import Numba.
 
     The machine code is cached on disk if there is a safe place for it, and runs without the GIL. It may reorder

@@ -11,19 +11,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from functools import cache, partial, wraps
-from typing import ParamSpec, TypeVar
 
 from earwitness.runtime.devices import CPU, current_device, explaining_full_device
 from earwitness.runtime.threads import is_single_threaded, run_task
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _turn = threading.Lock()
 _is_feeding = ContextVar("is feeding", default=False)
 
 
-def on_device_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_device_thread[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make `function` run on this process's one device thread, unless the current device is `cpu`.
 
     Every use of tensors belongs inside such a function. It runs alone, and any maps within it stay on its thread. A
@@ -50,7 +46,7 @@ def _executor(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "earwitness-device")
 
 
-def _feed(stop: threading.Event, call: Callable[[], Result]) -> Result:
+def _feed[Result](stop: threading.Event, call: Callable[[], Result]) -> Result:
     _is_feeding.set(True)
     with _turn, explaining_full_device():
         return run_task(1, stop.is_set, call)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 from earwitness.runtime.errors import EarwitnessError, WriteError
 
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 _EXTENSIONS = (
     "3g2 3ga 3gp aac ac3 aif aifc aiff amr ape au awb bwf caf eac3 flac m4a m4b m4r mka mkv mov mp2 mp3 mp4 oga ogg "

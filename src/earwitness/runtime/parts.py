@@ -3,12 +3,10 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import TypeAlias, TypeVar
 
-from earwitness.runtime.arrays import Fitted, Floats
+from earwitness.runtime.arrays import Fitted, Floats, Integers
 
-NamedArrays: TypeAlias = Mapping[str, Floats]
-Part = TypeVar("Part", bound=Fitted)
+type NamedArrays = Mapping[str, Floats]
 
 
 def named_arrays(parts: Mapping[str, Fitted | None]) -> dict[str, Floats]:
@@ -16,7 +14,7 @@ def named_arrays(parts: Mapping[str, Fitted | None]) -> dict[str, Floats]:
     return {f"{name}/{field}": array for name, part in parts.items() if part for field, array in part.arrays().items()}
 
 
-def restore(kind: type[Part], arrays: NamedArrays, name: str) -> Part:
+def restore[Part: Fitted](kind: type[Part], arrays: NamedArrays, name: str) -> Part:
     """Rebuild the part that `named_arrays` stored as `name`. A missing array raises `KeyError`."""
     return kind(*(arrays[f"{name}/{field.name}"] for field in fields(kind)))
 
@@ -26,7 +24,7 @@ def below(arrays: NamedArrays, name: str) -> dict[str, Floats]:
     return {key.removeprefix(f"{name}/"): array for key, array in arrays.items() if key.startswith(f"{name}/")}
 
 
-def fingerprint(*settings: object, arrays: Iterable[Floats] = ()) -> str:
+def fingerprint(*settings: object, arrays: Iterable[Floats | Integers] = ()) -> str:
     """Return a digest that changes with the `repr` of any setting, and with any number in the arrays."""
     digest = hashlib.sha256(repr(settings).encode())
     for array in arrays:

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
 
 from earwitness.runtime.terminal import printable
 
@@ -23,7 +22,7 @@ def _make_printable(record: logging.LogRecord) -> bool:
 log = logging.getLogger("earwitness")
 log.addFilter(_make_printable)
 
-Advance: TypeAlias = Callable[[int], object]
+type Advance = Callable[[int], object]
 
 
 def no_progress(steps: int) -> None:

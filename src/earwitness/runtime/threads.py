@@ -15,12 +15,9 @@ from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from itertools import pairwise
 from operator import iadd
-from typing import Any, TypeVar
+from typing import Any
 
 from earwitness.runtime.errors import EarwitnessError
-
-Shard = TypeVar("Shard")
-Result = TypeVar("Result")
 
 _threads = ContextVar("threads", default=0)
 _stop_conditions: ContextVar[tuple[Callable[[], bool], ...]] = ContextVar("stops", default=())
@@ -55,7 +52,9 @@ def even_slices(count: int, longest: int, multiple: int = 1) -> list[slice]:
     return [slice(*ends) for ends in pairwise(count * at // max(parts, 1) for at in range(parts + 1))]
 
 
-def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2) -> Iterator[Result]:
+def map_shards[Shard, Result](
+    function: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 2
+) -> Iterator[Result]:
     """Yield `function(shard)` for each shard in order, with at most `ahead` results waiting for each thread."""
     threads = thread_count()
     is_inline = threads == 1 or (isinstance(shards, Sized) and len(shards) == 1)  # a thread costs as much as a clip
@@ -76,7 +75,7 @@ def map_shards(function: Callable[[Shard], Result], shards: Iterable[Shard], ahe
             pool.shutdown(cancel_futures=True)
 
 
-def map_recordings(function: Callable[[Shard], Result], recordings: Sequence[Shard]) -> Iterator[Result]:
+def map_recordings[Shard, Result](function: Callable[[Shard], Result], recordings: Sequence[Shard]) -> Iterator[Result]:
     """Yield `function(recording)` for each recording in order, on several threads unless all are brief.
 
     A recording is brief if its `is_brief`, or that of its `audio`, is true. Work on brief recordings is mostly Python
@@ -89,7 +88,9 @@ def map_recordings(function: Callable[[Shard], Result], recordings: Sequence[Sha
         yield from map_shards(function, recordings, ahead=32)
 
 
-def run_task(threads: int, stop: Callable[[], bool], function: Callable[..., Result], *arguments: object) -> Result:
+def run_task[Result](
+    threads: int, stop: Callable[[], bool], function: Callable[..., Result], *arguments: object
+) -> Result:
     """Call `function(*arguments)` with `thread_count` set to `threads` and BLAS held to one thread.
 
     Within the call, `check_not_cancelled` raises once `stop()` is true.
@@ -103,12 +104,12 @@ def run_task(threads: int, stop: Callable[[], bool], function: Callable[..., Res
         _stop_conditions.reset(tokens[1])
 
 
-def sum_shards(function: Callable[[Shard], Result], shards: Iterable[Shard]) -> Result:
+def sum_shards[Shard, Result](function: Callable[[Shard], Result], shards: Iterable[Shard]) -> Result:
     """Return the sum of `function(shard)` over the shards, of which there must be at least one."""
     return reduce(iadd, map_shards(function, shards))
 
 
-def for_each(function: Callable[[Shard], object], shards: Iterable[Shard]) -> None:
+def for_each[Shard](function: Callable[[Shard], object], shards: Iterable[Shard]) -> None:
     """Call `function` on every shard and discard the results, so that threads may run far ahead of a slow shard."""
     deque(map_shards(function, shards, ahead=1000), maxlen=0)
 

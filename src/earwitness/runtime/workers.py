@@ -8,26 +8,25 @@ it, and is sent there again.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol
 
 from earwitness.runtime import temporary
 from earwitness.runtime.devices import CPU, on_device
 from earwitness.runtime.progress import Advance
 from earwitness.runtime.threads import map_shards
 
-Result = TypeVar("Result")
-ClusterLike: TypeAlias = Any  # "local", a scheduler's address, or a Dask client or cluster
+type ClusterLike = Any  # "local", a scheduler's address, or a Dask client or cluster
 
 
 class Workers(Protocol):
     """Workers run a pass over the shards of a corpus."""
 
-    def map(
+    def map[Result](
         self, function: Callable[..., Result], shards: Sequence[Any], *others: Sequence[Any], advance: Advance
     ) -> Iterator[Result]:
         """Yield `function(shard, *others, advance)` for each shard and the matching items of `others`, in order."""
 
-    def sum(
+    def sum[Result](
         self, function: Callable[[Sequence[Any], Advance], Result], shards: Sequence[Any], advance: Advance
     ) -> Result:
         """Return `function(shards, advance)`, which must equal the sum of its results on any split of the shards."""
@@ -42,12 +41,12 @@ class Workers(Protocol):
 class Threads:
     """This class implements the `Workers` protocol with the threads of this process."""
 
-    def map(
+    def map[Result](
         self, function: Callable[..., Result], shards: Sequence[Any], *others: Sequence[Any], advance: Advance
     ) -> Iterator[Result]:
         return map_shards(lambda task: function(*task, advance), list(zip(shards, *others, strict=True)), ahead=100)
 
-    def sum(
+    def sum[Result](
         self, function: Callable[[Sequence[Any], Advance], Result], shards: Sequence[Any], advance: Advance
     ) -> Result:
         return function(shards, advance)

@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Annotated, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from earwitness.augmentation.corpus import AugmentationSettings
 from earwitness.backend.back_end import Backend
@@ -22,10 +22,7 @@ from earwitness.runtime.cache import Cache
 from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays
 from earwitness.runtime.progress import captured_notes, stage
-from earwitness.runtime.settings import Settings
-from earwitness.spoofing.network.settings import NetworkSettings
-
-Kind = TypeVar("Kind")
+from earwitness.runtime.settings import LISTED, Settings
 
 LEAST_RECORDINGS = 20  # of each class
 
@@ -41,6 +38,26 @@ class SpoofingSettings(Settings):
     unseen_share: float = Field(default=0.2, gt=0, lt=1)
     undetected_share: float = Field(default=0, ge=0, lt=1)
     partial_share: float = Field(default=0, ge=0, lt=1)
+
+
+class NetworkSettings(Settings):
+    """How the neural countermeasure is trained: a recipe's `[network]` group."""
+
+    width: int = Field(default=16, ge=4, le=128)
+    start: str = ""
+    updates: int = Field(default=16_000, ge=0, le=10_000_000)
+    pairs: int = Field(default=8, ge=1, le=2048)
+    learning_rate: float = Field(default=0.015, gt=0, le=1)
+    degraded_share: float = Field(default=0.35, ge=0, le=1)
+    coded: Annotated[tuple[str, ...], LISTED] = ()
+    vocoders: Annotated[tuple[str, ...], LISTED] = ("*",)
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"
+
+    @model_validator(mode="after")
+    def _has_weights(self) -> Self:
+        if not (self.updates or self.start):
+            raise ValueError("network.updates=0 only calibrates, so it needs a network.start")
+        return self
 
 
 class CountermeasureRecipe(ExtractorRecipe):
@@ -71,7 +88,7 @@ class SpoofTrainingSet(NamedTuple):
     held_out: Sequence[Collection[str]] = ()
     augmentation: AugmentationSettings = AugmentationSettings()
     cache: Cache = Cache("spoofing")
-    start: "Countermeasure | None" = None
+    start: Countermeasure | None = None
 
 
 class SpoofLabels(NamedTuple):
@@ -81,11 +98,11 @@ class SpoofLabels(NamedTuple):
     speakers: Integers
 
     @classmethod
-    def of(cls, recordings: Sequence[Recording]) -> "SpoofLabels":
+    def of(cls, recordings: Sequence[Recording]) -> SpoofLabels:
         speakers = np.unique([recording.speaker or recording.id for recording in recordings], return_inverse=True)[1]
         return cls(np.array([recording.attack is None for recording in recordings], bool), speakers)
 
-    def take(self, rows: Flags | Integers) -> "SpoofLabels":
+    def take(self, rows: Flags | Integers) -> SpoofLabels:
         return SpoofLabels(self.is_bona_fide[rows], self.speakers[rows])
 
     def check(self) -> None:
@@ -119,7 +136,7 @@ class SpoofLabels(NamedTuple):
                 first[rows] = np.arange(len(rows)) < len(rows) / 2
         return first
 
-    def cross_validate(
+    def cross_validate[Kind](
         self, fit: Callable[[Flags], Kind], score: Callable[[Kind, Flags], Floats]
     ) -> tuple[Kind, Floats, Flags]:
         """Return the fit to all rows, each row's scores (N, columns) under a fit to the other fold, and its class."""
@@ -145,7 +162,7 @@ class TrainedCountermeasure(NamedTuple):
         calibrates: Which rows (N, columns) each column's calibrator is to see, if not all.
     """
 
-    countermeasure: "Countermeasure"
+    countermeasure: Countermeasure
     scores: Floats
     is_bona_fide: Flags
     seconds: Floats | None = None

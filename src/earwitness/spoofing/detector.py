@@ -8,7 +8,9 @@ k, and those of generators left out have u. The rest leave no trace at all, so t
 A recording may be spoofed whole, or in one run of its W windows. The run's length is 1, 2, 4, ... windows, all equally
 likely, and it may start anywhere. Averaging over these, and not taking the worst, allows for the number of looks:
 
-    c_recording = −log((1 − p) e^−c(whole) + p · mean over lengths of mean over starts of e^−c(run))    p = partial_share
+    c_recording = −log((1 − p) e^−c(whole) + p · mean over lengths of mean over starts of e^−c(run))
+
+Here p is partial_share.
 """
 
 from collections.abc import Sequence
@@ -107,7 +109,9 @@ class Detector:
         return verifier_scores + self.sum_scale * log_probabilities(llrs)
 
 
-def calibrate_detector(trained: TrainedCountermeasure, settings: SpoofingSettings, verifier_spread: float | None) -> Detector:
+def calibrate_detector(
+    trained: TrainedCountermeasure, settings: SpoofingSettings, verifier_spread: float | None
+) -> Detector:
     """Calibrate each column of held-out scores. `verifier_spread` is the deviation of the verifier's raw scores."""
     countermeasure, scores, is_bona_fide, seconds, calibrates = trained
     seconds, calibrators = np.ones(len(scores)) if seconds is None else seconds, []

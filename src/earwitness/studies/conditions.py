@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from earwitness.runtime.errors import AudioError, EarwitnessError
 
 _FLAT_BELOW_HZ = 100
 
-Analyse: TypeAlias = Callable[[Audio], Segment]
+type Analyse = Callable[[Audio], Segment]
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def _noisy(
         noise = _pink(len(clean), rate, rng)
     else:
         noise = np.resize(np.roll(recorded, rng.integers(len(recorded))), len(clean))
-    noise = noise * np.sqrt(np.exp(energies[speech]).mean() / max(noise.var(), 1e-20))
+    noise = noise * np.sqrt(np.exp(energies[speech]).mean() / max(float(noise.var()), 1e-20))
     mixtures = ((clean + 10 ** (-ratio / 20) * noise).astype(np.float32) for ratio in ratios)
     return [*(analyse(Audio((samples, rate))) for samples in mixtures), whole]
 

@@ -1,11 +1,11 @@
 """Define the systems that the duration and noise studies compare, and the tables that show them."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from earwitness.backend.back_end import Method, ScoringSettings
 from earwitness.backend.uncertainty import Propagation
 
-Source: TypeAlias = Literal["oracle", "posterior", "duration"]
+type Source = Literal["oracle", "posterior", "duration"]
 
 _NAMES: dict[Method, str] = {
     "cosine": "Cosine",
@@ -37,7 +37,7 @@ class StudiedSystem(NamedTuple):
         return ScoringSettings(method=self.method, uncertainty=uncertainty, propagation=self.propagation)
 
     @property
-    def reference(self) -> "StudiedSystem":
+    def reference(self) -> StudiedSystem:
         """Return the system to compare this one with: RS for RS with uncertainty, and PLDA for every other."""
         return StudiedSystem("rs" if self.method.startswith("rs-") else "plda-average")
 

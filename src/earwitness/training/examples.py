@@ -28,10 +28,10 @@ class Extraction(NamedTuple):
     has_posterior: bool
 
     @classmethod
-    def of(cls, trained: TrainedExtractor, data: TrainingSet) -> "Extraction":
+    def of(cls, trained: TrainedExtractor, data: TrainingSet) -> Extraction:
         """Label an extractor's embeddings of the examples. Those that it left as zeros are dropped."""
         firsts = np.cumsum([0, *(len(shard.usable) for shard in data.shards)]).tolist()
-        labels = TrainingExamples.joined(list(map(_labels, data.shards, data.joined, firsts)))
+        labels = TrainingExamples.joined(list(map(_labels, data.shards, data.joined, firsts[:-1], strict=True)))
         examples = replace(
             labels, vectors=trained.vectors, log_likelihoods=trained.log_likelihoods, traces=trained.traces
         )
@@ -42,7 +42,7 @@ class Extraction(NamedTuple):
     def posteriors(self) -> Covariances | None:
         return on_rows_of(self.uncertainty, self.extractor.covariances) if self.has_posterior else None
 
-    def take(self, rows: Flags) -> "Extraction":
+    def take(self, rows: Flags) -> Extraction:
         return self if rows.all() else self._replace(examples=self.examples[rows], uncertainty=self.uncertainty[rows])
 
 

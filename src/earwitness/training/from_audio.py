@@ -101,7 +101,7 @@ class _Group:
         where: str,
         pretrained: Mapping[str, Extractor],
         skipped: Skipped,
-    ) -> "_Group":
+    ) -> _Group:
         recipes, originals = recipe.by_subsystem(), list(filter(is_original, recordings))
         recordings = recordings + augmented(originals, recipe.augmentation, recipe.seed)
         shards = _features(recordings, [part.features for part in recipes.values()], cache, skipped)

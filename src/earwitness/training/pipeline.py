@@ -89,7 +89,7 @@ def do_without_detector(cause: DataError, needs_detector: bool, where: str) -> N
 def _train_detector(data: TrainingData, spoofs: SpoofTrainingSet, trials: LabelledScores | None) -> Detector | None:
     try:
         trained = COUNTERMEASURES[data.recipe.spoofing.detector].train(spoofs, data.recipe)
-        return calibrate_detector(trained, data.recipe.spoofing, trials.scores.std() if trials else None)
+        return calibrate_detector(trained, data.recipe.spoofing, float(trials.scores.std()) if trials else None)
     except DataError as error:
         do_without_detector(error, data.needs_detector, data.origin)
         return None

@@ -122,7 +122,7 @@ def _embedded(model: Model, recordings: dict[str, list[Row]], path: Path) -> dic
     names, labels = [name for name, _ in places], [f"{name}'s recording {at + 1}" for name, at in places]
     rows = list(rows_of(names, for_storage(model, table)))
     check_speech(names, table, labels, policy, notes)
-    check_one_person(model, list(map(Entry, rows, labels)), notes, str(path))
+    check_one_person(model, list(map(Entry, rows, labels, strict=True)), notes, str(path))
     voiceprints: dict[str, dict[int, Row]] = {}
     for (name, at), row in zip(places, rows, strict=True):
         voiceprints.setdefault(name, {})[at] = row

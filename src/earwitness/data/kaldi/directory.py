@@ -66,7 +66,7 @@ def _segment(whole: dict[str, Audio], fields: list[str], where: str) -> Audio:
     """
     try:
         name, start, end, *channels = fields[0], float(fields[1]), float(fields[2]), *map(int, fields[3:])
-    except (ValueError, IndexError):
+    except ValueError, IndexError:
         raise ListError(f"{where}: expected `utterance recording start end`, in seconds") from None
     if name not in whole:
         raise ListError(f"{where}: the recording {name!r} is not in wav.scp")

@@ -6,14 +6,14 @@ Every size in a header is checked against the length of the file first, so a fal
 import io
 import os
 import struct
-from typing import Any, BinaryIO, Literal, TypeAlias
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from earwitness.runtime.arrays import Floats
 from earwitness.runtime.errors import FormatError
 
-Encoding: TypeAlias = Literal["binary", "text", "compressed"]
+type Encoding = Literal["binary", "text", "compressed"]
 
 BINARY_MARK = b"\0B"
 MAX_VALUES = 1 << 30

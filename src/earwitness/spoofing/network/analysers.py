@@ -14,7 +14,7 @@ from earwitness.features.speech import DB
 from earwitness.runtime.arrays import Flags, Floats
 from earwitness.spoofing.network.coherence import coherence_cues
 from earwitness.spoofing.network.discriminant import Discriminants
-from earwitness.spoofing.network.settings import CHUNK, CHUNK_STEPS, RATE, STEP, STEP_SECONDS
+from earwitness.spoofing.network.grid import CHUNK, CHUNK_STEPS, RATE, STEP, STEP_SECONDS
 
 STRETCH = 5 * CHUNK  # about five seconds, over which coherence is measured
 _LOUD_RANGE = 30 * DB

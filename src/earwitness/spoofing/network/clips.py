@@ -1,7 +1,7 @@
 """Read the part of a recording that the neural countermeasure trains on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from earwitness.features.speech_activity import HOP, SpeechLogOdds, speech_flags
 from earwitness.runtime.arrays import Flags, Integers
 from earwitness.runtime.errors import AudioError
 from earwitness.spoofing.network.analysers import speech_steps
-from earwitness.spoofing.network.settings import RATE, STEP
-
-Result = TypeVar("Result")
+from earwitness.spoofing.network.grid import RATE, STEP
 
 CLIP_SECONDS = 8  # that are used of each recording
 _LEAST_STEPS = 4  # of speech
@@ -51,7 +49,7 @@ def no_speech(audio: Audio) -> str:
     return f"{audio}: has no speech"
 
 
-def without_skipped(
+def without_skipped[Result](
     recordings: Sequence[Recording], results: Sequence[Result | str], skipped: Skipped | None
 ) -> list[tuple[Recording, Result]]:
     """Pair each recording with its result. Those that have a cause in its place are named, counted and left out."""

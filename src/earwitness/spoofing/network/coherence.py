@@ -19,7 +19,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from earwitness.runtime.arrays import Floats
-from earwitness.spoofing.network.settings import RATE
+from earwitness.spoofing.network.grid import RATE
 
 _LAGS = {1024: (1, 2, 3), 256: (1, 2, 3, 4, 6, 9), 128: (1, 2, 3, 4, 6)}  # in half frames, for each size of frame
 _EDGES_HZ = np.array([125, 500, 1000, 1750, 2750, 4000, 5500, 7000])
@@ -33,7 +33,10 @@ _ENVELOPE_BINS = 9
 def coherence_cues(samples: Floats) -> Floats:
     """Return the cues (F,) of a few seconds of samples at 16 kHz. They do not depend on the gain."""
     emphasised = np.pad(samples[1:] - np.float32(0.9) * samples[:-1], (1, max(_LEAST_SAMPLES - len(samples), 0)))
-    levelled, blocks = emphasised / (emphasised.std() + np.float32(1e-20)), max(len(emphasised) // _BLOCK, _FEWEST_BLOCKS)
+    levelled, blocks = (
+        emphasised / (emphasised.std() + np.float32(1e-20)),
+        max(len(emphasised) // _BLOCK, _FEWEST_BLOCKS),
+    )
     parts = []
     for size, lags in _LAGS.items():
         window, bands, smoothing = _constants(size)
@@ -94,5 +97,9 @@ def _constants(size: int) -> tuple[Floats, Floats, Floats]:
     edges = _EDGES_HZ * size // RATE
     bins = np.arange(edges[-1])[:, None]
     is_in_band, is_near = (edges[:-1] <= bins) & (bins < edges[1:]), np.abs(bins - bins.T) <= _ENVELOPE_BINS // 2
-    window, bands, smoothing = np.hanning(size) / np.sqrt(0.375 * size), is_in_band / is_in_band.sum(0), is_near / is_near.sum(0)
+    window, bands, smoothing = (
+        np.hanning(size) / np.sqrt(0.375 * size),
+        is_in_band / is_in_band.sum(0),
+        is_near / is_near.sum(0),
+    )
     return window.astype(np.float32), bands.astype(np.float32), smoothing.astype(np.float32)

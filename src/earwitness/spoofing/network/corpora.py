@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import chain, compress
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -24,10 +24,9 @@ from earwitness.spoofing.network.clips import no_speech, read_clip, without_skip
 from earwitness.spoofing.network.coherence import coherence_cues
 from earwitness.spoofing.network.discriminant import Discriminants, train_discriminants
 from earwitness.spoofing.network.fusion import BONA_FIDE, HELD_OUT, OTHER, VOCODED
-from earwitness.spoofing.network.settings import RATE
+from earwitness.spoofing.network.grid import RATE
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
-CuesOf = Callable[[Segment], tuple[Floats, Floats]]  # the cues (W, C) and the seconds (W,) of its windows
+type CuesOf = Callable[[Segment], tuple[Floats, Floats]]  # the cues (W, C) and the seconds (W,) of its windows
 
 _SET_ASIDE = 10  # one speaker in this many
 _DEGRADED_CLIPS = 0.3  # the share of the discriminants' clips that are also put through a condition
@@ -97,7 +96,8 @@ class Corpora:
 
         def rows_of(row: int) -> list[tuple[Floats, str, bool]]:
             recording, clip = clips[row]
-            signals = [(samples := clip.samples[: lengths[row]] / np.float32(32_768), recording.id in coded_ids)]
+            samples: Floats = clip.samples[: lengths[row]] / np.float32(32_768)
+            signals = [(samples, recording.id in coded_ids)]
             if (rng := self._rng(recording)).random() < _DEGRADED_CLIPS:
                 signals.append((self._degraded(samples, rng), True))
             return [(coherence_cues(signal), recording.attack or "", is_degraded) for signal, is_degraded in signals]
@@ -146,13 +146,13 @@ class Corpora:
     def _degraded(self, samples: Floats, rng: np.random.Generator) -> Floats:
         return Condition.draw(rng, self.library, self.training.augmentation.kinds)(samples, RATE, rng)
 
-    def _map(
+    def _map[Result](
         self, label: str, function: Callable[[Recording], Result | str], recordings: Sequence[Recording]
     ) -> list[tuple[Recording, Result]]:
         return without_skipped(recordings, _with_progress(label, function, recordings), self.training.skipped)
 
 
-def _with_progress(label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def _with_progress[Item, Result](label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     results = []
     with stage(label, len(items)) as advance:
         for result in map_shards(function, items, ahead=32):

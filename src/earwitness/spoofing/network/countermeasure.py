@@ -106,7 +106,9 @@ class NetworkCountermeasure(base.Countermeasure):
         return np.column_stack([self.svm(summaries), [rows.sum(axis=0) / max(len(rows), 1) for rows in steps]])
 
 
-def _checked_start(start: base.Countermeasure | None, recipe: base.CountermeasureRecipe) -> NetworkCountermeasure | None:
+def _checked_start(
+    start: base.Countermeasure | None, recipe: base.CountermeasureRecipe
+) -> NetworkCountermeasure | None:
     if start is None:
         return None
     if not isinstance(start, NetworkCountermeasure):

@@ -30,7 +30,7 @@ class Discriminants(Fitted):
     offsets: Floats
 
     def __call__(self, cues: Floats) -> Floats:
-        """Turn cues (..., F) into three logits: against any spoof, against the A attacks' mixture, and of degradation."""
+        """Turn cues (..., F) into three logits: against any spoof, against the attacks' mixture, and of degradation."""
         logits = _standardised(cues, self.centre, self.scales) @ self.weights + self.offsets
         known = np.log((attacks := logits[..., 1:-1]).shape[-1]) - np.logaddexp.reduce(-attacks, axis=-1)
         return np.stack([logits[..., 0], known, logits[..., -1]], axis=-1)
@@ -57,7 +57,7 @@ def _discriminant(first: Floats, second: Floats, ridge: float) -> tuple[Floats, 
     """Return the weights and the offset of the logit of the first class."""
     means, covariance = (first.mean(axis=0), second.mean(axis=0)), (np.cov(first.T) + np.cov(second.T)) / 2
     weights = np.linalg.solve(covariance + ridge * np.eye(len(covariance)), means[0] - means[1])
-    return weights, -weights @ (means[0] + means[1]) / 2
+    return weights, float(-weights @ (means[0] + means[1]) / 2)
 
 
 def _standardised(cues: Floats, centre: Floats, scales: Floats) -> Floats:

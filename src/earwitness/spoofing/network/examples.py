@@ -10,10 +10,11 @@ import numpy as np
 
 from earwitness.augmentation.channels import resampled
 from earwitness.augmentation.conditions import Condition
+from earwitness.augmentation.degradation import one_of
 from earwitness.augmentation.library import SoundLibrary
 from earwitness.data.recording import Recording
 from earwitness.runtime.arrays import Flags, Floats, Integers
-from earwitness.spoofing.network.settings import CHUNK, CHUNK_STEPS, RATE, STEP
+from earwitness.spoofing.network.grid import CHUNK, CHUNK_STEPS, RATE, STEP
 
 _SPEED_CHANCE, _MOST_SPEED_CHANGE = 0.3, 0.12
 _SILENCE_CHANCE, _TWIN_CHANCE = 0.15, 0.8
@@ -63,10 +64,10 @@ class Batches:
         return Batch(np.array(samples), np.array(speech))
 
     def _pair(self, rng: np.random.Generator) -> list[tuple[Floats, Flags]]:
-        spoof, twins = self.twins[rng.integers(len(self.twins))]
+        spoof, twins = one_of(rng, self.twins)
         candidates = twins if twins and rng.random() < _TWIN_CHANCE else self.bona_fide
-        rows, seed = (candidates[rng.integers(len(candidates))], spoof), rng.integers(1 << 62)
-        anchor = rng.choice(np.flatnonzero(self._speech_of(spoof)))
+        rows, seed = (one_of(rng, candidates), spoof), rng.integers(1 << 62)
+        anchor = int(rng.choice(np.flatnonzero(self._speech_of(spoof))))
         is_degraded = rng.random() < self.degraded_share
         condition = Condition.draw(rng, self.library, self.kinds) if is_degraded else Condition()
         return [self._chunk(row, anchor, condition, np.random.default_rng(seed)) for row in rows]

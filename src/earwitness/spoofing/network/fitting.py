@@ -20,10 +20,11 @@ from earwitness.runtime.errors import DataError
 from earwitness.runtime.parts import NamedArrays, below
 from earwitness.runtime.progress import stage
 from earwitness.runtime.threads import check_not_cancelled, thread_count
+from earwitness.spoofing.base import NetworkSettings
 from earwitness.spoofing.network.examples import Batch, Batches
+from earwitness.spoofing.network.grid import CHUNK
 from earwitness.spoofing.network.layers import Network
 from earwitness.spoofing.network.muon import Muon
-from earwitness.spoofing.network.settings import CHUNK, NetworkSettings
 
 _WARM_UP = 0.05  # the share of the updates over which the learning rate rises
 _ADAM_RATE = 0.15  # of the biases and scales, relative to Muon's
@@ -56,7 +57,9 @@ def fit_weights(
         network.load_state_dict(_tensors(weights))
     network.to(device)
     parameters = dict(network.named_parameters())
-    matrices = {name for name, value in parameters.items() if name.endswith("weight") and value.ndim > 1 and len(value) > 1}
+    matrices = {
+        name for name, value in parameters.items() if name.endswith("weight") and value.ndim > 1 and len(value) > 1
+    }
     muon = Muon(value for name, value in parameters.items() if name in matrices)
     adam = torch.optim.AdamW([value for name, value in parameters.items() if name not in matrices], fused=True)
     states = {name: (muon if name in matrices else adam).state[value] for name, value in parameters.items()}
@@ -65,7 +68,9 @@ def fit_weights(
 
     def save(done: int) -> None:
         parts = {"weights": network.state_dict()} | {f"moments/{name}": state for name, state in states.items()}
-        checkpoint.save(done=done, **{f"{part}/{key}": array for part in parts for key, array in _arrays(parts[part]).items()})
+        checkpoint.save(
+            done=done, **{f"{part}/{key}": array for part in parts for key, array in _arrays(parts[part]).items()}
+        )
 
     updates, saved_at = range(int(saved.get("done", 0)), settings.updates), time.monotonic()
     with stage("Network", len(updates)) as advance, explaining_full_device(), exact_convolutions():
@@ -98,7 +103,9 @@ def batch_loss(network: torch.nn.Module, batch: Batch, device: torch.device, in_
     with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
         logits = network(samples.flatten(0, 1)).float().view(speech.shape)
     real, spoofed = ((logits * speech).sum(2) / speech.sum(2).clamp(min=1)).T
-    return ((functional.softplus(-real) + functional.softplus(spoofed)) / 2 + functional.softplus(spoofed - real)).mean()
+    return (
+        (functional.softplus(-real) + functional.softplus(spoofed)) / 2 + functional.softplus(spoofed - real)
+    ).mean()
 
 
 def exact_convolutions() -> Any:
@@ -111,7 +118,9 @@ def export_graph(weights: NamedArrays, settings: NetworkSettings) -> bytes:
     network = Network(settings.width).eval()
     network.load_state_dict(_tensors(weights))
     with _quietly():
-        program = torch.onnx.export(network, (torch.zeros(1, CHUNK),), input_names=["samples"], dynamo=True, verbose=False)
+        program = torch.onnx.export(
+            network, (torch.zeros(1, CHUNK),), input_names=["samples"], dynamo=True, verbose=False
+        )
     assert program is not None
     graph = (model := program.model_proto).graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer, *graph.value_info):

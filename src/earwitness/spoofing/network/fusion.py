@@ -2,9 +2,9 @@
 
     z = (1 − d) · w₀ᵀ [s, 1] + d · w₁ᵀ [s, 1]        known = mix(z_vocoded, z_other; ½)        unseen = z_held_out
 
-s holds the scores of the SVM, the network and coherence, and d is the probability that the window is degraded. A line, a
-codec or a room hides the traces of synthesis and leaves traces of its own, so the same scores mean less there. No weight
-of a score is below zero.
+s holds the scores of the SVM, the network and coherence, and d is the probability that the window is degraded. A line,
+a codec or a room hides the traces of synthesis and leaves traces of its own, so the same scores mean less there. No
+weight of a score is below zero.
 
 The first family is the classical vocoders of training, injected as they are. They are so plain that one fit to them and
 to the other training attacks would throw away most of the evidence against them.

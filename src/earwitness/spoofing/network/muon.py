@@ -26,7 +26,9 @@ class Muon(torch.optim.Optimizer):
             for weight in group["params"]:
                 momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
                 direction = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
-                weight -= group["lr"] * (orthogonalised(direction.flatten(1)).view(weight.shape) + _WEIGHT_DECAY * weight)
+                weight -= group["lr"] * (
+                    orthogonalised(direction.flatten(1)).view(weight.shape) + _WEIGHT_DECAY * weight
+                )
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

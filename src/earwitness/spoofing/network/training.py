@@ -32,7 +32,13 @@ class _Clips:
 def train_network(corpora: Corpora, start: NamedArrays | None) -> tuple[NamedArrays, bytes]:
     """Return the weights of a network trained on all the training recordings, and its graph."""
     (batches, digest), settings = stored_batches(corpora), corpora.recipe.network
-    inputs = digest, settings.model_dump(exclude={"start", "coded", "vocoders"}), batches.library, batches.kinds, batches.seed
+    inputs = (
+        digest,
+        settings.model_dump(exclude={"start", "coded", "vocoders"}),
+        batches.library,
+        batches.kinds,
+        batches.seed,
+    )
     key = fingerprint("network", inputs, arrays=(start or {}).values())
     weights = fit_weights(batches, settings, start, corpora.training.cache.checkpoint(key))
     return weights, export_graph(weights, settings)
