@@ -110,7 +110,7 @@ class Quantisation:
     kind = "quantisation"
 
     def __call__(self, samples: Floats, rate: int, rng: np.random.Generator) -> Floats:
-        step = np.float32(max(12**0.5 * float(samples.std()) * amplitude(-self.snr_db), 1e-20))
+        step = np.float32(max(float(12**0.5 * samples.std() * amplitude(-self.snr_db)), 1e-20))
         return np.rint(samples / step) * step
 
 

@@ -134,9 +134,8 @@ def feature_shards(
     shards = [Shard(number, recordings, distinct, cache.for_workers()) for number, recordings in enumerate(parts)]
     with stage("Features", sum(map(len, parts))) as advance:
         files, entries = zip(*workers().map(_compute, shards, advance=advance), strict=True)
-    return {
-        key: list(map(partial(FeatureShard, front_end=key), shards, files, entries, strict=True)) for key in distinct
-    }
+    results = list(zip(shards, files, entries, strict=True))
+    return {key: [FeatureShard(*result, front_end=key) for result in results] for key in distinct}
 
 
 def sample_frames(shards: Sequence[FeatureShard], used: Sequence[Flags], most: int) -> Floats:
@@ -147,7 +146,7 @@ def sample_frames(shards: Sequence[FeatureShard], used: Sequence[Flags], most: i
     edges = positions.searchsorted(starts)
     wanted = [part - start for part, start in zip(np.split(positions, edges[1:-1]), starts, strict=False)]
     with stage("UBM sample", len(shards)) as advance:
-        for first, frames in zip(edges, workers().map(_frames_at, shards, used, wanted, advance=advance), strict=True):
+        for first, frames in zip(edges, workers().map(_frames_at, shards, used, wanted, advance=advance), strict=False):
             sample[first : first + len(frames)] = frames
     return sample
 

@@ -201,7 +201,7 @@ def transaction(path: Path, writes: bool = False) -> Iterator[Transaction]:
         is_blank = not (writes or (path.exists() and path.stat().st_size))
         # SQLite takes a plain path on every system, whereas it refuses the URI of a Windows network path.
         place = ":memory:" if is_blank else path.resolve()
-        with closing(sqlite3.connect(place, _WAIT_SECONDS, isolation_level=None)) as connection:
+        with closing(sqlite3.connect(place, timeout=_WAIT_SECONDS, isolation_level=None)) as connection:
             for setting in ("foreign_keys = ON", "secure_delete = ON", "synchronous = EXTRA", "trusted_schema = OFF"):
                 connection.execute(f"PRAGMA {setting}")
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
