@@ -21,6 +21,7 @@ from earwitness.augmentation.channels import match_level
 from earwitness.runtime.threads import run_task
 
 RATE = 16_000
+DOUBT = -1.2  # below which the default spoof share allows no accept
 RELATIVES = ["Mimi", "StyleTTS2", "VITS"]  # training has this codec, and Kokoro and Piper are networks of these kinds
 KNOWN_ATTACKS = ["S1", "S2", "S3", "S4", "S5"]
 
@@ -28,7 +29,7 @@ KNOWN_ATTACKS = ["S1", "S2", "S3", "S4", "S5"]
 def separation(bona_fide: np.ndarray, spoofs: np.ndarray, veto: float) -> str:
     cllr = (np.logaddexp(0, -bona_fide).mean() + np.logaddexp(0, spoofs).mean()) / (2 * np.log(2))
     figures = f"{ew.Roc(bona_fide, spoofs).eer():.1%} | {cllr:.2f}"
-    return f"{len(spoofs)} | {figures} | {np.mean(spoofs < veto):.0%} | {np.mean(spoofs < -1.6):.0%}"
+    return f"{len(spoofs)} | {figures} | {np.mean(spoofs < veto):.0%} | {np.mean(spoofs < DOUBT):.0%}"
 
 
 def generators(system: ew.System, manifest: Path) -> None:
@@ -41,16 +42,16 @@ def generators(system: ew.System, manifest: Path) -> None:
     parts |= {
         name: part for (name,), part in sorted(fakes.partition_by("attack", as_dict=True).items()) if len(part) > 20
     }
-    print("| Fakes | Clips | EER | Cllr | Vetoed | Below −1.6 |\n" + "|---" * 6 + "|")
+    print("| Fakes | Clips | EER | Cllr | Vetoed | Below −1.2 |\n" + "|---" * 6 + "|")
     for name, part in parts.items():
         print(f"| {name} | {separation(real, part['llr'].to_numpy(), veto)} |")
     print(f"\nThe highest ratio of a fake is {fakes['llr'].max():+.1f}.\n")
-    print("| Real speech | Clips | Vetoed | Below −1.6 | Median ratio |\n" + "|---" * 5 + "|")
+    print("| Real speech | Clips | Vetoed | Below −1.2 | Median ratio |\n" + "|---" * 5 + "|")
     real_row("the pages", real, veto)
 
 
 def real_row(name: str, llrs: np.ndarray, veto: float) -> None:
-    shares = f"{np.mean(llrs < veto):.1%} | {np.mean(llrs < -1.6):.1%}"
+    shares = f"{np.mean(llrs < veto):.1%} | {np.mean(llrs < DOUBT):.1%}"
     print(f"| {name} | {len(llrs)} | {shares} | {np.median(llrs):+.1f} |", flush=True)
 
 

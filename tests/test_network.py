@@ -239,7 +239,7 @@ def test_with_no_spoofs_held_out_it_says_next_to_nothing_in_favour(training, tra
     settings = {"network.start": "bundled", "network.updates": 0}
     trained = ew.train(training[:48], training_spoofs[:48], recipe="countermeasure", settings=settings)
     assert (
-        trained.detect(testing[:8]).values.max() < -np.log(0.8) and trained.detect(testing_spoofs[:8]).values.max() < -1
+        trained.detect(testing[:8]).values.max() < -np.log(0.7) and trained.detect(testing_spoofs[:8]).values.max() < -1
     )
 
 

@@ -19,7 +19,7 @@ from earwitness.spoofing.network.analysers import SynthesisAnalyser
 from earwitness.spoofing.network.discriminant import Discriminants
 from earwitness.spoofing.network.fusion import BONA_FIDE, HELD_OUT, CueFusion, train_fusion
 
-WINDOW_FRAMES = 75  # of the excitation's loud frames, which make a second and a half
+WINDOW_FRAMES = 40  # of the excitation's loud frames, which make 0.8 s
 
 
 @dataclass(frozen=True, eq=False)

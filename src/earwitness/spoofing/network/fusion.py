@@ -7,17 +7,19 @@ a codec or a room hides the traces of synthesis and leaves traces of its own, so
 weight of a score is below zero.
 
 The first family is the classical vocoders of training, injected as they are. They are so plain that one fit to them and
-to the other training attacks would throw away most of the evidence against them.
+to the other training attacks would throw away most of the evidence against them. Theirs leaves out coherence, which
+spans five seconds, so that real speech around a short fake does not speak for it.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from earwitness.runtime.arrays import Fitted, Flags, Floats, Integers
+from earwitness.runtime.arrays import Fitted, Floats, Integers
 from earwitness.spoofing.joint import mixture_llr
 
 BONA_FIDE, VOCODED, OTHER, HELD_OUT = range(-1, 3)  # the family of a stretch
+_LOCAL_SCORES = 2  # the first ones, which depend on the window alone
 _RIDGE = 0.00003
 
 
@@ -42,9 +44,9 @@ def train_fusion(cues: Floats, families: Integers, corpora: Integers) -> CueFusi
     from scipy.special import expit
 
     scales = np.tile(np.r_[cues[:, :-1].std(axis=0).clip(1e-6), 1], 2)
-    bounds = 2 * [*[(0, None)] * (cues.shape[1] - 1), (None, None)]
 
-    def fit(rows: Flags) -> Floats:
+    def fit(family: int) -> Floats:
+        rows = np.isin(families, [BONA_FIDE, family])
         if (labels := families[rows] == BONA_FIDE).all():
             return np.zeros(len(scales))
         design, groups = _terms(cues[rows]) / scales, 2 * corpora[rows] + labels
@@ -56,10 +58,11 @@ def train_fusion(cues: Floats, families: Integers, corpora: Integers) -> CueFusi
             loss = shares @ (np.logaddexp(0, odds) - labels * odds) + _RIDGE * weights @ weights / 2
             return loss, (shares * (expit(odds) - labels)) @ design + _RIDGE * weights
 
+        limits = [(0, 0 if family == VOCODED and at >= _LOCAL_SCORES else None) for at in range(cues.shape[1] - 1)]
+        bounds = 2 * [*limits, (None, None)]
         return minimize(objective, np.zeros(len(scales)), jac=True, method="L-BFGS-B", bounds=bounds).x / scales
 
-    weights = [fit(np.isin(families, [BONA_FIDE, family])) for family in (VOCODED, OTHER, HELD_OUT)]
-    return CueFusion(np.reshape(weights, (3, 2, -1)))
+    return CueFusion(np.reshape([fit(family) for family in (VOCODED, OTHER, HELD_OUT)], (3, 2, -1)))
 
 
 def _terms(cues: Floats) -> Floats:
