@@ -28,6 +28,7 @@ _LEAST_SAMPLES = 12_000
 _FLOOR = 1e-7  # of a bin's power, relative to the mean power of the samples
 _LOUD_RANGE = 3.5  # in natural-log power, which is 15 dB
 _ENVELOPE_BINS = 9
+_PRIOR_FRAMES = 3  # of zeros, which draw the mean of a few frames toward 0
 
 
 def coherence_cues(samples: Floats) -> Floats:
@@ -40,9 +41,11 @@ def coherence_cues(samples: Floats) -> Floats:
     parts = []
     for size, lags in _LAGS.items():
         window, bands, smoothing = _constants(size)
-        spectra = np.fft.rfft(sliding_window_view(levelled, size)[:: size // 2] * window)[:, : len(bands)]
-        powers = spectra.real**2 + spectra.imag**2 + np.float32(_FLOOR)
-        energies, logs = np.log(powers.mean(axis=1)), np.log(powers)
+        spectra = np.fft.rfft(sliding_window_view(levelled, size)[:: size // 2] * window, norm="forward")[
+            :, : len(bands)
+        ]
+        powers = np.square(spectra.real) + np.square(spectra.imag) + np.float32(_FLOOR)
+        energies, logs = np.log(_mean(powers.T)), np.log(powers)
         is_loud = (energies > np.quantile(energies, 0.9) - _LOUD_RANGE).astype(np.float32)
         phasors, envelopes = spectra * (1 / np.sqrt(powers)), logs @ smoothing
         rows = [*_phase_cues(phasors, is_loud, lags, blocks), *_magnitude_cues(logs, envelopes, is_loud, lags)]
@@ -53,7 +56,7 @@ def coherence_cues(samples: Floats) -> Floats:
 def long_term_coherence(block_means: Floats) -> Floats:
     """Return C (K,) from S (B, K), as the square of the sum less the products of blocks that coincide or touch."""
     count, touching = len(block_means), (block_means[1:] * block_means[:-1].conj()).real.sum(axis=0)
-    squares = np.abs(block_means.sum(axis=0)) ** 2 - (np.abs(block_means) ** 2).sum(axis=0)
+    squares = np.abs(block_means.sum(axis=0)) ** 2 - _energies(block_means)
     return (squares - 2 * touching) / ((count - 1) * (count - 2))
 
 
@@ -62,33 +65,44 @@ def _phase_cues(phasors: Floats, is_loud: Floats, lags: tuple[int, ...], blocks:
     conjugates = phasors.conj()
     for lag in lags:
         turns, length = phasors[lag:] * conjugates[:-lag], (len(phasors) - lag) // blocks
-        block_means = turns[: blocks * length].reshape(blocks, length, -1).mean(axis=1)
+        block_means = _mean(turns[: blocks * length].reshape(blocks, length, -1).view(np.float32)).view(np.complex64)
         yield np.arcsinh(100 * (coherence := long_term_coherence(block_means)))
-        yield np.log(length * (np.abs(block_means) ** 2).mean(axis=0) + 0.05)
+        yield np.log(length / blocks * _energies(block_means) + 0.05)
         if lag == 2:  # the shortest at which frames do not overlap
             yield np.sign(coherence)
         if lag <= 2:
-            yield from _by_level((turns[1:] * turns[:-1].conj()).real, is_loud[lag + 1 :] * is_loud[1:-lag])
+            yield from _by_level(turns[1:] * turns[:-1].conj(), is_loud[lag + 1 :] * is_loud[1:-lag])
     delays = phasors * np.roll(conjugates, 1, axis=1)
-    yield _by_level((delays * np.roll(delays, 2, axis=1).conj()).real, is_loud)[0]
+    yield _by_level(delays * np.roll(delays, 2, axis=1).conj(), is_loud)[0]
 
 
 def _magnitude_cues(logs: Floats, envelopes: Floats, is_loud: Floats, lags: tuple[int, ...]) -> Iterator[Floats]:
     """Yield rows (K,): the fine structure's covariance along time and frequency, and how the envelope moves."""
     fine = np.clip(logs - envelopes, -3, 3)
-    fine -= fine.mean(axis=0)
+    fine -= _mean(fine)
     for lag in lags:
         yield from _by_level(fine[lag:] * fine[:-lag], is_loud[lag:] * is_loud[:-lag])
+    loud = fine[is_loud > 0]
     for shift in range(4):
-        yield _by_level(fine * np.roll(fine, shift, axis=1), is_loud)[0]
-    yield np.log(np.abs(changes := np.diff(envelopes, axis=0)).mean(axis=0) + 1e-3)
-    yield np.sign(changes).mean(axis=0)
+        yield np.einsum("tk,tk->k", loud, np.roll(loud, shift, axis=1)) / (len(loud) + _PRIOR_FRAMES)
+    yield np.log(_mean(np.abs(changes := np.diff(envelopes, axis=0))) + 1e-3)
+    yield _mean(np.sign(changes))
+
+
+def _mean(values: Floats) -> Floats:
+    """Average over the last axis but one by a matrix product, which is several times as fast as `mean`."""
+    return np.full(count := values.shape[-2], 1 / count, np.float32) @ values
+
+
+def _energies(values: Floats) -> Floats:
+    return np.vecdot(values, values, axis=0).real
 
 
 def _by_level(values: Floats, is_loud: Floats) -> Floats:
-    """Return the means (2, K) of the loud frames and of the quiet ones, drawn toward 0 if they are few."""
-    weights = np.stack([is_loud, 1 - is_loud])
-    return weights @ values / (weights.sum(axis=1, keepdims=True) + 3)
+    """Return the real means (2, K) of the loud frames and of the quiet ones."""
+    weights, loud = np.array([is_loud, 1 - is_loud]), is_loud.sum()
+    sums = (weights @ values.view(np.float32)).view(values.dtype).real  # a real product is several times as fast
+    return sums / (np.array([[loud], [len(is_loud) - loud]]) + _PRIOR_FRAMES)
 
 
 @cache
@@ -98,7 +112,7 @@ def _constants(size: int) -> tuple[Floats, Floats, Floats]:
     bins = np.arange(edges[-1])[:, None]
     is_in_band, is_near = (edges[:-1] <= bins) & (bins < edges[1:]), np.abs(bins - bins.T) <= _ENVELOPE_BINS // 2
     window, bands, smoothing = (
-        np.hanning(size) / np.sqrt(0.375 * size),
+        np.hanning(size) * np.sqrt(size / 0.375),
         is_in_band / is_in_band.sum(0),
         is_near / is_near.sum(0),
     )
