@@ -49,7 +49,8 @@ def main(spoof: Path, model: Path | None) -> None:
     print(
         ", ".join(f"{key} accepted: {accepted.filter(key=key)['score'].mean():.2%}" for key in ("target", "nontarget"))
     )
-    print(f"Bona fide clips called synthetic: {(clips.table.filter(key='bonafide')['score'] < 0).mean():.2%}")
+    vetoed = clips.table.filter(key="bonafide")["score"] < system.recipe.decision.veto
+    print(f"Bona fide clips called synthetic: {vetoed.mean():.2%}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import earwitness as ew
 from earwitness.audio.htk import read_htk
-from earwitness.cli.verdicts import _audio
+from earwitness.cli import options
 from earwitness.data.kaldi.archives import entries_of
 from earwitness.data.kaldi.matrices import encoded
 from earwitness.data.spoof_keys import read_labels
@@ -103,5 +103,5 @@ def test_any_content_gives_a_value_or_an_earwitness_error(tmp_path, case, data):
 @given(st.text("ab.@-:019 ", max_size=12))
 def test_any_span_on_the_command_line(text):
     with suppress(ew.EarwitnessError):
-        audio = _audio(f"x{text}", None)
+        audio = options.audio(f"x{text}", None)
         assert f"x{text}".startswith(str(audio.source))

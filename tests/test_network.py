@@ -88,7 +88,7 @@ def test_a_fixed_echo_is_coherent_and_a_wandering_one_is_not(rng):
         np.concatenate([part + 0.7 * np.roll(part, delay) for part, delay in zip(noise, delays, strict=True)])
         for delays in ([500] * 10, rng.permutation(np.arange(400, 600, 20)))
     )
-    assert coherence_cues(fixed)[:7].min() > 1 and np.abs(coherence_cues(wandering)[:7]).max() < 0.3
+    assert coherence_cues(fixed)[:7].min() > 3 > 1 > np.abs(coherence_cues(wandering)[:7]).max()
     assert np.isfinite(coherence_cues(np.zeros(STEP, np.float32))).all()
 
 

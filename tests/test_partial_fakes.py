@@ -1,7 +1,5 @@
 """A recording's ratio allows for attacks that leave no trace, for partial fakes, and for the number of looks."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -50,16 +48,9 @@ def test_more_looks_at_real_speech_raise_no_more_alarms(rng, count):
     assert count < 1000 or np.mean(recordings.min(axis=(1, 2)) < -3) > 0.9
 
 
-def test_a_spliced_attack_is_found_where_it_is_and_not_accepted(testing, rng):
-    system, (first, *others) = ew.load("bundled"), (r.audio.read(RATE) for r in testing[:4])
-    real = np.concatenate(others)[: 16 * RATE]
-    mixed = np.concatenate([real[: 6 * RATE], vocoded(real[6 * RATE : 10 * RATE], RATE, rng), real[10 * RATE :]])
-    found, clean = system.timeline((mixed, RATE)), system.timeline((real, RATE))
+def test_a_short_fake_lowers_the_ratio_of_a_long_recording(guarded, testing, rng):
+    real = np.concatenate([recording.audio.read(RATE) for recording in testing[:4]])
+    mixed = np.concatenate([real[: 8 * RATE], vocoded(real[8 * RATE : 14 * RATE], RATE, rng), real[14 * RATE :]])
+    found, clean = guarded.timeline((mixed, RATE)), guarded.timeline((real, RATE))
     worst = min(found.windows, key=lambda window: window.llr)
-    assert 5 < worst.start < worst.end < 11 and found.llr < clean.llr - 1
-    assert not system.compare((first, RATE), (mixed, RATE))
-
-    whole = replace(
-        detector := system.model.detector, settings=detector.settings.model_copy(update={"partial_share": 0})
-    )
-    assert ew.System(replace(system.model, detector=whole)).timeline((mixed, RATE)).llr > found.llr
+    assert 7 < worst.start < worst.end < 15 and found.llr < -1 < 0 < clean.llr

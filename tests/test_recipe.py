@@ -44,7 +44,7 @@ def test_bad_settings_are_explained(settings, cause):
 
 
 def test_bad_files_are_named(tmp_path):
-    with pytest.raises(RecipeError, match="neither a file nor one of baseline, callable, default"):
+    with pytest.raises(RecipeError, match="neither a file nor one of baseline, callable, countermeasure, default"):
         ew.load_recipe("best")
     (tmp_path / "recipe.toml").write_text("[ubm\n")
     with pytest.raises(RecipeError, match=r"recipe\.toml.*line 1"):

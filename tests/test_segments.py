@@ -12,6 +12,7 @@ from earwitness.extractors.statistics import Statistics
 from earwitness.features.frames import Frames
 from earwitness.features.segments import Segment
 from earwitness.spoofing.excitation_features import ExcitationAnalyser
+from earwitness.spoofing.joint import mixture_llr
 
 FRONT_END, EXCITATION = ew.FrontEnd(), ExcitationAnalyser(RATE)
 SPOKEN = [(2, 5), (8, 10)]  # seconds, in a recording of twelve
@@ -134,4 +135,5 @@ def test_the_timeline_points_at_a_vocoded_stretch_and_pools_to_the_recordings_sc
 
     scores = detector.countermeasure.score(detector.countermeasure.windows(segment), None)
     pooled = detector.calibrate(detector.countermeasure.pool(scores)[None], np.array([segment.seconds]))
-    np.testing.assert_allclose(guarded.detect({"spliced": audio}).values, pooled, atol=1e-5)
+    partial = detector.partial_llr(scores, np.array([w.seconds for w in detector.countermeasure.windows(segment)]))
+    np.testing.assert_allclose(guarded.detect({"spliced": audio}).values, mixture_llr(pooled, partial, 0.5), atol=1e-5)

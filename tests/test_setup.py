@@ -166,7 +166,9 @@ def test_every_store_keeps_the_model_that_made_it(fitted, set_up, bundled, tmp_p
     made = {}
 
     def enrol_and_check(name, system):
-        ew.Voiceprints(tmp_path / name, default := ew.load()).enroll("ann", AUDIO["ann1"])
+        ew.Voiceprints(tmp_path / name, default := ew.load()).enroll(
+            "ann", AUDIO["ann1"], force=True
+        )  # it is simulated
         made[name] = system.fingerprint
         verdicts = {name: ew.Voiceprints(tmp_path / name, default).verify("ann", AUDIO["ann2"]) for name in made}
         assert {name: verdict.model_fingerprint for name, verdict in verdicts.items()} == made

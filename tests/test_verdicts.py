@@ -82,7 +82,12 @@ def test_sounds_are_no_speech_even_against_themselves(bundled, name):
 
 def test_the_bundled_model_is_small_complete_and_refuses_simulated_impostors(bundled, testing, speech):
     assert BUNDLED.stat().st_size < 40e6
-    assert bundled.recipe == ew.load_recipe(Path(__file__).parents[1] / "benchmarks/bundled.toml")
+    verifier, detector = (
+        ew.load_recipe(Path(__file__).parents[1] / f"benchmarks/{name}.toml")
+        for name in ("bundled", "bundled-detector")
+    )
+    spoofing = detector.spoofing.model_copy(update={"verifier": "bona-fide"})
+    assert bundled.recipe == verifier.model_copy(update={"spoofing": spoofing, "network": detector.network})
     assert bundled.model.checks_spoofs and bundled.model.calibration.network
     assert not bundled.compare((speech, RATE), (speech, RATE))
     others = [recording for recording in testing[::4] if recording.speaker != testing[0].speaker]
@@ -109,14 +114,18 @@ def test_each_verdict_has_its_reason(guarded, testing, testing_spoofs, speech):
 
 @pytest.fixture(scope="module")
 def crafted(guarded, testing):
-    """Return a function that makes a system and two stored embeddings, whose trial has exactly the evidence given."""
+    """Return a function that makes a system and two stored embeddings, whose trial has exactly the evidence given.
+
+    Its policy is that of a recipe with no veto of its own. test_spoof_verdicts.py has those that set one.
+    """
     pair = guarded.embed(testing[:2])
+    recipe = ew.load_recipe(guarded.recipe, {"spoofing.spoof_share": 0.2, "decision.synthetic_below": 0})
 
     def craft(speaker_llr, spoof_llr, seconds, known_seconds=10, narrow=(False, False), sides=None, settings=None):
         calibration = constant_calibration(speaker_llr)
         if sides:
             calibration = BandCalibration(dict.fromkeys(sides, calibration.calibrator), is_narrow_band=False)
-        system = changed(guarded, calibration=calibration, recipe=ew.load_recipe(guarded.recipe, settings))
+        system = changed(guarded, calibration=calibration, recipe=ew.load_recipe(recipe, settings))
         table = pair.replace(seconds=[known_seconds, seconds], genuine=[50.0, spoof_llr], narrow=narrow)
         return system, *(table[name] for name in table.ids)
 
@@ -320,7 +329,7 @@ def test_compare_on_the_command_line(run, tmp_path, monkeypatch, guarded, testin
 
     status, verdict = compare("b@1-2")
     assert (status, verdict["decision"]) == (0, "accept")
-    assert verdict["llr"] < min(verdict["speaker_llr"], verdict["spoof_llr"]) + np.log(5)
+    assert verdict["llr"] < min(verdict["speaker_llr"] + 0.01, verdict["spoof_llr"] - np.log(verdict["spoof_share"]))
     hashes = [hashlib.sha256((tmp_path / name).read_bytes()).hexdigest() for name in ("model", "a", "b@1-2")]
     assert [verdict["model_sha256"], *verdict["audio_sha256"]] == hashes
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO((tmp_path / "b@1-2").read_bytes())))

@@ -80,7 +80,7 @@ def test_identification_is_open_set_and_allows_for_the_number_enrolled(store, gu
     impostors = ew.Embeddings.joined([impostor.replace(ids=[f"impostor {at}"], speakers=None) for at in range(600)])
     ew.Voiceprints(store.path, guarded).enroll_embeddings(impostors)
     among_many = store.identify(testing[2].audio, costs=LENIENT)
-    assert among_many.threshold == pytest.approx(LENIENT.threshold + np.log(602 * 0.8 + 0.2))
+    assert among_many.threshold == pytest.approx(LENIENT.threshold + np.log(602 * 0.997 + 0.003))
     assert (among_many.name, among_many.decision, among_many.candidates[0].name) == (None, "inconclusive", "Zoë")
 
 

@@ -120,7 +120,7 @@ class Embeddings:
         shared = {name: np.concatenate(rows) for name, rows in columns.items() if all(r is not None for r in rows)}
         return parts[0].replace(**dict.fromkeys(columns) | shared)
 
-    def save(self, path: PathLike, encoding: Encoding = "binary", *, force: bool = False) -> None:
+    def save(self, path: PathLike, encoding: "Encoding" = "binary", *, force: bool = False) -> None:  # noqa: UP037
         """Write the table, whole or not at all, to a file that only its owner can read.
 
         Args:

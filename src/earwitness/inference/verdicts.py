@@ -187,6 +187,9 @@ def decide(
     trial = Evidence(*(None if column is None else column[speaker] for column in evidence))  # type: ignore[arg-type]
     voice, policy = float(trial.speaker_llrs), model.recipe.decision
     bona_fide = None if trial.countermeasure_llrs is None else float(trial.countermeasure_llrs)
+    if bona_fide is not None and policy.synthetic_below and len(sources) > 1:  # no enrolment has vetted the known side
+        known = 0 if gallery.countermeasure_llrs is None else float(gallery.countermeasure_llrs[speaker])
+        bona_fide = min(bona_fide, known) if known < policy.veto else bona_fide
     share = 0 if bona_fide is None else model.spoof_share(terms.spoof_share, terms.spoof_check)
     chances, seconds = among * (1 - share) + share, min(enrolled, test_seconds)
     llr, threshold = float(trial.joint_llrs(share / chances)), terms.threshold + math.log(chances)
