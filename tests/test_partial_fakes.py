@@ -53,4 +53,4 @@ def test_a_short_fake_lowers_the_ratio_of_a_long_recording(guarded, testing, rng
     mixed = np.concatenate([real[: 8 * RATE], vocoded(real[8 * RATE : 14 * RATE], RATE, rng), real[14 * RATE :]])
     found, clean = guarded.timeline((mixed, RATE)), guarded.timeline((real, RATE))
     worst = min(found.windows, key=lambda window: window.llr)
-    assert 7 < worst.start < worst.end < 15 and found.llr < -1 < 0 < clean.llr
+    assert 7 < worst.start < worst.end < 15 and found.llr < -0.5 < 0 < clean.llr

@@ -30,6 +30,7 @@ type CuesOf = Callable[[Segment], tuple[Floats, Floats]]  # the cues (W, C) and 
 
 _SET_ASIDE = 10  # one speaker in this many
 _DEGRADED_CLIPS = 0.3  # the share of the discriminants' clips that are also put through a condition
+_REVERBERANT_CLIPS = 0.07  # the share of their real clips that are also put in a room, and still count as clean
 _CALIBRATION_SECONDS = 15  # that are read of each recording
 
 
@@ -82,7 +83,10 @@ class Corpora:
         return self.training._replace(recordings=kept)
 
     def discriminants(self) -> Discriminants:
-        """Fit the coherence discriminants. No clip is longer than a random one of each class, so length is no clue."""
+        """Fit the coherence discriminants. No clip is longer than a random one of each class, so length is no clue.
+
+        Long reverberation blurs speech much as synthesis does, so some real clips show what it looks like.
+        """
         is_coded = [_matches(recording.id, self.recipe.network.coded) for recording in self.training.recordings]
         clean, coded = (list(compress(self.training.recordings, np.equal(is_coded, flag))) for flag in (False, True))
         SpoofLabels.of(clean).check()
@@ -100,6 +104,8 @@ class Corpora:
             signals = [(samples, recording.id in coded_ids)]
             if (rng := self._rng(recording)).random() < _DEGRADED_CLIPS:
                 signals.append((self._degraded(samples, rng), True))
+            if is_bona_fide[row] and rng.random() < _REVERBERANT_CLIPS:
+                signals.append((Condition.draw(rng, self.library, ["room"])(samples, RATE, rng), False))
             return [(coherence_cues(signal), recording.attack or "", is_degraded) for signal, is_degraded in signals]
 
         rows = chain.from_iterable(_with_progress("Coherence cues", rows_of, range(len(clips))))
