@@ -65,7 +65,7 @@ def _phase_cues(phasors: Floats, is_loud: Floats, lags: tuple[int, ...], blocks:
     conjugates = phasors.conj()
     for lag in lags:
         turns, length = phasors[lag:] * conjugates[:-lag], (len(phasors) - lag) // blocks
-        block_means = _mean(turns[: blocks * length].reshape(blocks, length, -1).view(np.float32)).view(np.complex64)
+        block_means = _mean(turns[: blocks * length].reshape(blocks, length, -1).view(np.float32)).view(turns.dtype)
         yield np.arcsinh(100 * (coherence := long_term_coherence(block_means)))
         yield np.log(length / blocks * _energies(block_means) + 0.05)
         if lag == 2:  # the shortest at which frames do not overlap
@@ -95,7 +95,7 @@ def _mean(values: Floats) -> Floats:
 
 
 def _energies(values: Floats) -> Floats:
-    return np.vecdot(values, values, axis=0).real
+    return np.vecdot(values.T, values.T).real
 
 
 def _by_level(values: Floats, is_loud: Floats) -> Floats:
