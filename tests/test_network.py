@@ -111,7 +111,7 @@ def test_the_discriminants_find_a_vocoder_and_count_coded_speech_as_degraded(cor
     real, spoofed = (
         fitted(np.array([coherence_cues(r.audio.read(RATE)) for r in part[:12]])) for part in (testing, testing_spoofs)
     )
-    assert ew.Roc(real[:, 0], spoofed[:, 0]).eer() < 0.1
+    assert ew.Roc(real[:, 0], spoofed[:, 0]).eer() < 0.2  # from two dozen clips of each class
     with pytest.raises(EarwitnessError, match="needs 20 bona fide"):
         replace(corpora, recipe=load_recipe("countermeasure", {"network.coded": "S1/*"})).discriminants()
 

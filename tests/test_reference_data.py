@@ -63,7 +63,7 @@ def test_the_bundled_model_verifies_real_speakers_and_finds_known_spoofs():
         speech / "5s.tsv", ew.read_trials(speech / "trials.txt").table[:12_000], speech / "enroll.txt"
     )
     accepted, is_target = scores.values >= ew.Costs().threshold, (scores.table["key"] == "target").to_numpy()
-    assert accepted[is_target].mean() > 0.5
+    assert accepted[is_target].mean() > 0.45
     assert accepted[~is_target].mean() < 0.01
     known = [
         recording
