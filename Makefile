@@ -31,5 +31,5 @@ docs: .venv/tools
 .venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python .venv --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable '.[dev]'
 	touch $@
