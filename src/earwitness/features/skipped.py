@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from earwitness.audio.source import Audio
 from earwitness.data.corpus import Corpus
 from earwitness.data.recording import Recording
-from earwitness.features.shards import identity
+from earwitness.features.segments import note_no_speech
+from earwitness.features.shards import identity, note_unreadable
 from earwitness.runtime.errors import AudioError
 
 MOST_SKIPPED_SHARE = 0.1
@@ -47,3 +49,21 @@ class Skipped:
                     f"speech, and training skips at most {MOST_SKIPPED_SHARE:.0%} ({skipped[0]}); "
                     "mend or remove those that `earwitness check` lists"
                 )
+
+
+def no_speech(audio: Audio) -> str:
+    """Return the cause for skipping a recording that has no speech."""
+    return f"{audio}: has no speech"
+
+
+def without_skipped[Result](
+    recordings: Sequence[Recording], results: Sequence[Result | str], skipped: Skipped | None
+) -> list[tuple[Recording, Result]]:
+    """Pair each recording with its result. Those that have a cause in its place are named, counted and left out."""
+    outcomes = list(zip(recordings, results, strict=True))
+    causes = [(recording, result if isinstance(result, str) else None) for recording, result in outcomes]
+    note_unreadable([cause for r, cause in causes if cause and cause != no_speech(r.audio)], len(causes))
+    note_no_speech([r for r, cause in causes if cause == no_speech(r.audio)], "skipped")
+    if skipped is not None:
+        skipped.add(causes)
+    return [(recording, result) for recording, result in outcomes if not isinstance(result, str)]

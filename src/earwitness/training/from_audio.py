@@ -15,9 +15,8 @@ from earwitness.extractors.base import Extractor, TrainingSet
 from earwitness.extractors.crops import lay_out
 from earwitness.extractors.registry import EXTRACTORS
 from earwitness.features.front_end import FrontEnd
-from earwitness.features.segments import note_no_speech
-from earwitness.features.shards import Entry, FeatureShard, feature_shards, note_unreadable
-from earwitness.features.skipped import Skipped
+from earwitness.features.shards import Entry, FeatureShard, feature_shards
+from earwitness.features.skipped import Skipped, no_speech, without_skipped
 from earwitness.model.default import load_named
 from earwitness.model.recipe import Recipe, load_recipe
 from earwitness.runtime.cache import Cache
@@ -154,9 +153,8 @@ def _features(
     """Return each front end's shards, and name and count the recordings that cannot be read or have no speech."""
     shards = feature_shards(corpus.into_shards(recordings), front_ends, cache)
     given = _given(shards[front_ends[0]])
-    note_unreadable([entry.error for _, entry in given if entry.error], len(given))
-    note_no_speech([recording for recording, entry in given if not (entry.length or entry.error)], "skipped")
-    skipped.add((r, None if entry.length else entry.error or f"{r.audio}: has no speech") for r, entry in given)
+    outcomes = [entry if entry.length else entry.error or no_speech(recording.audio) for recording, entry in given]
+    without_skipped([recording for recording, _ in given], outcomes, skipped)
     return [[shard for shard in shards[front_end] if shard.usable] for front_end in front_ends]
 
 

@@ -15,12 +15,13 @@ from earwitness.augmentation.library import SoundLibrary
 from earwitness.data.recording import Recording
 from earwitness.features.frames import Analyser
 from earwitness.features.segments import Segment
+from earwitness.features.skipped import no_speech, without_skipped
 from earwitness.runtime.arrays import Floats, Integers
 from earwitness.runtime.errors import AudioError
 from earwitness.runtime.progress import stage
 from earwitness.runtime.threads import map_shards
 from earwitness.spoofing.base import LEAST_RECORDINGS, CountermeasureRecipe, SpoofLabels, SpoofTrainingSet
-from earwitness.spoofing.network.clips import no_speech, read_clip, without_skipped
+from earwitness.spoofing.network.clips import read_clip
 from earwitness.spoofing.network.coherence import coherence_cues
 from earwitness.spoofing.network.discriminant import Discriminants, train_discriminants
 from earwitness.spoofing.network.fusion import BONA_FIDE, HELD_OUT, OTHER, VOCODED

@@ -72,12 +72,13 @@ def fit_weights(
             done=done, **{f"{part}/{key}": array for part in parts for key, array in _arrays(parts[part]).items()}
         )
 
+    in_bfloat16 = _uses_bfloat16(settings, device)
     updates, saved_at = range(int(saved.get("done", 0)), settings.updates), time.monotonic()
     with stage("Network", len(updates)) as advance, explaining_full_device(), exact_convolutions():
         for update, batch in zip(updates, in_order(batches, updates), strict=True):
             check_not_cancelled()
             network.zero_grad()
-            batch_loss(network, batch, device, _uses_bfloat16(settings, device)).backward()
+            batch_loss(network, batch, device, in_bfloat16).backward()
             rate = settings.learning_rate * _schedule((update + 0.5) / settings.updates)
             for optimiser, factor in ((muon, 1), (adam, _ADAM_RATE)):
                 optimiser.param_groups[0]["lr"] = factor * rate

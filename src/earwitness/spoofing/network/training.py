@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from earwitness.audio.source import Audio
+from earwitness.features.skipped import without_skipped
 from earwitness.runtime.arrays import Flags
 from earwitness.runtime.errors import needing_extra
 from earwitness.runtime.parts import NamedArrays, fingerprint
 from earwitness.runtime.progress import stage
 from earwitness.spoofing.base import SpoofLabels
-from earwitness.spoofing.network.clips import Clip, read_clip, without_skipped
+from earwitness.spoofing.network.clips import Clip, read_clip
 from earwitness.spoofing.network.corpora import Corpora
 from earwitness.spoofing.network.examples import Batches, twins_of
 
